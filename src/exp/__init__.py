@@ -1,0 +1,1 @@
+"""RL post-training of language models. Start at `exp.run`; docs/architecture.md is the map."""

@@ -1,0 +1,19 @@
+"""How a run can end badly, and the exit status of each way."""
+
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    DONE = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    INTERRUPTED = 75
+
+
+class UserError(Exception):
+    """The user's input is wrong. The message names the setting or file, and the fix; no traceback is shown."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for quoting inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,17 @@
+# @package _global_
+# GRPO: sample a group of replies to each prompt, and move toward those that beat their group.
+algo:
+  _target_: exp.algos.grpo.GRPO
+
+# Any field of TRL's GRPOConfig. Unless you set them, max_steps is 30 (or set num_train_epochs),
+# and learning_rate is 2e-4 with LoRA and 1e-6 without.
+trainer:
+  num_generations: 8 # replies per prompt
+  per_device_train_batch_size: 8 # counts replies, not prompts
+  gradient_accumulation_steps: 2
+  max_completion_length: 20
+  beta: 0.02 # weight of the KL penalty; at 0, KL is not measured either
+  lr_scheduler_type: constant_with_warmup # constant until you set warmup_steps
+  logging_steps: 1
+  save_steps: 10
+  save_total_limit: 2

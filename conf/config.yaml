@@ -1,0 +1,27 @@
+# A run is one choice from each group, plus overrides. docs/configuration.md lists every key.
+defaults:
+  - base # registered in exp/config/compose.py: lets an override add a key without "+"
+  - _self_
+  - model: smollm2_135m
+  - dataset: complaints
+  - reward: rm
+  - algo: grpo
+  - hardware: auto
+  - launcher: local
+  - experiment: null
+
+seed: 0
+name: null # ends the folder's name; null uses the algorithm's
+output_root: outputs
+run_dir: null # null makes a new folder under output_root; an existing run's folder resumes it
+
+eval:
+  every: null # steps between evaluations, besides those before and after training
+  samples: 4 # completions per held-out prompt
+  temperature: 1.0 # 0 is greedy
+  max_new_tokens: null # null follows trainer.max_completion_length
+  seed: 0
+
+export:
+  merge: false # save whole weights in final_model/, not a LoRA adapter
+  hub_id: null # push final_model/ to this repository, as "user/name"

@@ -1,0 +1,4 @@
+# 160 short, model-written complaints that ship in the package.
+_target_: exp.data.complaints.load_complaints
+size: null # at most this many training prompts
+eval_size: 32 # held-out prompts

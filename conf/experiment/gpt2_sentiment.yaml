@@ -1,0 +1,14 @@
+# @package _global_
+# The classic small experiment: a base model learns to continue complaints cheerfully.
+defaults:
+  - override /model: distilgpt2
+  - override /dataset: complaints
+  - override /reward: rm
+  - override /algo: grpo
+
+name: gpt2_sentiment
+eval:
+  every: 20
+trainer:
+  max_steps: 60
+  learning_rate: 5e-4

@@ -1,0 +1,9 @@
+# One consumer card of 24 GB. For 7B models, add model.quantization=4bit.
+defaults:
+  - deepspeed: none
+  - _self_
+
+device: cuda
+gpu: rtx4090
+processes: 1
+bf16: true

@@ -1,0 +1,9 @@
+# One node of eight H100s, with weights, gradients and optimizer sharded.
+defaults:
+  - deepspeed: zero3
+  - _self_
+
+device: cuda
+gpu: h100
+processes: 8
+bf16: true

@@ -1,0 +1,7 @@
+# The CPU, even where there is a GPU. Several processes share its cores.
+defaults:
+  - deepspeed: none
+  - _self_
+
+device: cpu
+processes: null # one, unless torchrun started more

@@ -1,0 +1,2 @@
+# No DeepSpeed. Several processes each hold everything (PyTorch DDP).
+stage: 0

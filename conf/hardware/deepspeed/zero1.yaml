@@ -1,0 +1,2 @@
+# ZeRO-1 shards the optimizer state.
+stage: 1

@@ -1,0 +1,2 @@
+# ZeRO-2 shards the optimizer state and the gradients.
+stage: 2

@@ -1,0 +1,2 @@
+# Run on this machine: in this process, or under torchrun when there are several.
+name: local

@@ -1,0 +1,6 @@
+# Your function, with TRL's signature: f(prompts, completions, **columns) -> one number each.
+custom:
+  _target_: exp.rewards.function.from_function
+  weight: 1.0
+  function: ??? # an import path, such as my_module.fn
+  kwargs: {} # further keyword arguments for every call

@@ -1,0 +1,83 @@
+"""How many completions go where. TRL's batch sizes count completions, not prompts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from exp.errors import UserError
+
+
+@dataclass(frozen=True)
+class Batch:
+    per_device: int
+    accumulation: int
+    processes: int
+    group_size: int
+    per_generation: int  # completions sampled at once, over all processes
+
+    @property
+    def per_step(self) -> int:
+        return self.per_device * self.accumulation * self.processes
+
+    @property
+    def prompts(self) -> int:
+        return self.per_generation // self.group_size
+
+    def describe(self) -> str:
+        return (
+            f"{self.prompts} prompts x {self.group_size} samples; {self.per_step} a step "
+            f"({self.per_device} per device x {self.accumulation} accumulation x {self.processes} devices)"
+        )
+
+
+def plan_batch(trainer: Mapping[str, Any], processes: int) -> Batch:
+    """Work out the batch as `GRPOConfig` will, and refuse one that doesn't hold whole groups."""
+    per_device = trainer.get("per_device_train_batch_size", 8)
+    accumulation = trainer.get("gradient_accumulation_steps", 1)
+    group_size = trainer.get("num_generations", 8)
+    total, slices = trainer.get("generation_batch_size"), trainer.get("steps_per_generation")
+    if total and slices:
+        raise UserError("trainer.generation_batch_size and trainer.steps_per_generation say the same. Set only one.")
+    if total:
+        _check_generation_batch(total, per_device * processes, group_size)
+    else:
+        name = "steps_per_generation" if slices else "gradient_accumulation_steps"
+        factors = {"per_device_train_batch_size": per_device, name: slices or accumulation}
+        total = math.prod(factors.values()) * processes
+        _check_groups(total, factors, processes, group_size)
+    return Batch(per_device, accumulation, processes, group_size, total)
+
+
+def _check_generation_batch(total: int, per_slice: int, group_size: int) -> None:
+    unit = math.lcm(per_slice, group_size)
+    if total % unit:
+        raise UserError(
+            f"trainer.generation_batch_size={total} must divide into groups of {group_size} and into slices of "
+            f"{per_slice} (per-device batch x devices). Nearest values that do: {_nearest_multiples(total, unit)}."
+        )
+
+
+def _check_groups(total: int, factors: dict[str, int], processes: int, group_size: int) -> None:
+    if total % group_size == 0:
+        return
+    product = " x ".join(f"trainer.{name}={value}" for name, value in factors.items())
+    lines = [
+        f"A batch of {total} completions ({product} x {processes} devices) doesn't divide into groups of "
+        f"trainer.num_generations={group_size}. Nearest values that do:"
+    ]
+    for name, value in factors.items():
+        unit = group_size // math.gcd(group_size, total // value)
+        lines.append(f"  trainer.{name}={_nearest_multiples(value, unit)}")
+    divisors = [size for size in range(2, total + 1) if total % size == 0]
+    nearest = [size for size in divisors if size < group_size][-1:] + [size for size in divisors if size > group_size][
+        :1
+    ]
+    if nearest:
+        lines.append(f"  trainer.num_generations={' or '.join(map(str, nearest))}")
+    raise UserError("\n".join(lines))
+
+
+def _nearest_multiples(value: int, unit: int) -> str:
+    below = value // unit * unit
+    return " or ".join(str(multiple) for multiple in (below, below + unit) if multiple)

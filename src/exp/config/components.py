@@ -1,0 +1,85 @@
+"""Datasets, rewards and algorithms are callables named by `_target_`. Their signatures are their schemas."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from exp.config.parse import parse
+from exp.config.schema import Component
+from exp.config.suggest import did_you_mean
+from exp.errors import UserError, first_line
+
+ComponentT = TypeVar("ComponentT", bound=Component)
+
+# A target that declares one of these parameters gets it from the run, not from the config.
+_PROVIDED = ("device", "setting")
+
+
+def import_object(path: str, setting: str) -> Any:
+    """The object at `module.name` or `module:name`, where the module may be in the working directory."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(path)
+    except ModuleNotFoundError as error:
+        hint = "Modules are looked for in the working directory and on PYTHONPATH."
+        raise UserError(f"{setting}={path}: there is no module {error.name}. {hint}") from None
+    except AttributeError as error:
+        hint = did_you_mean(error.name or "", dir(error.obj))
+        raise UserError(f"{setting}={path}: {first_line(error)}.{hint}") from None
+    except Exception as error:
+        raise UserError(f"{setting}={path} can't be imported as module.name: {error!r}") from None
+
+
+def checked(component: ComponentT, where: str) -> ComponentT:
+    """The component with its arguments validated and their defaults written out."""
+    arguments = _arguments(component, _target(component, where), where)
+    return component.model_copy(update=arguments.model_dump(mode="json", by_alias=True, exclude=_opaque(arguments)))
+
+
+def build(component: Component, where: str, **provided: Any) -> Any:
+    """Call the component's target. This is the project's one place that does."""
+    target = _target(component, where)
+    arguments = _arguments(component, target, where)
+    fields = type(arguments).model_fields
+    named = {(fields[name].alias if name in fields else None) or name: value for name, value in arguments}
+    offered = {**provided, "setting": where}
+    wanted = {name: value for name, value in offered.items() if name in inspect.signature(target).parameters}
+    return target(**named, **wanted)
+
+
+def _target(component: Component, where: str) -> Callable[..., Any]:
+    target: Callable[..., Any] = import_object(component.target, f"{where}._target_")
+    if not callable(target):
+        raise UserError(f"{where}._target_={component.target} must name a function or a class.")
+    return target
+
+
+def _arguments(component: Component, target: Callable[..., Any], where: str) -> BaseModel:
+    parameters = inspect.signature(target, eval_str=True).parameters.values()
+    # Fields go by alias, since a parameter may share a name with one of BaseModel's own attributes.
+    fields: dict[str, Any] = {
+        f"argument_{p.name}": (
+            Any if p.annotation is p.empty else p.annotation,
+            Field(... if p.default is p.empty else p.default, alias=p.name),
+        )
+        for p in parameters
+        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in _PROVIDED
+    }
+    takes_anything = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    config = ConfigDict(extra="allow" if takes_anything else "forbid", arbitrary_types_allowed=True)
+    schema = create_model("Arguments", __config__=config, **fields)
+    return parse(schema, component.arguments, where, beside=type(component).model_fields.keys() - {"target"})
+
+
+def _opaque(arguments: BaseModel) -> set[str]:
+    """Defaults that YAML can't hold, such as a function, stay in the code."""
+    plain = (str, int, float, list, tuple, dict, type(None))
+    return {
+        name for name, value in arguments if name not in arguments.model_fields_set and not isinstance(value, plain)
+    }

@@ -1,0 +1,76 @@
+"""What Hydra needs to compose our configs, and the way from its result to a typed one."""
+
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from exp.config.parse import parse
+from exp.config.schema import RunConfig
+from exp.errors import UserError, first_line
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries conf/ inside the package; a checkout has it at the top.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+GROUPS = ("model", "dataset", "reward", "algo", "hardware", "hardware/deepspeed", "launcher", "experiment")
+_SECTIONS = ("model", "dataset", "reward", "algo", "trainer", "eval", "export", "hardware", "launcher")
+
+# We make the folders and keep the logs, so Hydra must do neither.
+_HYDRA = {
+    "run": {"dir": "."},
+    "sweep": {"dir": "${sweep_dir:${run_dir},${output_root},${name}}", "subdir": "${hydra.job.num}"},
+    "output_subdir": None,
+    "job": {"name": "exp", "chdir": False},
+}
+_QUIET = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
+
+
+def register_base() -> None:
+    """Store the config that every run starts from.
+
+    Its sections take any key, so that `trainer.beta=0.1` needs no "+" and a misspelt key reaches our own
+    checks, which know what was meant.
+    """
+    base = OmegaConf.create({"defaults": ["_self_", *_QUIET], "hydra": _HYDRA, **{name: {} for name in _SECTIONS}})
+    for name in _SECTIONS:
+        OmegaConf.set_struct(base[name], False)
+    ConfigStore.instance().store(name="base", node=base)
+
+
+def register_saved(values: dict[str, Any], chosen_groups: set[str]) -> str:
+    """Store a run's saved config as a primary config, and return its name.
+
+    A group that is chosen anew replaces its saved section, where a merge would leave stale keys behind.
+    """
+    groups = [group for group in GROUPS if group in chosen_groups]
+    if "hardware" in groups and "hardware/deepspeed" in groups:
+        groups.remove("hardware/deepspeed")
+    elif "hardware/deepspeed" in groups:
+        del values["hardware"]["deepspeed"]
+    replaced = {*groups, *(["trainer"] if "algo" in groups else [])}
+    kept = {key: _literal(value) for key, value in values.items() if key not in replaced}
+    defaults = ["base", "_self_", *({group: None} for group in groups)]
+    ConfigStore.instance().store(name="saved", node={**kept, "defaults": defaults, "run_dir": None})
+    return "saved"
+
+
+def _literal(value: Any) -> Any:
+    """Saved values are final: a "${" in one is text."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def to_run_config(composed: DictConfig) -> RunConfig:
+    try:
+        values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} needs a value. Add {error.full_key}=... to the command.") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}") from None
+    return parse(RunConfig, cast(dict[str, Any], values))

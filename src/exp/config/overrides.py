@@ -1,0 +1,94 @@
+"""Catch the command-line mistakes that Hydra would accept silently or explain badly."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
+from hydra.errors import HydraException
+
+from exp.config.compose import CONF_DIR, GROUPS
+from exp.config.schema import RunConfig
+from exp.config.suggest import closest, did_you_mean, unknown_key
+from exp.errors import UserError
+
+_PATH_KEYS = {"model": "model.path=", "dataset": "dataset=file dataset.path=", "reward": "reward.rm.path="}
+
+
+def group_choices(user_dir: Path | None = None) -> dict[str, list[str]]:
+    """The files of every group: ours, and those under the user's `--config-dir`."""
+    choices = {group: _files(CONF_DIR / group) for group in GROUPS}
+    if user_dir is None:
+        return choices
+    if not user_dir.is_dir():
+        raise UserError(f"--config-dir {user_dir}: no such folder.")
+    for group, builtin in choices.items():
+        added = _files(user_dir / group)
+        for name in set(added) & set(builtin):
+            raise UserError(
+                f"{user_dir / group / name}.yaml would be hidden by the built-in {group}={name}. Rename it."
+            )
+        choices[group] = builtin + added
+    return choices
+
+
+def check_overrides(lines: Sequence[str], choices: dict[str, list[str]], sweep: bool) -> set[str]:
+    """Raise on the first mistake; otherwise return the groups that the command chooses."""
+    overrides = [_parse(line) for line in lines]
+    for override in overrides:
+        key = override.key_or_group
+        if override.is_sweep_override() and not sweep:
+            raise UserError(
+                f"{override.input_line} gives several values. Add -m to sweep over them; "
+                f"for a list write '{key}=[a,b]', and for text with a comma \"{key}='a,b'\"."
+            )
+        if key in choices and not override.is_delete():
+            _check_choices(key, override.value(), choices[key])
+        elif key == "hardware.deepspeed":
+            raise UserError(f"DeepSpeed is a group, chosen with a slash: hardware/deepspeed={override.value()}")
+        elif "/" in key and not key.startswith("hydra/"):
+            raise UserError(f"{key} is not a config group.{did_you_mean(key, choices)}")
+        elif not key.startswith("hydra") and (root := key.split(".")[0]) not in (*RunConfig.model_fields, *choices):
+            raise UserError(unknown_key(root, {*RunConfig.model_fields, *choices} - {"format_version"}))
+    return {override.key_or_group for override in overrides} & choices.keys()
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(file.stem for file in folder.glob("*.yaml"))
+
+
+def _parse(line: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([line])[0]
+    except HydraException:
+        key, equals, value = line.partition("=")
+        if not equals:
+            raise UserError(f"{line} is not an override. Write KEY=VALUE, or see --help.") from None
+        raise UserError(f"Can't read {line}. If the value is text, quote it twice: \"{key}='{value}'\"") from None
+
+
+def _check_choices(group: str, value: Any, known: list[str]) -> None:
+    for choice in value.list if isinstance(value, ChoiceSweep) else [value]:
+        if isinstance(choice, list) and group != "reward":
+            raise UserError(f"{group} takes one choice, not a list. To run each, use -m {group}=a,b")
+        names = choice if isinstance(choice, list) else [choice]
+        names = [n.text if isinstance(n, QuotedString) else str(n) for n in names if isinstance(n, _SINGLE_VALUE)]
+        for name in names:
+            if name not in known:
+                raise UserError(_unknown_choice(group, name, known))
+            if names.count(name) > 1:
+                raise UserError(f"{group} lists {name} twice. For two of a kind, copy its file under another name.")
+
+
+_SINGLE_VALUE = (str, int, float, QuotedString)
+
+
+def _unknown_choice(group: str, name: str, known: list[str]) -> str:
+    if group in _PATH_KEYS and ("/" in name or Path(name).exists()):
+        guess: str | None = _PATH_KEYS[group] + name
+    else:
+        match = closest(name, known) or next((choice for choice in known if name.lower() in choice), None)
+        guess = match and f"{group}={match}"
+    hint = f" Did you mean {guess}?" if guess else ""
+    return f"There is no {group}={name}.{hint}\nChoices: {', '.join(known)}"

@@ -1,0 +1,136 @@
+"""Every setting of a run, with its type and default."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+FORMAT_VERSION = 1
+
+
+def _anchor_if_local(name: str) -> str:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return str(path.resolve())
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists():
+        raise ValueError("no such folder; give a model's folder or a hub id such as owner/name")
+    return name
+
+
+def _anchor_existing(path: Path) -> Path:
+    path = path.expanduser().resolve()
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    return path
+
+
+# Local paths become absolute, so that a saved config means the same from any working directory.
+HubIdOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_anchor_if_local)]
+ExistingPath = Annotated[Path, AfterValidator(_anchor_existing)]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+SpecialToken = Literal["bos_token", "eos_token", "pad_token", "unk_token"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class Component(Section):
+    """Names a callable in `_target_`. Keys that the section doesn't declare are that callable's arguments."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    target: str = Field(alias="_target_")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Lora(Section):
+    r: PositiveInt = 16
+    alpha: PositiveInt = 32
+    targets: str | list[str] = "all-linear"
+    dropout: float = Field(0.0, ge=0, lt=1)
+
+
+class ModelConfig(Section):
+    path: HubIdOrFolder
+    revision: str | None = None
+    dtype: DType = "auto"
+    attention: str = "auto"
+    lora: Lora | None = Lora()
+    quantization: Literal["4bit", "8bit"] | None = None
+    gradient_checkpointing: bool = False
+    tokenizer: HubIdOrFolder | None = None
+    special_tokens: dict[SpecialToken, str] = {}
+    model_class: str | None = None
+    trust_remote_code: bool = False
+    kwargs: dict[str, Any] = {}
+
+
+class DatasetConfig(Component):
+    size: PositiveInt | None = None
+    eval_size: Annotated[int, Field(ge=2)] | None = None
+    seed: Seed = 0
+    format: Literal["auto", "chat", "text"] = "auto"
+    max_prompt_tokens: PositiveInt | None = None
+
+
+class RewardConfig(Component):
+    weight: float = 1.0
+
+
+class EvalConfig(Section):
+    every: PositiveInt | None = None
+    samples: PositiveInt = 4
+    temperature: float = Field(1.0, ge=0)
+    max_new_tokens: PositiveInt | None = None
+    seed: Seed = 0
+
+
+class ExportConfig(Section):
+    merge: bool = False
+    hub_id: str | None = None
+    private: bool = True
+
+
+class DeepSpeedConfig(Section):
+    stage: Annotated[NonNegativeInt, Field(le=3)] = 0
+    zero_optimization: dict[str, Any] = {}
+
+
+class HardwareConfig(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    gpu: str | None = None
+    nodes: PositiveInt = 1
+    processes: PositiveInt | None = None
+    threads: PositiveInt | None = None
+    bf16: bool | None = None
+    deepspeed: DeepSpeedConfig = DeepSpeedConfig()
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * (self.processes or 1)
+
+
+class LauncherConfig(Section):
+    name: Literal["local"] = "local"
+
+
+class RunConfig(Section):
+    format_version: Literal[1] = 1
+    seed: Seed = 0
+    name: Annotated[str, Field(pattern=r"^[^/\\]+$")] | None = None
+    output_root: Path = Path("outputs")
+    run_dir: Path | None = None
+    model: ModelConfig
+    dataset: DatasetConfig
+    reward: Annotated[dict[str, RewardConfig], Field(min_length=1)]
+    algo: Component
+    trainer: dict[str, Any] = {}
+    eval: EvalConfig = EvalConfig()
+    export: ExportConfig = ExportConfig()
+    hardware: HardwareConfig = HardwareConfig()
+    launcher: LauncherConfig = LauncherConfig()

@@ -1,0 +1,117 @@
+"""Check `trainer.*` against the argument class of TRL or transformers that it will fill."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model
+
+from exp.config.parse import parse
+from exp.errors import UserError
+
+
+def _ratio(value: Any) -> Any:
+    if not isinstance(value, int | float) or not 0 <= value < 1:
+        raise UserError(f"trainer.warmup_ratio={value!r}: should be at least 0 and less than 1.")
+    return value
+
+
+# Older name -> today's name, and how the value carries over. An entry is never removed.
+RENAMED: dict[str, tuple[str, Callable[[Any], Any] | None]] = {
+    "warmup_ratio": ("warmup_steps", _ratio),  # which reads a value below 1 as a share of the run
+    "per_gpu_train_batch_size": ("per_device_train_batch_size", None),
+    "gradient_checkpointing_kwargs": ("activation_checkpointing_kwargs", None),
+    "vllm_guided_decoding_regex": ("vllm_structured_outputs_regex", None),
+    "vllm_max_model_len": ("vllm_max_model_length", None),
+    "vllm_importance_sampling_cap": ("vllm_importance_sampling_clip_max", None),
+    "use_transformers_paged": ("use_transformers_continuous_batching", None),
+    "wandb_log_unique_prompts": ("log_unique_prompts", None),
+}
+
+# What to use -> the fields that follow from it.
+_OWNERS = {
+    "seed": ["seed", "data_seed"],
+    "name": ["run_name"],
+    "run_dir": ["output_dir", "logging_dir", "resume_from_checkpoint", "overwrite_output_dir"],
+    "algo": ["do_train", "do_eval", "do_predict"],
+    "hardware": ["use_cpu", "no_cuda", "local_rank", "ddp_backend"],
+    "hardware/deepspeed": ["deepspeed", "fsdp", "fsdp_config", "parallelism_config"],
+    "model.dtype": ["bf16", "fp16", "bf16_full_eval", "fp16_full_eval"],
+    "model.gradient_checkpointing": ["gradient_checkpointing", "activation_checkpointing"],
+    "model.kwargs": ["model_init_kwargs"],
+    "model.trust_remote_code": ["trust_remote_code"],
+    "model.tokenizer": ["tokenizer"],
+    "dataset.max_prompt_tokens": ["max_prompt_length"],
+    "reward.NAME.weight": ["reward_weights"],
+    "eval.every": [
+        *("eval_strategy", "evaluation_strategy", "eval_steps", "eval_delay", "eval_on_start"),
+        *("load_best_model_at_end", "metric_for_best_model", "greater_is_better"),
+    ],
+    "eval.samples": ["num_generations_eval"],
+    "algo.max_rows": ["per_device_eval_batch_size"],
+    "export.hub_id": ["push_to_hub", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"],
+    "export.private": ["hub_private_repo"],
+    "the HF_TOKEN environment variable": ["hub_token"],
+}
+OWNED = {field: owner for owner, fields in _OWNERS.items() for field in fields}
+
+# TRL notices a bad value in these only at the first step, or never.
+_NARROWER: dict[str, Any] = {
+    "per_device_train_batch_size": PositiveInt,
+    "gradient_accumulation_steps": PositiveInt,
+    "generation_batch_size": PositiveInt | None,
+    "steps_per_generation": PositiveInt | None,
+    "num_iterations": PositiveInt,
+    "num_generations": Annotated[int, Field(ge=2)],
+    "num_train_epochs": PositiveFloat,
+    "max_completion_length": PositiveInt,
+    "learning_rate": NonNegativeFloat,
+    "beta": NonNegativeFloat,
+    "temperature": PositiveFloat,
+    "top_p": Annotated[float, Field(gt=0, le=1)],
+    "top_k": Annotated[int, Field(ge=0)],
+    "min_p": Annotated[float, Field(ge=0, le=1)] | None,
+    "repetition_penalty": PositiveFloat,
+    "generation_kwargs": dict[str, Any] | None,
+    "chat_template_kwargs": dict[str, Any] | None,
+    "loss_type": Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"],
+    "scale_rewards": Literal["group", "batch", "none", True, False],
+    "importance_sampling_level": Literal["token", "sequence"],
+    "multi_objective_aggregation": Literal["sum_then_normalize", "normalize_then_sum"],
+    "vllm_mode": Literal["colocate", "server"],
+    "save_strategy": Literal["steps", "epoch", "no"],
+}
+
+
+def checked_trainer(values: Mapping[str, Any], argument_class: type) -> dict[str, Any]:
+    """`values` under today's names, each of the type that `argument_class` wants."""
+    values = _renamed(values)
+    for name in values:
+        if name in OWNED:
+            raise UserError(f"trainer.{name} is set by the run. Use {OWNED[name]} instead.")
+    fields: dict[str, Any] = {
+        field.name: (_NARROWER.get(field.name) or _enum_if_any(field.type), None)
+        for field in dataclasses.fields(argument_class)
+        if field.init and field.name not in OWNED
+    }
+    config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, protected_namespaces=(), allow_inf_nan=False)
+    schema = create_model("Trainer", __config__=config, **fields)
+    return parse(schema, values, "trainer").model_dump(mode="json", exclude_unset=True)
+
+
+def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(values)
+    for old in values.keys() & RENAMED.keys():
+        new, convert = RENAMED[old]
+        if new in values:
+            raise UserError(f"trainer.{old} is the older name of trainer.{new}. Set only one of them.")
+        value = result.pop(old)
+        result[new] = convert(value) if convert else value
+    return result
+
+
+def _enum_if_any(annotation: Any) -> Any:
+    """`SchedulerType | str` would let any misspelling through."""
+    members = get_args(annotation)
+    return next((m for m in members if isinstance(m, type) and issubclass(m, enum.Enum)), annotation)

@@ -1,0 +1,46 @@
+"""Turn the trainer's saved weights into a folder that plain transformers or peft can load."""
+
+import shutil
+from pathlib import Path
+
+from huggingface_hub import HfApi
+from peft import PeftModel
+
+from exp.config.schema import ExportConfig
+from exp.errors import UserError, first_line
+from exp.models.policy import PolicyLoader
+
+
+def saves_adapter(policy: PolicyLoader, export: ExportConfig) -> bool:
+    """An adapter trained on top of another one has no base to name, so it is always merged."""
+    return policy.config.lora is not None and not export.merge and policy.source.adapter is None
+
+
+def merge_in_place(folder: Path, policy: PolicyLoader) -> None:
+    model = PeftModel.from_pretrained(policy.load_for_merging(), folder, torch_device="cpu").merge_and_unload()
+    model.to(policy.precision.weights).save_pretrained(folder)
+    for file in folder.glob("adapter_*"):
+        file.unlink()
+
+
+def publish(staged: Path, final: Path) -> None:
+    """A `final_model/` that exists is complete."""
+    (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle, and config.yaml says the same
+    shutil.rmtree(final, ignore_errors=True)
+    staged.rename(final)
+
+
+def check_hub_access(export: ExportConfig) -> None:
+    """Find a missing login before training, not after."""
+    if export.hub_id:
+        try:
+            HfApi().whoami()
+        except Exception as error:
+            raise UserError(f"export.hub_id needs a hub login: set HF_TOKEN. ({first_line(error)})") from error
+
+
+def push(folder: Path, export: ExportConfig) -> None:
+    if export.hub_id:
+        api = HfApi()
+        repository = api.create_repo(export.hub_id, private=export.private, exist_ok=True)
+        api.upload_folder(repo_id=repository.repo_id, folder_path=folder)

@@ -1,0 +1,130 @@
+"""Load the policy: first what is cheap to read and check, and its weights only when asked."""
+
+import importlib.util
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+
+from exp.config.components import import_object
+from exp.config.schema import HardwareConfig, ModelConfig
+from exp.config.suggest import did_you_mean
+from exp.errors import UserError, first_line
+from exp.models.precision import check_dtype, choose_attention, choose_precision
+from exp.models.sharding import unsharded
+from exp.models.source import find_source
+from exp.models.tokenizer import load_tokenizer
+
+
+def check_model(config: ModelConfig, hardware: HardwareConfig) -> None:
+    """Refuse settings that can't work together. Reads no file."""
+    check_dtype(config, hardware)
+    if config.model_class:
+        import_object(config.model_class, "model.model_class")
+    if not config.quantization:
+        return
+    if config.lora is None:
+        raise UserError("model.quantization freezes the weights, so it needs LoRA. Remove model.lora=null.")
+    if hardware.deepspeed.stage == 3:
+        raise UserError("ZeRO-3 can't shard model.quantization's weights. Use hardware/deepspeed=zero2.")
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError("model.quantization needs the quantization extra: pip install bitsandbytes")
+
+
+class PolicyLoader:
+    def __init__(self, config: ModelConfig, hardware: HardwareConfig, device: torch.device) -> None:
+        self.config = config
+        self.source = find_source("model", config.path, config.revision, config.trust_remote_code)
+        self.architecture = self.source.read_config().get_text_config()
+        self.tokenizer = load_tokenizer(config, self.source)
+        self.precision = choose_precision(config, hardware, self.architecture.dtype)
+        self._hardware = hardware
+        self._device = device
+        self._check_fit()
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.architecture, "max_position_embeddings", None)
+
+    def load_start(self) -> PreTrainedModel:
+        """The model that training starts from: the base, with `model.path`'s adapter merged in if it is one."""
+        options: dict[str, Any] = {"dtype": self.precision.weights}
+        if attention := choose_attention(self.config, self._hardware, self.precision):
+            options["attn_implementation"] = attention
+        if self.config.quantization:
+            options |= {"quantization_config": self._quantization(), "device_map": {"": self._device}}
+        return self._load(options)
+
+    def load_for_merging(self) -> PreTrainedModel:
+        """The same model, whole and unquantized on the CPU, in float32 so that a small update survives."""
+        with unsharded():
+            return self._load({"dtype": torch.float32})
+
+    def load_trainable(self) -> PreTrainedModel | PeftModel:
+        model = self.load_start()
+        if (lora := self.config.lora) is None:
+            return model.requires_grad_(True)
+        single_name = isinstance(lora.targets, str) and lora.targets.isidentifier()
+        targets = [lora.targets] if single_name else lora.targets  # peft reads a string as a regex of full names
+        _check_targets(model, targets)
+        settings = LoraConfig(
+            task_type="CAUSAL_LM", r=lora.r, lora_alpha=lora.alpha, target_modules=targets, lora_dropout=lora.dropout
+        )
+        # ZeRO-3 gathers parameters into one buffer, so adapters must share the base's dtype there.
+        upcast = self._hardware.deepspeed.stage != 3
+        try:
+            return get_peft_model(model, settings, revision=self.source.base.revision, autocast_adapter_dtype=upcast)
+        except ValueError as error:
+            raise UserError(f"model.lora.targets={lora.targets}: {first_line(error)}") from error
+
+    def _load(self, options: dict[str, Any]) -> PreTrainedModel:
+        source, named = self.source, self.config.model_class
+        model_class = import_object(named, "model.model_class") if named else AutoModelForCausalLM
+        with source.explaining_errors(), unsharded() if source.adapter else nullcontext():
+            model = model_class.from_pretrained(
+                source.base.path, **{**options, **source.options(source.base), **self.config.kwargs}
+            )
+            if source.adapter:
+                adapted = PeftModel.from_pretrained(model, source.adapter.path, revision=source.adapter.revision)
+                model = adapted.merge_and_unload()
+        return model
+
+    def _quantization(self) -> BitsAndBytesConfig:
+        if self.config.quantization == "8bit":
+            return BitsAndBytesConfig(load_in_8bit=True)
+        return BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=self.precision.compute
+        )
+
+    def _check_fit(self) -> None:
+        if len(self.tokenizer) > self.architecture.vocab_size and self.config.tokenizer:
+            raise UserError(
+                f"model.tokenizer has {len(self.tokenizer)} tokens, but the model embeds only "
+                f"{self.architecture.vocab_size}. Use a tokenizer made for this model."
+            )
+        saved_as = (self.architecture.architectures or [""])[0]
+        if saved_as.endswith(("Classification", "MaskedLM")) and not self.config.model_class:
+            raise UserError(
+                f"model.path={self.config.path} is a {saved_as}. The policy must be a causal language model."
+            )
+
+
+def _check_targets(model: PreTrainedModel, targets: str | list[Any]) -> None:
+    """peft is content if one name of a list matches."""
+    names = [name for name, _ in model.named_modules()]
+    for target in [] if isinstance(targets, str) else targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            hint = did_you_mean(target, {name.rpartition(".")[2] for name in names})
+            raise UserError(f"model.lora.targets: the model has no layer named {target}.{hint}")
+
+
+def describe_parameters(model: torch.nn.Module) -> str:
+    sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in model.parameters()]
+    trainable, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
+    return f"{_short(trainable)} of {_short(total)} parameters trainable"
+
+
+def _short(count: int) -> str:
+    return next((f"{count / unit:.1f}{name}" for unit, name in ((1e9, "B"), (1e6, "M")) if count >= unit), f"{count:,}")

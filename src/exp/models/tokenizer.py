@@ -1,0 +1,49 @@
+"""The policy's tokenizer, and the tokens that end its turn."""
+
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+from exp.config.schema import ModelConfig
+from exp.errors import UserError
+from exp.models.source import Source, find_source
+
+
+def read_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+    with source.explaining_errors():
+        own = source.adapter if source.adapter and source.adapter.file("tokenizer_config.json") else source.base
+        tokenizer = AutoTokenizer.from_pretrained(own.path, **source.options(own))
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{source.setting}.path={own.path} has no tokenizer files. Save its tokenizer there too.")
+    return tokenizer
+
+
+def load_tokenizer(config: ModelConfig, source: Source) -> PreTrainedTokenizerBase:
+    if config.tokenizer:
+        try:
+            tokenizer = read_tokenizer(find_source("model", config.tokenizer, None, config.trust_remote_code))
+        except UserError as error:
+            raise UserError(str(error).replace("model.path", "model.tokenizer", 1)) from error
+    else:
+        tokenizer = read_tokenizer(source)
+    vocabulary = tokenizer.get_vocab()
+    for role, token in config.special_tokens.items():
+        if token not in vocabulary:
+            raise UserError(f"model.special_tokens.{role}={token!r} is not in the vocabulary. Name a token that is.")
+        setattr(tokenizer, role, token)
+    if tokenizer.eos_token is None:
+        raise UserError("The tokenizer has no end-of-text token. Name one with model.special_tokens.eos_token=...")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token  # harmless, since masks come from lengths
+    return tokenizer
+
+
+def end_token_ids(source: Source, tokenizer: PreTrainedTokenizerBase, chat: bool) -> frozenset[int]:
+    """Chat models often end a turn with another token than the tokenizer's EOS."""
+    if source.base.file("generation_config.json"):
+        declared = GenerationConfig.from_pretrained(source.base.path, revision=source.base.revision).eos_token_id
+    else:
+        declared = getattr(source.read_config().get_text_config(), "eos_token_id", None)
+    ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    if chat:
+        ids.append(get_chat_template_end_of_turn_token_id(tokenizer))
+    return frozenset(token for token in ids if token is not None)

@@ -1,0 +1,1 @@
+"""Rewards, all with TRL's signature, and their weighted sum."""

@@ -1,0 +1,116 @@
+"""A run's rewards: called the way TRL calls them, checked, and summed by weight."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from exp.config.components import build
+from exp.config.schema import RewardConfig
+from exp.data.records import reply_to
+from exp.errors import UserError
+from exp.models.sharding import unsharded
+from exp.rollout.record import Rollout
+
+Scores = dict[str, float | None]  # reward name -> value; None where it declined to score
+
+_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+class RewardError(Exception):
+    """A reward's own code raised."""
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    weight: float
+    function: Callable[..., Any]
+
+    def describe(self) -> str:
+        weight = {1: "", 0: " (logged, not trained on)"}.get(self.weight, f" (weight {self.weight:g})")  # type: ignore[call-overload]
+        return f"{self.name}{weight}: {getattr(self.function, 'description', type(self.function).__name__)}"
+
+    def check_columns(self, columns: Iterable[str]) -> None:
+        columns = list(columns)
+        for parameter in inspect.signature(self.function).parameters.values():
+            required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
+            if required and parameter.name not in (*_ALWAYS_PASSED, *columns):
+                raise UserError(
+                    f"reward.{self.name} takes {parameter.name!r}, which is not a column of the dataset "
+                    f"({', '.join(columns)}). A reward is called as f(prompts, completions, **columns)."
+                )
+
+    def call(self, arguments: Mapping[str, Any], loop: asyncio.AbstractEventLoop) -> list[float | None]:
+        parameters = inspect.signature(self.function).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        try:
+            values = self.function(**{k: v for k, v in arguments.items() if takes_all or k in parameters})
+            if inspect.isawaitable(values):
+                values = loop.run_until_complete(values)
+        except Exception as error:
+            raise RewardError(f"reward.{self.name} raised {type(error).__name__}: {error}") from error
+        return self._numbers(values, len(arguments["prompts"]))
+
+    def _numbers(self, values: Any, expected: int) -> list[float | None]:
+        rule = "It must return a list with one number, or None, for each completion."
+        try:
+            numbers = [math.nan if value is None else float(value + 0) for value in values]  # + 0 refuses text
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(f"reward.{self.name} returned {values!r:.80}. {rule}") from None
+        if len(numbers) != expected:
+            raise UserError(f"reward.{self.name} returned {len(numbers)} values for {expected} completions. {rule}")
+        if any(map(math.isinf, numbers)):
+            raise UserError(f"reward.{self.name} returned infinity. Return a finite number, or None to skip a sample.")
+        return [None if math.isnan(number) else number for number in numbers]
+
+
+_VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+
+
+class Rewards:
+    def __init__(self, rewards: Sequence[Reward]) -> None:
+        self.each = list(rewards)
+        self._loop = asyncio.new_event_loop()  # one for the whole run, since async clients bind to theirs
+
+    @classmethod
+    def load(cls, configs: Mapping[str, RewardConfig], columns: Sequence[str], device: torch.device) -> "Rewards":
+        with unsharded():
+            rewards = [Reward(n, c.weight, build(c, f"reward.{n}", device=device)) for n, c in configs.items()]
+        for reward in rewards:
+            reward.check_columns(columns)
+        return cls(rewards)
+
+    def score(self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any) -> list[Scores]:
+        """`hooks` are TRL's `trainer_state`, `log_metric` and `log_extra`, which do nothing unless given."""
+        if not records:
+            return []
+        prompts = [record["prompt"] for record in records]
+        arguments = {
+            **{column: [record[column] for record in records] for column in records[0] if column != "prompt"},
+            "prompts": prompts,
+            "completions": [reply_to(p, rollout.text) for p, rollout in zip(prompts, rollouts, strict=True)],
+            "completion_ids": [list(rollout.completion_ids) for rollout in rollouts],
+            **{"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore, **hooks},
+        }
+        with unsharded():  # a function may load its model on the first call
+            columns = {reward.name: reward.call(arguments, self._loop) for reward in self.each}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def total(self, scores: Scores) -> float | None:
+        """The weighted sum, or None if no reward that counts gave a score."""
+        terms = [r.weight * value for r in self.each if r.weight and (value := scores[r.name]) is not None]
+        return sum(terms) if terms else None
+
+    def check_scored(self, batch: Sequence[Scores]) -> None:
+        if all(self.total(scores) is None for scores in batch):
+            names = ", ".join(f"reward.{reward.name}" for reward in self.each if reward.weight)
+            raise UserError(f"{names} scored none of {len(batch)} completions: all were None or NaN. Return numbers.")
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass

@@ -1,0 +1,76 @@
+"""Sampling through transformers' `generate`, which serves every model and every setting."""
+
+from collections.abc import Sequence
+from unittest import mock
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria
+
+from exp.rollout.record import Request, Rollout
+from exp.rollout.settings import Sampling, Stopper
+
+
+def generate(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    requests: Sequence[Request],
+    sampling: Sampling,
+    max_rows: int,
+    synced: bool = False,
+) -> list[Rollout]:
+    """`synced` keeps ranks in step, for weights that are sharded while they sample."""
+    stopper = Stopper(tokenizer, sampling)
+    config = _generation_config(sampling, tokenizer.pad_token_id)
+    rollouts = []
+    for start in range(0, len(requests), max_rows):
+        batch = requests[start : start + max_rows]
+        input_ids, attention_mask = _left_padded(batch, tokenizer.pad_token_id, model.device)
+        width = input_ids.shape[1]
+        criteria = [_StopStrings(stopper, width)] if sampling.stop_strings else []
+        # `generate` fills what we leave unset from the model's own config, so hide that.
+        with (
+            mock.patch.object(model, "generation_config", GenerationConfig()),
+            torch.random.fork_rng([model.device] if model.device.type == "cuda" else []),
+        ):
+            torch.manual_seed(batch[0].seed)
+            output = model.generate(
+                input_ids=input_ids,
+                attention_mask=attention_mask,
+                generation_config=config,
+                stopping_criteria=criteria,
+                synced_gpus=synced,
+            )
+        rollouts += map(stopper.finish, batch, output[:, width:].tolist())
+    return rollouts
+
+
+def _generation_config(sampling: Sampling, pad_id: int) -> GenerationConfig:
+    random = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    settings = {
+        "max_new_tokens": sampling.max_new_tokens,
+        "eos_token_id": sorted(sampling.end_ids),
+        "pad_token_id": pad_id,
+        "repetition_penalty": sampling.repetition_penalty,
+        "use_cache": True,
+        "disable_compile": True,
+        **({"do_sample": True, **random} if sampling.temperature else {"do_sample": False}),
+    }
+    return GenerationConfig(**{**settings, **sampling.extra})
+
+
+def _left_padded(batch: Sequence[Request], pad_id: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    width = max(len(request.prompt_ids) for request in batch)
+    pads = [width - len(request.prompt_ids) for request in batch]
+    ids = [[pad_id] * n + list(request.prompt_ids) for n, request in zip(pads, batch, strict=True)]
+    mask = [[0] * n + [1] * (width - n) for n in pads]
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
+
+
+class _StopStrings(StoppingCriteria):
+    def __init__(self, stopper: Stopper, prompt_width: int) -> None:
+        self._stopper = stopper
+        self._prompt_width = prompt_width
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: object) -> torch.Tensor:
+        done = [self._stopper.reason(row) is not None for row in input_ids[:, self._prompt_width :].tolist()]
+        return torch.tensor(done, device=input_ids.device)

@@ -1,0 +1,23 @@
+"""What passes from the sampler to the rewards to the scorer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+StopReason = Literal["end_token", "stop_string", "length"]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: tuple[int, ...]
+    group: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Rollout:
+    prompt_ids: tuple[int, ...]
+    completion_ids: tuple[int, ...]  # through the token that stopped it
+    own_tokens: tuple[bool, ...]  # which of those the model wrote, as opposed to a tool
+    group: int
+    stop: StopReason
+    text: str  # the reply, without special tokens or the stop string

@@ -1,0 +1,65 @@
+"""How to sample, and when a completion is over."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from exp.rollout.record import Request, Rollout, StopReason
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Every setting that shapes a sample. The model's own generation config adds nothing to these."""
+
+    max_new_tokens: int
+    end_ids: frozenset[int]
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+    stop_strings: tuple[str, ...] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict)  # further arguments for transformers' `generate`
+
+
+def derive_seed(*parts: int) -> int:
+    """A seed for one sample, which therefore doesn't depend on what else is in its batch."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+class Stopper:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, sampling: Sampling) -> None:
+        self._tokenizer = tokenizer
+        self._sampling = sampling
+        # A token holds a byte at least, so a stop string spans no more tokens than it has bytes.
+        self._window = max((len(stop.encode()) + 1 for stop in sampling.stop_strings), default=0)
+
+    def reason(self, completion: Sequence[int]) -> StopReason | None:
+        """Why the completion ends at its last token, if it does."""
+        if completion[-1] in self._sampling.end_ids:
+            return "end_token"
+        if self._window:
+            tail = self._tokenizer.decode(completion[-self._window :])
+            if any(stop in tail for stop in self._sampling.stop_strings):
+                return "stop_string"
+        return "length" if len(completion) >= self._sampling.max_new_tokens else None
+
+    def finish(self, request: Request, tokens: Sequence[int]) -> Rollout:
+        """The rollout for `tokens`, which may run on past their end."""
+        length = next((n for n in range(1, len(tokens)) if self.reason(tokens[:n])), len(tokens))
+        ids = tuple(tokens[:length])
+        stop = self.reason(ids) or "length"
+        text = self._decode(request.prompt_ids, ids[:-1] if stop == "end_token" else ids)
+        if stop == "stop_string":
+            text = text[: min((text.find(s) for s in self._sampling.stop_strings if s in text), default=len(text))]
+        return Rollout(request.prompt_ids, ids, (True,) * length, request.group, stop, text)
+
+    def _decode(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """Decode after the prompt's last token, since some tokenizers drop the space that a text starts with."""
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        anchor = self._tokenizer.decode(list(prompt[-1:]), **options)
+        joined = self._tokenizer.decode([*prompt[-1:], *ids], **options)
+        return joined[len(anchor) :] if joined.startswith(anchor) else self._tokenizer.decode(list(ids), **options)

@@ -1,0 +1,29 @@
+"""95% intervals over prompts."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import TypedDict
+
+from scipy import stats
+
+
+class Summary(TypedDict):
+    mean: float | None
+    low: float | None
+    high: float | None
+    n: int
+
+
+def summarise(scores_by_prompt: Iterable[Sequence[float | None]]) -> Summary:
+    """Student's t interval of the mean over prompts.
+
+    Samples of one prompt are not independent, so they are averaged first and count once.
+    """
+    scored = ([score for score in scores if score is not None] for scores in scores_by_prompt)
+    means = [statistics.fmean(scores) for scores in scored if scores]
+    n = len(means)
+    mean = statistics.fmean(means) if means else None
+    if mean is None or n < 2:
+        return Summary(mean=mean, low=None, high=None, n=n)
+    margin = float(stats.t.ppf(0.975, n - 1)) * statistics.stdev(means) / n**0.5
+    return Summary(mean=mean, low=mean - margin, high=mean + margin, n=n)

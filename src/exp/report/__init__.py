@@ -1,0 +1,1 @@
+"""What people read: the plan, progress, and tables of results."""

@@ -1,0 +1,103 @@
+"""What a finished run or sweep prints, read from its folder."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from exp.report.terminal import inert, print_labelled
+from exp.runs.files import Row, read_rows
+from exp.runs.folder import RunFolder
+
+_MOMENTS = ("before", "after")
+
+
+def format_summary(summary: Row | None) -> str:
+    if not summary or summary["mean"] is None:
+        return "-"
+    interval = "" if summary["low"] is None else f" [{summary['low']:.3f}, {summary['high']:.3f}]"
+    return f"{summary['mean']:.3f}{interval}"
+
+
+def result_rows(evaluation: Row) -> list[list[str]]:
+    """A header, the total, and each reward if there are several."""
+    moments = [moment for moment in _MOMENTS if moment in evaluation]
+    names = list(evaluation["after"]["rewards"])
+    rows = [["", *(moments if len(moments) > 1 else ["score"])]]
+    rows.append(["reward", *(format_summary(evaluation[moment]["reward"]) for moment in moments)])
+    for name in names if len(names) > 1 else []:
+        rows.append([name, *(format_summary(evaluation[moment]["rewards"][name]) for moment in moments)])
+    return rows
+
+
+def print_run(console: Console, folder: RunFolder) -> None:
+    evaluation = folder.read_evaluation()
+    if "after" in evaluation:
+        console.print(f"\nMean over {evaluation['after']['reward']['n']} held-out prompts, with 95% interval:")
+        _print_table(console, result_rows(evaluation))
+        print_labelled(console, _sample(folder))
+    console.print("\nNext:")
+    for command in _next_commands(folder):
+        console.print(f"  {inert(command)}")
+
+
+def print_sweep(console: Console, sweep: Path) -> None:
+    jobs = sweep_jobs(sweep)
+    overrides = [job.read_record().get("overrides", []) for job in jobs]
+    shared = set.intersection(*map(set, overrides)) if len(jobs) > 1 else set()
+    rows = [["job", "settings", "status", *_MOMENTS]]
+    for job, own in zip(jobs, overrides, strict=True):
+        scores = (format_summary(job.read_evaluation().get(moment, {}).get("reward")) for moment in _MOMENTS)
+        rows.append([job.path.name, " ".join(o for o in own if o not in shared), job.read_record()["status"], *scores])
+    console.print(f"\nSweep {inert(str(RunFolder(sweep)))}: held-out reward, with 95% interval")
+    _print_table(console, rows)
+    console.print(f"Next:\n  {inert(shlex.join(['tensorboard', '--logdir', str(RunFolder(sweep))]))}")
+
+
+def sweep_jobs(sweep: Path) -> list[RunFolder]:
+    folders = sorted((file.parent for file in sweep.glob("*/run.json")), key=lambda path: (len(path.name), path.name))
+    return [RunFolder(folder) for folder in folders]
+
+
+def _print_table(console: Console, rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for title in rows[0]:
+        table.add_column(title, overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*map(inert, row))
+    console.print(table, soft_wrap=False)
+
+
+def _sample(folder: RunFolder) -> list[tuple[str, str]]:
+    """The first held-out prompt, not a chosen one."""
+    firsts = {moment: row for moment in _MOMENTS if (row := next(read_rows(folder.evaluation_file(moment)), None))}
+    if "after" not in firsts:
+        return []
+    prompt = firsts["after"]["prompt"]
+    lines = [("prompt", prompt if isinstance(prompt, str) else prompt[-1]["content"])]
+    lines += [(moment if len(firsts) > 1 else "reply", row["completion"]) for moment, row in firsts.items()]
+    return [(label, _one_line(text)) for label, text in lines]
+
+
+def _one_line(text: str, limit: int = 240) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def _next_commands(folder: RunFolder) -> list[str]:
+    again = shlex.join(["python", "-m", "exp.run", "--config-path", str(folder)])
+    commands = [f"{shlex.join(['tensorboard', '--logdir', str(folder)])}  # curves and samples"]
+    if folder.final_model.exists():
+        commands.append(f"{again} algo=eval {override('model.path', str(folder))} eval.temperature=0  # greedy score")
+        commands.append(f"{again} seed={folder.read_config_values()['seed'] + 1}  # another seed")
+    return commands
+
+
+def override(key: str, value: str) -> str:
+    """`key=value`, quoted as needed for Hydra and then for the shell."""
+    plain = value.isascii() and all(character.isalnum() or character in "_-./" for character in value)
+    quoted = "'" + value.replace("'", "\\'") + "'"
+    return shlex.quote(f"{key}={value if plain else quoted}")

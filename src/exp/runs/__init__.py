@@ -1,0 +1,1 @@
+"""A run's folder: what it holds, and how that is written and read."""

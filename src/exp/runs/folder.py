@@ -1,0 +1,114 @@
+"""The layout of a run's folder. docs/runs.md describes the format."""
+
+import itertools
+import os
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from exp.config.parse import parse
+from exp.config.schema import FORMAT_VERSION, RunConfig
+from exp.errors import UserError, first_line
+from exp.runs.files import Row, read_json, read_rows, write_atomically, write_json, write_rows
+
+Status = Literal["queued", "running", "finished", "failed", "interrupted"]
+
+
+def new_folder(root: Path, name: str) -> Path:
+    """Make a folder under `root` that no other run has, even one started in the same second."""
+    stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
+    for attempt in itertools.count(1):
+        path = root.expanduser().resolve() / (stem if attempt == 1 else f"{stem}_{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except OSError as error:
+            if path.is_dir():
+                continue
+            raise UserError(f"output_root={root}: can't make a folder there ({error.strerror}).") from None
+        break
+    return path
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def __str__(self) -> str:
+        """The path as the user would type it."""
+        return os.path.relpath(self.path) if self.path.is_relative_to(Path.cwd()) else str(self.path)
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def final_model(self) -> Path:
+        return self.path / "final_model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def evaluation_file(self, label: str) -> Path:
+        return self.path / "evals" / f"{label}.jsonl"
+
+    def write_config(self, config: RunConfig) -> None:
+        values = config.model_dump(mode="json")
+        write_atomically(self.config_file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    def read_config_values(self) -> dict[str, Any]:
+        try:
+            values = yaml.safe_load(self.config_file.read_text(encoding="utf-8"))
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Can't read {self.config_file}: {first_line(error)}") from None
+        version = values.get("format_version") if isinstance(values, dict) else None
+        if version != FORMAT_VERSION:
+            raise UserError(f"{self.config_file} has format version {version}; this exp reads {FORMAT_VERSION}.")
+        return dict(values)
+
+    def read_config(self) -> RunConfig:
+        return parse(RunConfig, self.read_config_values())
+
+    def read_record(self) -> Row:
+        return read_json(self.path / "run.json")
+
+    def update_record(self, status: Status, **fields: Any) -> None:
+        record = {"format_version": FORMAT_VERSION, **self.read_record(), "status": status, **fields}
+        write_json(self.path / "run.json", record)
+
+    def read_evaluation(self) -> Row:
+        return read_json(self.path / "eval.json")
+
+    def update_evaluation(self, **fields: Any) -> None:
+        write_json(self.path / "eval.json", {**self.read_evaluation(), **fields})
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after `step`, since training is about to do those steps again."""
+        for file in (self.metrics, self.samples):
+            write_rows(file, [row for row in read_rows(file) if row["step"] <= step])
+        for file in self.path.glob("evals/step-*.jsonl"):
+            if int(file.stem.removeprefix("step-")) > step:
+                file.unlink()
+        stale = ("after",) if step else ("before", "after")
+        write_json(self.path / "eval.json", {k: v for k, v in self.read_evaluation().items() if k not in stale})
+        for label in stale:
+            self.evaluation_file(label).unlink(missing_ok=True)

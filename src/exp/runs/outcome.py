@@ -1,0 +1,61 @@
+"""How a run ended. When several ranks fail, the first one's reason stands: the rest only saw it vanish."""
+
+import json
+import os
+import traceback
+from dataclasses import asdict, dataclass
+
+from exp.errors import Exit, UserError
+from exp.runs.files import read_json
+from exp.runs.folder import RunFolder, Status
+from exp.runs.provenance import now
+
+_STATUS: dict[Exit, Status] = {Exit.DONE: "finished", Exit.INTERRUPTED: "interrupted"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit: Exit
+    message: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException, log: str = "") -> "Outcome":
+        if isinstance(error, KeyboardInterrupt):
+            return INTERRUPTED
+        if isinstance(error, UserError):
+            return cls(Exit.BAD_INPUT, str(error))
+        frame = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)[-1]
+        lines = [f"{type(error).__name__}: {error}", f"  at {frame.filename}:{frame.lineno}"]
+        return cls(Exit.FAILED, "\n".join([*lines, f"The traceback is in {log}"] if log else lines))
+
+
+DONE = Outcome(Exit.DONE)
+INTERRUPTED = Outcome(Exit.INTERRUPTED, "Interrupted.")
+
+
+def record_outcome(folder: RunFolder, outcome: Outcome) -> None:
+    status = _STATUS.get(outcome.exit, "failed")
+    folder.update_record(status, ended=now(), error=outcome.message if status == "failed" else None)
+
+
+def claim_failure(folder: RunFolder, outcome: Outcome) -> bool:
+    """Record the failure unless another rank already has, and return whether this one was first."""
+    draft = folder.logs / f".failure-{os.getpid()}-{os.environ.get('RANK', 0)}"
+    draft.write_text(json.dumps(asdict(outcome)), encoding="utf-8")
+    try:
+        os.link(draft, folder.logs / "failure.json")  # atomic, on network file systems too
+    except FileExistsError:
+        return False
+    finally:
+        draft.unlink()
+    record_outcome(folder, outcome)
+    return True
+
+
+def first_failure(folder: RunFolder) -> Outcome | None:
+    saved = read_json(folder.logs / "failure.json")
+    return Outcome(Exit(saved["exit"]), saved["message"]) if saved else None
+
+
+def forget_failure(folder: RunFolder) -> None:
+    (folder.logs / "failure.json").unlink(missing_ok=True)

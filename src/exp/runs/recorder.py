@@ -1,0 +1,45 @@
+"""Write a run's metrics and samples, to JSONL and to TensorBoard."""
+
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from torch.utils.tensorboard import SummaryWriter
+
+from exp.runs.files import Row, append_rows
+from exp.runs.folder import RunFolder
+
+_SAMPLES_IN_TENSORBOARD = 4
+
+
+class Recorder:
+    """Used by rank 0 alone. Opening it drops whatever an earlier attempt logged after `from_step`."""
+
+    def __init__(self, folder: RunFolder, from_step: int = 0) -> None:
+        folder.rewind(from_step)
+        self._folder = folder
+        self._board = SummaryWriter(str(folder.tensorboard), purge_step=from_step + 1 if from_step else 0)
+
+    def metrics(self, step: int, values: Mapping[str, float | None]) -> None:
+        append_rows(self._folder.metrics, [{"step": step, **values}])
+        self.plot(step, values)
+
+    def plot(self, step: int, values: Mapping[str, float | None]) -> None:
+        for name, value in values.items():
+            if value is not None:
+                self._board.add_scalar(name, value, step)
+        self._board.flush()
+
+    def samples(self, step: int, rows: Sequence[Row]) -> None:
+        append_rows(self._folder.samples, ({"step": step, **row} for row in rows))
+        shown = rows[:: max(1, len(rows) // _SAMPLES_IN_TENSORBOARD)]
+        self._board.add_text("samples", "\n\n---\n\n".join(map(_as_code_block, shown)), step)
+
+    def close(self) -> None:
+        self._board.close()
+
+
+def _as_code_block(row: Row) -> str:
+    """TensorBoard renders Markdown, which no text can break out of once every line is indented."""
+    text = f"prompt: {row['prompt']}\ncompletion: {row['completion']}\nrewards: {json.dumps(row['rewards'])}"
+    return textwrap.indent("\n".join(text.splitlines()), "    ", lambda _: True)

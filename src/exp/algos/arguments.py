@@ -1,0 +1,53 @@
+"""The trainer's arguments: the user's `trainer.*`, and the fields that follow from the rest of the run."""
+
+from typing import Any, TypeVar
+
+import torch
+
+from exp.algos.base import Job
+from exp.config.schema import DeepSpeedConfig
+from exp.errors import UserError
+from exp.models.precision import Precision
+
+ArgumentsT = TypeVar("ArgumentsT")
+
+
+def training_arguments(argument_class: type[ArgumentsT], job: Job, precision: Precision, **more: Any) -> ArgumentsT:
+    config = job.config
+    derived = {
+        "output_dir": str(job.folder.checkpoints),
+        "run_name": job.folder.path.name,
+        "seed": config.seed,
+        "use_cpu": job.device.type == "cpu",
+        "bf16": precision.compute == torch.bfloat16,
+        "fp16": precision.compute == torch.float16,
+        "activation_checkpointing": config.model.gradient_checkpointing,
+        "trust_remote_code": config.model.trust_remote_code,
+        "deepspeed": deepspeed_json(config.hardware.deepspeed),
+    }
+    defaults = {"disable_tqdm": True, "ddp_find_unused_parameters": False}
+    try:
+        return argument_class(**{**defaults, **config.trainer, **derived, **more})
+    except (ValueError, TypeError) as error:
+        raise UserError(f"trainer: {error}") from error
+
+
+def deepspeed_json(config: DeepSpeedConfig) -> dict[str, Any] | None:
+    """transformers fills each "auto" from the arguments, so batch sizes and precision are stated once."""
+    if config.stage == 0:
+        return None
+    return {
+        "train_batch_size": "auto",
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto"},
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {
+            "stage3_gather_16bit_weights_on_model_save": True,
+            "reduce_bucket_size": "auto",
+            **config.zero_optimization,
+            "stage": config.stage,
+        },
+    }

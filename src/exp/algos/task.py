@@ -1,0 +1,105 @@
+"""The parts that every sampling algorithm needs: a policy, prompts, rewards, and an evaluation over them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import PreTrainedModel, TrainerState
+
+from exp.algos.base import Job
+from exp.config.schema import RunConfig
+from exp.data.encoding import PromptEncoder
+from exp.data.splits import Splits, load_splits
+from exp.errors import UserError
+from exp.evaluation.evaluator import Evaluation, Evaluator
+from exp.models.policy import PolicyLoader
+from exp.models.tokenizer import end_token_ids
+from exp.rewards.combined import Rewards
+from exp.rollout.sampler import Sampler
+from exp.rollout.settings import Sampling
+from exp.runs.files import write_rows
+
+DEFAULT_COMPLETION_LENGTH = 20
+
+
+def with_eval_length(config: RunConfig) -> RunConfig:
+    """Unless told otherwise, evaluate replies as long as those that are trained on."""
+    length = config.eval.max_new_tokens or config.trainer.get("max_completion_length", DEFAULT_COMPLETION_LENGTH)
+    return config.model_copy(update={"eval": config.eval.model_copy(update={"max_new_tokens": length})})
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    policy: PolicyLoader
+    encoder: PromptEncoder
+    splits: Splits
+    rewards: Rewards
+    sampler: Sampler
+    eval_sampling: Sampling
+
+    @classmethod
+    def load(cls, job: Job, max_rows: int, fewest_training_prompts: int = 0) -> "Task":
+        """Check the cheap things first. The policy's weights are left for the caller to load."""
+        config = job.config
+        policy = PolicyLoader(config.model, config.hardware, job.device)
+        encoder = PromptEncoder(policy.tokenizer, config.dataset.format, config.trainer.get("chat_template_kwargs"))
+        splits = load_splits(config.dataset, encoder, _room_for_prompt(config, policy))
+        if len(splits.train) < fewest_training_prompts:
+            raise UserError(
+                f"A batch takes {fewest_training_prompts} prompts, but the dataset has {splits.describe()}. "
+                "Add prompts, lower dataset.eval_size, or lower trainer.per_device_train_batch_size."
+            )
+        rewards = Rewards.load(config.reward, splits.train.column_names, job.device)
+        sampling = Sampling(
+            max_new_tokens=config.eval.max_new_tokens or DEFAULT_COMPLETION_LENGTH,
+            end_ids=end_token_ids(policy.source, policy.tokenizer, encoder.chat),
+            temperature=config.eval.temperature,
+        )
+        # What ends a reply is part of the task, so evaluation shares it with training.
+        sampling = with_stops(sampling, config.trainer.get("generation_kwargs") or {})
+        sampler = Sampler(policy.tokenizer, max_rows, policy.precision.compute)
+        return cls(job, policy, encoder, splits, rewards, sampler, sampling)
+
+    def plan(self, model: PreTrainedModel, weights: str) -> list[tuple[str, str]]:
+        kernel = model.config._attn_implementation
+        return [
+            ("policy", f"{self.job.config.model.path} in {self.policy.precision.describe()}, {kernel}; {weights}"),
+            ("data", f"{self.splits.describe()}; prompts go in {self.encoder.describe()}"),
+            *(("reward", reward.describe()) for reward in self.rewards.each),
+        ]
+
+    def evaluate(self, model: PreTrainedModel, state: TrainerState, label: str) -> Evaluation:
+        """Evaluate on every rank, and store the result as `evals/<label>.jsonl`."""
+        job = self.job
+        evaluator = Evaluator(
+            job.config.eval, self.splits, self.encoder, self.sampler, self.eval_sampling, self.rewards
+        )
+        evaluation = evaluator.evaluate(model, state)
+        if job.is_main:
+            job.folder.evaluation_file(label).parent.mkdir(exist_ok=True)
+            write_rows(job.folder.evaluation_file(label), evaluation.rows)
+            if label in ("before", "after"):
+                job.folder.update_evaluation(**{label: evaluation.summary()}, fingerprint=self.splits.fingerprint)
+        return evaluation
+
+
+def with_stops(sampling: Sampling, generation_kwargs: dict[str, Any]) -> Sampling:
+    ends, stops = (_as_list(generation_kwargs.get(name)) for name in ("eos_token_id", "stop_strings"))
+    return replace(sampling, end_ids=sampling.end_ids | set(ends), stop_strings=tuple(stops))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _room_for_prompt(config: RunConfig, policy: PolicyLoader) -> int | None:
+    if policy.context_length is None:
+        return None
+    lengths = {
+        "trainer.max_completion_length": config.trainer.get("max_completion_length", 0),
+        "eval.max_new_tokens": config.eval.max_new_tokens or 0,
+    }
+    setting, longest = max(lengths.items(), key=lambda item: item[1])
+    if longest >= policy.context_length:
+        raise UserError(f"{setting}={longest} leaves no room in the model's context of {policy.context_length} tokens.")
+    return policy.context_length - longest

@@ -1,0 +1,156 @@
+"""TRL's GRPOTrainer, with our prompts, sampler and rewards in place of its own."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+from accelerate.utils import gather_object
+from transformers import PreTrainedModel
+from trl import GRPOConfig, GRPOTrainer
+from trl.models.utils import unwrap_model_for_generation
+from trl.trainer import grpo_trainer
+from trl.trainer.utils import RepeatSampler
+
+from exp.algos.task import Task
+from exp.models.dropout import disable_dropout
+from exp.rollout.record import Request, Rollout
+from exp.rollout.settings import Sampling, Stopper, derive_seed
+from exp.runs.files import Row
+
+_SAMPLING_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class OnlineTrainer(GRPOTrainer):
+    def __init__(self, model: PreTrainedModel, args: GRPOConfig, task: Task) -> None:
+        self.task = task
+        self.sampling = training_sampling(args, task.eval_sampling)
+        self._rollouts: list[Rollout] = []
+        self._samples: list[Row] = []
+        self._generations = 0
+        model.generation_config.eos_token_id = sorted(self.sampling.end_ids)  # TRL and the saved model read it here
+        # TRL would load the reference by name, and so miss a custom class, a revision or a merged adapter.
+        with mock.patch.object(grpo_trainer, "create_model_from_path", lambda *_, **__: self._load_reference()):
+            super().__init__(
+                model=model,
+                args=args,
+                train_dataset=task.splits.train,
+                processing_class=task.policy.tokenizer,
+                reward_funcs=[_named(reward.name) for reward in task.rewards.each],
+            )
+
+    @contextmanager
+    def whole_policy(self, gather: bool = True) -> Iterator[PreTrainedModel]:
+        """The policy without its distributed wrapper, and under ZeRO-3 with its weights gathered."""
+        checkpointing = self.args.activation_checkpointing_kwargs
+        with unwrap_model_for_generation(self.model_wrapped, self.accelerator, gather, None, checkpointing) as model:
+            yield model
+
+    def take_samples(self) -> list[Row]:
+        """What all ranks have sampled since the last call."""
+        samples, self._samples = self._samples, []
+        return samples
+
+    def between_generations(self) -> bool:
+        return self._step % (self.args.steps_per_generation * self.num_iterations) == 0
+
+    def resume_state(self) -> Row:
+        return {"micro_steps": self._step, "generations": self._generations}
+
+    def restore(self, state: Row) -> None:
+        self._step, self._generations = state["micro_steps"], state["generations"]
+        self._buffered_inputs: list[Any] = []  # at None, TRL guesses the step, wrongly after a short epoch's end
+
+    def _load_reference(self) -> PreTrainedModel:
+        reference = self.task.policy.load_start()
+        disable_dropout(reference)
+        return reference.requires_grad_(False)
+
+    def _run_epoch(self, **loop: Any) -> None:
+        if self.state.global_step < self.state.max_steps:  # else Trainer, resumed at its last step, takes another
+            super()._run_epoch(**loop)
+
+    def _get_train_sampler(self, dataset: Any = None) -> RepeatSampler:
+        sampler = super()._get_train_sampler(dataset)
+        return _ShuffledByEpoch(sampler, lambda: derive_seed(self.args.seed, int(self.state.epoch or 0)))
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return [self.task.encoder.encode(prompt) for prompt in prompts], None, {}
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *more: Any, **options: Any) -> tuple[Any, Any, Any]:
+        first_row = self.accelerator.process_index * len(prompt_ids)
+        requests = [
+            Request(tuple(ids), row // self.num_generations, derive_seed(self.args.seed, self._generations, row))
+            for row, ids in enumerate(prompt_ids, first_row)
+        ]
+        self._generations += 1
+        if self.use_vllm or self.use_transformers_continuous_batching:
+            return self._generate_elsewhere(requests, *more, **options)
+        gather = self.args.ds3_gather_for_generation
+        with self.whole_policy(gather) as policy:
+            self._rollouts = self.task.sampler.sample(
+                policy, requests, self.sampling, self._dist.is_zero3 and not gather
+            )
+        return [list(rollout.completion_ids) for rollout in self._rollouts], None, None
+
+    def _generate_elsewhere(self, requests: list[Request], *more: Any, **options: Any) -> tuple[Any, Any, Any]:
+        """Let TRL's engine sample, and end each completion by our rules."""
+        per_token = super()._generate_single_turn([list(request.prompt_ids) for request in requests], *more, **options)
+        self._rollouts = list(map(Stopper(self._tokenizer, self.sampling).finish, requests, per_token[0]))
+        ids, logprobs, candidates = (
+            rows and [row[: len(r.completion_ids)] for row, r in zip(rows, self._rollouts, strict=True)]
+            for rows in per_token
+        )
+        return ids, logprobs, candidates
+
+    def _calculate_rewards(self, inputs: list[Row], *_: Any) -> torch.Tensor:
+        """Scores of all ranks' completions: [completions, rewards], with NaN where a reward declined."""
+        hooks = {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": self._log_completion_extra}
+        scores = self.task.rewards.score(inputs, self._rollouts, **hooks)
+        samples = gather_object(
+            [
+                {"prompt": record["prompt"], "completion": rollout.text, "rewards": score}
+                for record, rollout, score in zip(inputs, self._rollouts, scores, strict=True)
+            ]
+        )
+        self.task.rewards.check_scored([sample["rewards"] for sample in samples])
+        self._samples += samples
+        values = [[math.nan if value is None else value for value in s["rewards"].values()] for s in samples]
+        return torch.tensor(values, dtype=torch.float32, device=self.accelerator.device)
+
+
+def training_sampling(args: GRPOConfig, stops: Sampling) -> Sampling:
+    """As in TRL, `generation_kwargs` wins over the field of the same name."""
+    settings = {name: getattr(args, name) for name in _SAMPLING_FIELDS[1:]}
+    settings |= {"max_new_tokens": args.max_completion_length, **(args.generation_kwargs or {})}
+    if args.cache_implementation:
+        settings["cache_implementation"] = args.cache_implementation
+    extra = {k: v for k, v in settings.items() if k not in (*_SAMPLING_FIELDS, "eos_token_id", "stop_strings")}
+    return replace(stops, **{name: settings[name] for name in _SAMPLING_FIELDS}, extra=extra)
+
+
+def _named(name: str) -> Callable[..., None]:
+    """TRL takes the names of its reward metrics from functions. The scoring is `_calculate_rewards`."""
+
+    def reward() -> None:
+        raise NotImplementedError
+
+    reward.__name__ = name
+    return reward
+
+
+class _ShuffledByEpoch(torch.utils.data.Sampler[int]):
+    """TRL's sampler draws each epoch from one running generator, so a resumed run would replay epoch 0's order."""
+
+    def __init__(self, inner: RepeatSampler, epoch_seed: Callable[[], int]) -> None:
+        self._inner, self._epoch_seed = inner, epoch_seed
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __iter__(self) -> Iterator[int]:
+        self._inner.generator = torch.Generator().manual_seed(self._epoch_seed())
+        return iter(self._inner)

@@ -1,0 +1,35 @@
+"""Everything that can be checked before a run exists, quickest first."""
+
+from exp.config.components import build, checked
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+from exp.launch.hardware import Machine, resolve_hardware
+from exp.worker.environment import prepare_environment
+
+
+def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
+    """The config that the workers will get: checked, and with every default written out."""
+    hardware = resolve_hardware(config.hardware, machine)
+    prepare_environment(hardware)
+    update = {
+        "hardware": hardware,
+        "dataset": checked(config.dataset, "dataset"),
+        "reward": {name: checked(reward, f"reward.{name}") for name, reward in config.reward.items()},
+        "algo": checked(config.algo, "algo"),
+    }
+    return _checked_by_algorithm(config.model_copy(update=update))
+
+
+def _checked_by_algorithm(config: RunConfig) -> RunConfig:
+    # Imported here, so that the checks above answer without waiting for transformers.
+    from exp.algos.base import Algorithm
+    from exp.models.export import check_hub_access
+    from exp.models.policy import check_model
+
+    algorithm = build(config.algo, "algo")
+    if not isinstance(algorithm, Algorithm):
+        raise UserError(f"algo._target_={config.algo.target} must be a subclass of exp.algos.base.Algorithm.")
+    config = algorithm.complete(config)
+    check_model(config.model, config.hardware)
+    check_hub_access(config.export)
+    return config.model_copy(update={"name": config.name or algorithm.name})

@@ -1,0 +1,70 @@
+"""Take a folder for a run: a new one, or an earlier run's to continue, but never one that would be overwritten."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+from exp.runs.checkpoints import latest_checkpoint
+from exp.runs.folder import RunFolder, new_folder
+
+_LENGTH = ("trainer.max_steps", "trainer.num_train_epochs")
+# Settings that change nothing about the steps already taken.
+_HARMLESS = (
+    *("name", "output_root", "run_dir", "launcher", "export", "eval.every", "hardware.gpu", "hardware.threads"),
+    *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
+)
+
+
+@contextmanager
+def claimed_folder(config: RunConfig) -> Iterator[RunFolder]:
+    path = config.run_dir.expanduser().resolve() if config.run_dir else new_folder(config.output_root, str(config.name))
+    folder = RunFolder(path)
+    if path.is_dir() and not folder.read_record() and {entry.name for entry in path.iterdir()} - {"logs"}:
+        raise UserError(f"run_dir={folder} holds files that are not a run's. Give a new or empty folder.")
+    lock = FileLock(folder.logs / "lock")
+    try:
+        folder.logs.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"{folder} is in use by a running process. Wait for it, or give another run_dir.") from None
+    except OSError as error:
+        raise UserError(f"run_dir={folder}: can't write there ({error.strerror}).") from None
+    try:
+        yield folder
+    finally:
+        lock.release()
+
+
+def has_work_left(folder: RunFolder, config: RunConfig) -> bool:
+    """Whether `config` asks for more than the folder has. Refuses a config that would spoil what is there."""
+    checkpoint = latest_checkpoint(folder.checkpoints)
+    finished = folder.read_record().get("status") == "finished"
+    if not (checkpoint or finished or folder.final_model.exists()):
+        return True
+    saved, wanted = _flat(folder.read_config_values()), _flat(config.model_dump(mode="json"))
+    changed = {key for key in saved | wanted if saved.get(key) != wanted.get(key)}
+    if harmful := sorted(key for key in changed if not _is_under(key, _HARMLESS + _LENGTH)):
+        differences = [f"  {key}: {saved.get(key)!r} there, {wanted.get(key)!r} now" for key in harmful]
+        advice = "Restore these to continue it, or give another run_dir."
+        raise UserError("\n".join([f"{folder} holds a run with other settings:", *differences, advice]))
+    if checkpoint and 0 < config.trainer.get("max_steps", -1) < checkpoint.step:
+        raise UserError(f"{folder} is already at step {checkpoint.step}, past trainer.max_steps. Give another run_dir.")
+    asks_for_more = any(_is_under(key, (*_LENGTH, "export")) for key in changed)
+    if finished and asks_for_more and not checkpoint:
+        raise UserError(f"{folder} is finished and has no checkpoint to go on from. Use model.path={folder} instead.")
+    return asks_for_more or not finished
+
+
+def _is_under(key: str, names: tuple[str, ...]) -> bool:
+    return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,34 @@
+"""The text of `--help`."""
+
+import textwrap
+
+_EXAMPLES = """\
+Examples:
+  python -m exp.run                                    the quickstart, on whatever this machine has
+  python -m exp.run dataset=file dataset.path=prompts.jsonl
+  python -m exp.run reward=custom reward.custom.function=my_module.fn
+  python -m exp.run model=qwen3_4b hardware=8xa100     torchrun, 8 processes, ZeRO-3
+  python -m exp.run -m trainer.learning_rate=1e-5,1e-4 seed=1,2,3
+  python -m exp.run algo=eval model.path=outputs/RUN
+
+Common settings:
+  model.path      a hub id, or a model, adapter or run folder
+  trainer.NAME    any field of TRL's GRPOConfig: max_steps, learning_rate, num_generations, ...
+  eval.every      also evaluate every N steps
+  run_dir         the run's folder; the same command with the same run_dir resumes
+
+Options:
+  -m                  sweep over comma-separated values
+  --cfg job           print the composed config, and run nothing
+  --config-dir DIR    add your own files to the groups
+  --config-path RUN   start from an earlier run's config
+  --hydra-help        Hydra's other options"""
+
+
+def help_text(choices: dict[str, list[str]]) -> str:
+    groups = [
+        textwrap.fill(", ".join(names), 100, initial_indent=f"  {group:<20}", subsequent_indent=" " * 22)
+        for group, names in choices.items()
+    ]
+    usage = "RL post-training of language models.\n\nUsage: python -m exp.run [-m] [GROUP=CHOICE ...] [KEY=VALUE ...]"
+    return "\n".join([usage, "\nGroups:", *groups, "", _EXAMPLES])

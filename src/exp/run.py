@@ -1,0 +1,44 @@
+"""`python -m exp.run`: compose a run from `conf/` and the command line, and execute it."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from exp.errors import Exit, UserError
+from exp.launch.command import Command
+from exp.launch.hardware import under_torchrun
+from exp.launch.job import print_error, work_as_rank
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # the hub's client reads it once, on import
+    arguments = sys.argv[1:] if arguments is None else arguments
+    return _as_one_of_several(arguments) if under_torchrun() else _as_parent(arguments)
+
+
+def _as_parent(arguments: Sequence[str]) -> Exit:
+    try:
+        return Command(arguments).execute()
+    except UserError as error:
+        print_error(f"Error: {error}")
+        return Exit.BAD_INPUT
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+
+
+def _as_one_of_several(arguments: Sequence[str]) -> Exit:
+    from exp.launch import peers  # imports torch
+
+    if os.environ["RANK"] != "0":
+        folder = peers.await_folder()
+        return work_as_rank(folder).exit if folder else Exit.DONE
+    try:
+        return _as_parent(arguments)
+    finally:
+        peers.announce(None)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""Give this rank its device and threads, and join it to the others."""
+
+import os
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import check_cuda_p2p_ib_support
+
+from exp.config.schema import HardwareConfig
+
+
+def join(hardware: HardwareConfig) -> torch.device:
+    on_cpu = hardware.device == "cpu"
+    if hardware.world_size == 1 and hardware.deepspeed.stage == 0:
+        os.environ.pop("LOCAL_RANK", None)  # torchrun may have started us, but there is nobody to talk to
+    if not on_cpu and not check_cuda_p2p_ib_support():
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")  # consumer cards lack both
+    if hardware.deepspeed.stage:
+        _start_deepspeed(on_cpu)
+    device: torch.device = PartialState(cpu=on_cpu).device
+    if threads := _threads(hardware):
+        torch.set_num_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # or accelerate chooses again
+    if on_cpu:
+        return torch.device("cpu")
+    return torch.device("cuda", device.index or 0)
+
+
+def leave() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def describe(hardware: HardwareConfig, device: torch.device) -> str:
+    kind = f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else torch.cuda.get_device_name(device)
+    nodes = f"{hardware.nodes} nodes x " if hardware.nodes > 1 else ""
+    stage = hardware.deepspeed.stage
+    parallelism = f", DeepSpeed ZeRO-{stage}" if stage else ", data parallel" if hardware.world_size > 1 else ""
+    return f"{nodes}{hardware.processes} x {kind}{parallelism}"
+
+
+def _threads(hardware: HardwareConfig) -> int | None:
+    if hardware.threads or (hardware.processes or 1) == 1:
+        return hardware.threads
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // (hardware.processes or 1))
+
+
+def _start_deepspeed(on_cpu: bool) -> None:
+    import deepspeed  # only when used: importing it probes for compilers
+
+    if on_cpu:
+        # Its shared-memory collectives take minutes to compile, and a killed build leaves a lock that hangs others.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    else:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    deepspeed.init_distributed("gloo" if on_cpu else "nccl", auto_mpi_discovery=False)

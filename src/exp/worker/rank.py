@@ -1,0 +1,47 @@
+"""Run one rank's part of the run in a folder."""
+
+import os
+import sys
+import traceback
+
+from rich.console import Console
+
+from exp.config.components import build
+from exp.config.schema import RunConfig
+from exp.report.terminal import new_console
+from exp.runs.folder import RunFolder
+from exp.runs.outcome import DONE, Outcome, claim_failure
+from exp.worker.environment import prepare_environment
+from exp.worker.output import output_to
+
+
+def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
+    """How this rank ended, and whether that is the run's outcome, as opposed to an echo of another rank's failure."""
+    rank = int(os.environ.get("RANK", 0)) if "LOCAL_RANK" in os.environ else 0
+    log = f"rank{rank}.log"
+    with output_to(folder.logs / log) as terminal:
+        try:
+            config = folder.read_config()
+            prepare_environment(config.hardware)
+            _work(config, folder, rank, new_console(terminal if rank == 0 else sys.stderr))
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            outcome = Outcome.of(error, f"{folder}/logs/{log}")
+            first = claim_failure(folder, outcome)
+            traceback.print_exc()
+            return outcome, first
+    return DONE, rank == 0
+
+
+def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console) -> None:
+    # Imported here, once the environment is set and the noise has somewhere to go.
+    from transformers import set_seed
+
+    from exp.algos.base import Job
+    from exp.worker import devices
+
+    device = devices.join(config.hardware)
+    job = Job(config, folder, device, rank, console)
+    job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
+    set_seed(config.seed)  # the same on every rank, so that all start from the same adapter
+    build(config.algo, "algo").run(job)
+    devices.leave()

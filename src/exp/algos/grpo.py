@@ -31,6 +31,9 @@ class GRPO(Algorithm):
         return with_eval_length(config.model_copy(update={"trainer": trainer}))
 
     def run(self, job: Job) -> None:
+        train(self.build_trainer(job), "GRPO")
+
+    def build_trainer(self, job: Job) -> OnlineTrainer:
         config = job.config
         batch = plan_batch(config.trainer, config.hardware.world_size)
         task = Task.load(job, self.max_rows, fewest_training_prompts=batch.prompts)
@@ -42,7 +45,7 @@ class GRPO(Algorithm):
         job.say([*task.plan(model, lora + describe_parameters(model)), ("batch", batch.describe())])
         if disable_dropout(model):
             job.note("dropout is off: on-policy training needs the same probabilities from every forward pass")
-        train(OnlineTrainer(model, arguments, task), task, "GRPO")
+        return OnlineTrainer(model, arguments, task)
 
 
 def _defaults(config: RunConfig) -> dict[str, Any]:

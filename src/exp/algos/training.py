@@ -17,8 +17,8 @@ from exp.runs.checkpoints import latest_checkpoint, seal, unsealed
 from exp.runs.recorder import Recorder
 
 
-def train(trainer: OnlineTrainer, task: Task, algorithm: str) -> None:
-    job = task.job
+def train(trainer: OnlineTrainer, algorithm: str) -> None:
+    task, job = trainer.task, trainer.task.job
     checkpoint = latest_checkpoint(job.folder.checkpoints)
     if job.is_main:
         for partial in unsealed(job.folder.checkpoints):

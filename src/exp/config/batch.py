@@ -27,7 +27,7 @@ class Batch:
     def describe(self) -> str:
         return (
             f"{self.prompts} prompts x {self.group_size} samples; {self.per_step} a step "
-            f"({self.per_device} per device x {self.accumulation} accumulation x {self.processes} devices)"
+            f"({self.per_device} per device x {self.accumulation} accumulation x {_devices(self.processes)})"
         )
 
 
@@ -63,7 +63,7 @@ def _check_groups(total: int, factors: dict[str, int], processes: int, group_siz
         return
     product = " x ".join(f"trainer.{name}={value}" for name, value in factors.items())
     lines = [
-        f"A batch of {total} completions ({product} x {processes} devices) doesn't divide into groups of "
+        f"A batch of {total} completions ({product} x {_devices(processes)}) doesn't divide into groups of "
         f"trainer.num_generations={group_size}. Nearest values that do:"
     ]
     for name, value in factors.items():
@@ -81,3 +81,7 @@ def _check_groups(total: int, factors: dict[str, int], processes: int, group_siz
 def _nearest_multiples(value: int, unit: int) -> str:
     below = value // unit * unit
     return " or ".join(str(multiple) for multiple in (below, below + unit) if multiple)
+
+
+def _devices(count: int) -> str:
+    return "1 device" if count == 1 else f"{count} devices"

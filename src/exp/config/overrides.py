@@ -72,8 +72,8 @@ def _check_choices(group: str, value: Any, known: list[str]) -> None:
     for choice in value.list if isinstance(value, ChoiceSweep) else [value]:
         if isinstance(choice, list) and group != "reward":
             raise UserError(f"{group} takes one choice, not a list. To run each, use -m {group}=a,b")
-        names = choice if isinstance(choice, list) else [choice]
-        names = [n.text if isinstance(n, QuotedString) else str(n) for n in names if isinstance(n, _SINGLE_VALUE)]
+        items = choice if isinstance(choice, list) else [choice]
+        names = [n.text if isinstance(n, QuotedString) else str(n) for n in items if isinstance(n, _SINGLE_VALUE)]
         for name in names:
             if name not in known:
                 raise UserError(_unknown_choice(group, name, known))

@@ -1,8 +1,9 @@
 """What a finished run or sweep prints, read from its folder."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -15,7 +16,7 @@ from exp.runs.folder import RunFolder
 _MOMENTS = ("before", "after")
 
 
-def format_summary(summary: Row | None) -> str:
+def format_summary(summary: Mapping[str, Any] | None) -> str:
     if not summary or summary["mean"] is None:
         return "-"
     interval = "" if summary["low"] is None else f" [{summary['low']:.3f}, {summary['high']:.3f}]"

@@ -32,7 +32,7 @@ class Reward:
     function: Callable[..., Any]
 
     def describe(self) -> str:
-        weight = {1: "", 0: " (logged, not trained on)"}.get(self.weight, f" (weight {self.weight:g})")  # type: ignore[call-overload]
+        weight = {1.0: "", 0.0: " (logged, not trained on)"}.get(self.weight, f" (weight {self.weight:g})")
         return f"{self.name}{weight}: {getattr(self.function, 'description', type(self.function).__name__)}"
 
     def check_columns(self, columns: Iterable[str]) -> None:

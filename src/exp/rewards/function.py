@@ -24,6 +24,7 @@ def from_function(
     function: Annotated[str, AfterValidator(_importable)], kwargs: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     found = import_object(function, "function")
-    reward = found(**kwargs or {}) if isinstance(found, type) else functools.partial(found, **kwargs or {})
+    kwargs = kwargs or {}
+    reward: Any = functools.partial(found(**kwargs)) if isinstance(found, type) else functools.partial(found, **kwargs)
     reward.description = f"calls {function}"
     return reward

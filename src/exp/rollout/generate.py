@@ -21,7 +21,7 @@ def generate(
     """`synced` keeps ranks in step, for weights that are sharded while they sample."""
     stopper = Stopper(tokenizer, sampling)
     config = _generation_config(sampling, tokenizer.pad_token_id)
-    rollouts = []
+    rollouts: list[Rollout] = []
     for start in range(0, len(requests), max_rows):
         batch = requests[start : start + max_rows]
         input_ids, attention_mask = _left_padded(batch, tokenizer.pad_token_id, model.device)

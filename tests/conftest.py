@@ -1,0 +1,63 @@
+import json
+import os
+from types import SimpleNamespace
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # every model is built here
+
+import pytest
+from hypothesis import settings
+
+import tiny
+from exp.run import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def policy(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("policy"), tiny.causal_lm())
+
+
+@pytest.fixture(scope="session")
+def prompts(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "prompts.jsonl"
+    path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in tiny.PROMPTS))
+    return path
+
+
+@pytest.fixture(scope="session")
+def small(policy, prompts):
+    """Overrides for a run of a second or so."""
+    return [
+        *("hardware=cpu", f"model.path={policy}", "dataset=file", f"dataset.path={prompts}", "dataset.eval_size=8"),
+        *("reward=custom", "reward.custom.function=user_rewards.varied", "eval.samples=2", "trainer.max_steps=3"),
+        *("trainer.max_completion_length=6", "trainer.num_generations=4", "trainer.per_device_train_batch_size=4"),
+    ]
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """The command line, in this process and in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        capfd.readouterr()
+        status = main(list(map(str, arguments)))
+        out, err = capfd.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return call
+
+
+@pytest.fixture
+def run(cli, small, tmp_path):
+    """A small run that must succeed. Returns its folder."""
+
+    def call(*overrides, name="run"):
+        result = cli(*small, f"run_dir={name}", *overrides)
+        log = tmp_path / name / "logs" / "rank0.log"
+        assert result.status == 0, result.err + (log.read_text()[-3000:] if log.exists() else "")
+        return tmp_path / name
+
+    return call

@@ -1,0 +1,164 @@
+import dataclasses
+import re
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from trl import GRPOConfig
+
+from exp.config.batch import plan_batch
+from exp.config.overrides import group_choices
+from exp.config.trainer import OWNED, RENAMED, checked_trainer
+from exp.errors import UserError
+from exp.launch.hardware import Machine, resolve_hardware
+from harness import complete, compose
+
+EVERY_CHOICE = [f"{group}={name}" for group, names in group_choices().items() for name in names]
+
+
+@pytest.mark.parametrize("choice", EVERY_CHOICE)
+def test_every_shipped_config_composes_and_validates(choice, prompts):
+    required = {
+        "dataset=file": [f"dataset.path={prompts}"],
+        "reward=custom": ["reward.custom.function=user_rewards.varied"],
+    }
+    overrides = [choice, *required.get(choice, [])]
+    hardware = compose(*overrides).hardware
+    cluster = Machine(8, bf16=True, started_as=(hardware.nodes, 8) if hardware.nodes > 1 else None)
+    config = complete(*overrides, machine=cluster)
+    assert config.hardware.device != "auto"
+    assert type(config).model_validate(config.model_dump(mode="json")) == config
+
+
+def test_8xa100_defaults_to_zero3_and_can_be_changed():
+    assert compose("hardware=8xa100").hardware.deepspeed.stage == 3
+    assert compose("hardware=8xa100", "hardware/deepspeed=zero1").hardware.deepspeed.stage == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("trainer.lerning_rate=1e-5", "Did you mean trainer.learning_rate?"),
+        ("trainer.lr=1e-5", "Did you mean trainer.learning_rate?"),
+        ("lr=1e-5", "Did you mean trainer.learning_rate?"),
+        ("learning_rate=1e-5", "Did you mean trainer.learning_rate?"),
+        ("algo.group_size=4", "Did you mean trainer.num_generations?"),
+        ("+group_size=4", "Did you mean trainer.num_generations?"),
+        ("sede=1", "Did you mean seed?"),
+        ("modle=distilgpt2", "Did you mean model?"),
+        ("model.lora.alhpa=8", "Did you mean model.lora.alpha?"),
+        ("model.lora.rank=8", "Did you mean model.lora.r?"),
+        ("reward.rm.lable=1", "Did you mean reward.rm.label?"),
+        ("reward.rm.wieght=1", "Did you mean reward.rm.weight?"),
+        ("dataset.eval_sise=4", "Did you mean dataset.eval_size?"),
+        ("algo=gpro", "Did you mean algo=grpo?"),
+        ("hardware=4090", "Did you mean hardware=1x4090?"),
+        ("hardware/deepspeed=zero4", "Choices: none, zero1"),
+        ("model=Qwen/Qwen3-8B", "Did you mean model.path=Qwen/Qwen3-8B?"),
+        ("hardware.deepspeed=zero3", "hardware/deepspeed=zero3"),
+        ("reward=[rm,rm]", "lists rm twice"),
+        ("reward.custom.weight=2", "reward.custom is not one of this run's rewards"),
+        ("reward.rm.weight=0", "nothing to learn"),
+        ("trainer.beta=abc", "trainer.beta='abc': should be a valid number"),
+        ("trainer.loss_type=ppo", "'dr_grpo'"),
+        ("trainer.lr_scheduler_type=cosin", "'cosine'"),
+        ("trainer.seed=1", "Use seed instead"),
+        ("trainer.bf16=true", "Use model.dtype instead"),
+        ("trainer.warmup_ratio=0.1 trainer.warmup_steps=5", "Set only one"),
+        ("trainer.per_device_train_batch_size=5", "trainer.per_device_train_batch_size=4 or 8"),
+        ("model.dtype=float16", "needs a GPU"),
+        ("model.path=./absent", "no such folder"),
+        ("model.quantization=4bit model.lora=null", "needs LoRA"),
+        ("model.lora=16", "model.lora.NAME=VALUE"),
+        ("dataset=file", "dataset.path needs a value"),
+        ("dataset=file dataset.path=absent.json", "absent.json does not exist"),
+        ("reward=custom reward.custom.function=user_rewards.varid", "Did you mean varied?"),
+        ("reward=custom reward.custom.function=nowhere.fn", "no module nowhere"),
+        ("seed=1,2", "Add -m"),
+        ("grpo", "Write KEY=VALUE"),
+        ("name=a(b", "quote it twice"),
+        ("name=${nothing}", "name"),
+    ],
+)
+def test_mistakes_get_a_short_error_and_leave_nothing_behind(cli, tmp_path, arguments, expected):
+    result = cli("hardware=cpu", *arguments.split())
+    assert result.status == 2
+    assert expected in result.err
+    assert len(result.err.splitlines()) <= 5
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_older_trl_names_still_work():
+    trainer = complete("trainer.warmup_ratio=0.1", "trainer.max_steps=50").trainer
+    assert GRPOConfig(**trainer, use_cpu=True).get_warmup_steps(50) == 5
+    assert {new for new, _ in RENAMED.values()} <= {field.name for field in dataclasses.fields(GRPOConfig)}
+
+
+def test_every_field_of_trl_is_reachable_or_has_an_owner():
+    fields = [f for f in dataclasses.fields(GRPOConfig) if f.name not in {*OWNED, *RENAMED}]
+    defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+    assert len(defaults) > 140
+    assert checked_trainer(defaults, GRPOConfig) == defaults
+
+
+def test_defaults_follow_the_other_settings():
+    assert complete().trainer["learning_rate"] == 2e-4
+    assert complete("model.lora=null").trainer["learning_rate"] == 1e-6
+    assert "max_steps" not in complete("trainer.num_train_epochs=2").trainer
+    assert complete("trainer.max_completion_length=77").eval.max_new_tokens == 77
+
+
+@given(st.integers(1, 12), st.integers(1, 6), st.integers(2, 12), st.integers(1, 8))
+def test_a_batch_is_refused_only_if_indivisible_and_every_suggestion_works(size, accumulation, group, processes):
+    trainer = {
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": accumulation,
+        "num_generations": group,
+    }
+    if size * accumulation * processes % group == 0:
+        assert plan_batch(trainer, processes).prompts * group == size * accumulation * processes
+        return
+    with pytest.raises(UserError) as refusal:
+        plan_batch(trainer, processes)
+    suggestions = re.findall(r"^  trainer\.(\w+)=(.*)$", str(refusal.value), re.MULTILINE)
+    assert suggestions
+    for name, values in suggestions:
+        for value in values.split(" or "):
+            plan_batch({**trainer, name: int(value)}, processes)
+
+
+def test_missing_gpus_are_named_with_ways_forward():
+    with pytest.raises(UserError, match=r"(?s)8 x a100.*sees 2 GPUs.*hardware=auto.*hardware.processes=2"):
+        complete("hardware=8xa100", machine=Machine(2, bf16=True))
+
+
+def test_auto_takes_what_the_machine_has():
+    def resolved(machine):
+        hardware = resolve_hardware(compose().hardware, machine)
+        return hardware.device, hardware.nodes, hardware.processes, hardware.bf16
+
+    assert resolved(Machine(0, False)) == ("cpu", 1, 1, False)
+    assert resolved(Machine(4, True)) == ("cuda", 1, 4, True)
+    assert resolved(Machine(4, False, started_as=(3, 2))) == ("cuda", 3, 2, False)
+
+
+def test_torchrun_must_agree_with_the_hardware():
+    with pytest.raises(UserError, match="torchrun started 1 x 4"):
+        complete("hardware=8xa100", machine=Machine(8, True, started_as=(1, 4)))
+    with pytest.raises(UserError, match="on every node"):
+        complete("hardware=2x8xa100", machine=Machine(8, True))
+
+
+def test_help_lists_the_choices_without_importing_torch():
+    code = "import sys, exp.run; exp.run.main(['--help']); assert 'torch' not in sys.modules"
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert all(choice.split("=")[1] in out for choice in EVERY_CHOICE)
+
+
+def test_a_user_file_named_like_a_builtin_is_refused(cli, tmp_path):
+    (tmp_path / "mine" / "reward").mkdir(parents=True)
+    (tmp_path / "mine" / "reward" / "rm.yaml").write_text("rm: {}")
+    result = cli("--config-dir", "mine")
+    assert (result.status, "hidden by the built-in" in result.err) == (2, True)

@@ -1,0 +1,48 @@
+"""The trainer's inputs, against TRL's own and against the faults that other trainers have had."""
+
+import torch
+
+import tiny
+from harness import ENVIRONMENT, execute
+from rig import build_trainer, gradients
+
+TWO_TURNS = [
+    {"role": "user", "content": "a day"},
+    {"role": "assistant", "content": "good </s>"},
+    {"role": "user", "content": "so"},
+]
+EOS = 2
+COMPLETIONS = [[8, EOS], [9, 10, 11, EOS], [EOS], [12, 8, 9, 10, 11, 12]]
+
+
+def test_the_final_eos_is_trained_on_when_it_is_also_the_pad_token(small, tmp_path):
+    results = []
+    for pad in ("<pad>", None):
+        folder = tiny.save(tmp_path / f"policy-{bool(pad)}", tiny.causal_lm(), tiny.tokenizer(pad=pad))
+        overrides = [f"model.path={folder}", "model.lora=null", "trainer.gradient_accumulation_steps=1"]
+        trainer = build_trainer(tmp_path, *small, *overrides, completions=COMPLETIONS)
+        assert (trainer.processing_class.pad_token_id == EOS) == (pad is None)
+        batch = trainer._generate_and_score_completions([{"prompt": TWO_TURNS}] * 4)
+        assert batch["completion_mask"].sum(-1).tolist() == [2, 4, 1, 6]
+        assert batch["prompt_mask"].all()
+        results.append(gradients(trainer, batch))
+    torch.testing.assert_close(*results)
+    assert results[0]["lm_head.weight"][EOS].abs().sum() > 0
+
+
+def test_the_trainer_gets_the_ids_that_the_sampler_got_with_one_bos(small, tmp_path):
+    for form in ("chat", "text"):
+        trainer = build_trainer(tmp_path, *small, f"dataset.format={form}")
+        batch = trainer._generate_and_score_completions([{"prompt": "a day"}] * 4)
+        assert batch["prompt_ids"].tolist() == [list(rollout.prompt_ids) for rollout in trainer._rollouts]
+        assert (batch["prompt_ids"] == 1).sum(-1).tolist() == [1] * 4
+
+
+def test_no_telemetry_is_sent(small, tmp_path):
+    (tmp_path / "spy.py").write_text(
+        "from huggingface_hub import constants\n"
+        "def reward(completions):\n    return [float(constants.HF_HUB_DISABLE_TELEMETRY)] * len(completions)\n"
+    )
+    environment = {name: value for name, value in ENVIRONMENT.items() if name != "HF_HUB_DISABLE_TELEMETRY"}
+    result = execute(*small, "algo=eval", "reward.custom.function=spy.reward", cwd=tmp_path, env=environment)
+    assert "1.000 [1.000, 1.000]" in result.stdout

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help install run test lint format package-check
+.PHONY: help install run test bench gpu-check lint format package-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -18,6 +18,15 @@ run: install ## Train the quickstart; add overrides with ARGS='seed=1'
 
 test: install ## Run the tests
 	$(BIN)/python -m pytest $(ARGS)
+
+bench: install ## Compare speed and memory with stock TRL (about half an hour on 2 cores)
+	$(BIN)/python -m benchmarks.grpo $(ARGS)
+
+gpu-check: install ## On CUDA: the parity tests, a short bf16 training and the benchmark
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu-check needs a CUDA GPU.")'
+	EXP_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/test_sampler.py tests/test_parity.py
+	$(BIN)/python -m benchmarks.short_training
+	$(BIN)/python -m benchmarks.grpo --device cuda --model random-qwen
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ def build_trainer(folder, *overrides, completions=None):
     torch.manual_seed(0)
     trainer = build(config.algo, "algo").build_trainer(job)
     if completions:
-        object.__setattr__(trainer.task, "sampler", FixedSampler(trainer.processing_class, completions))
+        trainer.task.sampler.sample = FixedSampler(trainer.processing_class, completions).sample
     return trainer
 
 

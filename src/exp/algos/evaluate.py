@@ -2,33 +2,31 @@
 
 from contextlib import closing
 
-from pydantic import PositiveInt
 from transformers import TrainerState
 
-from exp.algos.base import Algorithm, Job
-from exp.algos.task import Task, with_eval_length
+from exp.algos.base import Job
+from exp.algos.task import SamplingAlgorithm, with_eval_length
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.runs.recorder import Recorder
 
 
-class Evaluate(Algorithm):
+class Evaluate(SamplingAlgorithm):
     name = "eval"
-
-    def __init__(self, max_rows: PositiveInt = 64) -> None:
-        self.max_rows = max_rows
 
     def complete(self, config: RunConfig) -> RunConfig:
         hardware = config.hardware.model_copy(update={"deepspeed": DeepSpeedConfig()})  # ZeRO serves training only
         return with_eval_length(config).model_copy(update={"hardware": hardware})
 
     def run(self, job: Job) -> None:
-        task = Task.load(job, self.max_rows)
+        task = self.load_task(job)
         model = task.policy.load_start()
         if not job.config.model.quantization:
             model.to(job.device)
         job.say(task.plan(model, "whole on every device"))
         if unused := job.config.trainer.keys() - {"max_completion_length", "chat_template_kwargs", "generation_kwargs"}:
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
+        if problem := task.sampler.fit(model, task.longest_sequence):
+            job.note(f"the stock sampler is used: {problem}")
         if not job.is_main:
             task.evaluate(model, TrainerState(), "after")
             return

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from pydantic import PositiveInt
 from trl import GRPOConfig
 
 from exp.algos.arguments import training_arguments
-from exp.algos.base import Algorithm, Job
-from exp.algos.task import Task, with_eval_length
+from exp.algos.base import Job
+from exp.algos.task import SamplingAlgorithm, with_eval_length
 from exp.algos.training import train
-from exp.algos.trl_bridge.online import OnlineTrainer
+from exp.algos.trl_bridge.fast import FastTrainer
 from exp.config.batch import plan_batch
 from exp.config.schema import RunConfig
 from exp.config.trainer import checked_trainer
@@ -18,11 +17,8 @@ from exp.models.dropout import disable_dropout
 from exp.models.policy import describe_parameters
 
 
-class GRPO(Algorithm):
+class GRPO(SamplingAlgorithm):
     name = "grpo"
-
-    def __init__(self, max_rows: PositiveInt = 64) -> None:
-        self.max_rows = max_rows
 
     def complete(self, config: RunConfig) -> RunConfig:
         trainer = {**_defaults(config), **checked_trainer(config.trainer, GRPOConfig)}
@@ -33,10 +29,10 @@ class GRPO(Algorithm):
     def run(self, job: Job) -> None:
         train(self.build_trainer(job), "GRPO")
 
-    def build_trainer(self, job: Job) -> OnlineTrainer:
+    def build_trainer(self, job: Job) -> FastTrainer:
         config = job.config
         batch = plan_batch(config.trainer, config.hardware.world_size)
-        task = Task.load(job, self.max_rows, fewest_training_prompts=batch.prompts)
+        task = self.load_task(job, fewest_training_prompts=batch.prompts)
         weights = [reward.weight for reward in task.rewards.each]
         # Before the model: under ZeRO-3, making the arguments is what has it load in shards.
         arguments = training_arguments(GRPOConfig, job, task.policy.precision, reward_weights=weights)
@@ -45,7 +41,7 @@ class GRPO(Algorithm):
         job.say([*task.plan(model, lora + describe_parameters(model)), ("batch", batch.describe())])
         if disable_dropout(model):
             job.note("dropout is off: on-policy training needs the same probabilities from every forward pass")
-        return OnlineTrainer(model, arguments, task)
+        return FastTrainer(model, arguments, task)
 
 
 def _defaults(config: RunConfig) -> dict[str, Any]:

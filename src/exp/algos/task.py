@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic import PositiveInt
 from transformers import PreTrainedModel, TrainerState
 
-from exp.algos.base import Job
+from exp.algos.base import Algorithm, Job
 from exp.config.schema import RunConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.splits import Splits, load_splits
@@ -14,7 +15,7 @@ from exp.evaluation.evaluator import Evaluation, Evaluator
 from exp.models.policy import PolicyLoader
 from exp.models.tokenizer import end_token_ids
 from exp.rewards.combined import Rewards
-from exp.rollout.sampler import Sampler
+from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
 from exp.runs.files import write_rows
 
@@ -25,6 +26,16 @@ def with_eval_length(config: RunConfig) -> RunConfig:
     """Unless told otherwise, evaluate replies as long as those that are trained on."""
     length = config.eval.max_new_tokens or config.trainer.get("max_completion_length", DEFAULT_COMPLETION_LENGTH)
     return config.model_copy(update={"eval": config.eval.model_copy(update={"max_new_tokens": length})})
+
+
+class SamplingAlgorithm(Algorithm):
+    def __init__(
+        self, fast: bool = True, max_rows: PositiveInt | None = None, token_budget: PositiveInt | None = None
+    ) -> None:
+        self._speed_settings = fast, max_rows, token_budget
+
+    def load_task(self, job: Job, fewest_training_prompts: int = 0) -> "Task":
+        return Task.load(job, Speed.on(job.device, *self._speed_settings), fewest_training_prompts)
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ class Task:
     eval_sampling: Sampling
 
     @classmethod
-    def load(cls, job: Job, max_rows: int, fewest_training_prompts: int = 0) -> "Task":
+    def load(cls, job: Job, speed: Speed, fewest_training_prompts: int = 0) -> "Task":
         """Check the cheap things first. The policy's weights are left for the caller to load."""
         config = job.config
         policy = PolicyLoader(config.model, config.hardware, job.device)
@@ -57,8 +68,12 @@ class Task:
         )
         # What ends a reply is part of the task, so evaluation shares it with training.
         sampling = with_stops(sampling, config.trainer.get("generation_kwargs") or {})
-        sampler = Sampler(policy.tokenizer, max_rows, policy.precision.compute)
+        sampler = Sampler(policy.tokenizer, speed, policy.precision.compute)
         return cls(job, policy, encoder, splits, rewards, sampler, sampling)
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.splits.longest_prompt + max(_completion_lengths(self.job.config).values())
 
     def plan(self, model: PreTrainedModel, weights: str) -> list[tuple[str, str]]:
         kernel = model.config._attn_implementation
@@ -92,14 +107,17 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def _room_for_prompt(config: RunConfig, policy: PolicyLoader) -> int | None:
-    if policy.context_length is None:
-        return None
-    lengths = {
+def _completion_lengths(config: RunConfig) -> dict[str, int]:
+    return {
         "trainer.max_completion_length": config.trainer.get("max_completion_length", 0),
         "eval.max_new_tokens": config.eval.max_new_tokens or 0,
     }
-    setting, longest = max(lengths.items(), key=lambda item: item[1])
+
+
+def _room_for_prompt(config: RunConfig, policy: PolicyLoader) -> int | None:
+    if policy.context_length is None:
+        return None
+    setting, longest = max(_completion_lengths(config).items(), key=lambda item: item[1])
     if longest >= policy.context_length:
         raise UserError(f"{setting}={longest} leaves no room in the model's context of {policy.context_length} tokens.")
     return policy.context_length - longest

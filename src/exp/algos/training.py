@@ -111,22 +111,23 @@ class Throughput:
     """Prompt and completion tokens per second of training, evaluation and saving left out."""
 
     def __init__(self) -> None:
-        self._tokens = 0
+        self._tokens = self._steps = 0
         self._seconds = self._step_began = 0.0
 
     def start(self, tokens_seen: int) -> None:
-        self._tokens, self._seconds = tokens_seen, 0.0
+        self._tokens, self._seconds, self._steps = tokens_seen, 0.0, 0
 
     def begin_step(self) -> None:
         self._step_began = time.perf_counter()
 
     def end_step(self) -> None:
         self._seconds += time.perf_counter() - self._step_began
+        self._steps += 1
 
     def take(self, tokens_seen: int) -> dict[str, float]:
-        rate = (tokens_seen - self._tokens) / self._seconds
+        tokens, seconds, steps = tokens_seen - self._tokens, self._seconds, self._steps
         self.start(tokens_seen)
-        return {"tokens_per_second": rate}
+        return {"tokens_per_second": tokens / seconds, "time/step": seconds / steps}
 
 
 class Checkpointing(TrainerCallback):

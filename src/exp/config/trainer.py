@@ -56,6 +56,11 @@ _OWNERS = {
 }
 OWNED = {field: owner for owner, fields in _OWNERS.items() for field in fields}
 
+_SAMPLING_FIELDS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
+    **dict.fromkeys(("max_new_tokens", "max_tokens"), "max_completion_length"),
+}
+
 # TRL notices a bad value in these only at the first step, or never.
 _NARROWER: dict[str, Any] = {
     "per_device_train_batch_size": PositiveInt,
@@ -97,7 +102,11 @@ def checked_trainer(values: Mapping[str, Any], argument_class: type) -> dict[str
     }
     config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, protected_namespaces=(), allow_inf_nan=False)
     schema = create_model("Trainer", __config__=config, **fields)
-    return parse(schema, values, "trainer").model_dump(mode="json", exclude_unset=True)
+    checked = parse(schema, values, "trainer").model_dump(mode="json", exclude_unset=True)
+    for name in checked.get("generation_kwargs") or {}:
+        if field := _SAMPLING_FIELDS.get(name):
+            raise UserError(f"trainer.generation_kwargs.{name} has a field of its own. Use trainer.{field}.")
+    return checked
 
 
 def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class Splits:
     held_out: Dataset
     held_out_ids: list[int]  # each held-out prompt's row in the source, from 0
     left_out: dict[str, int]  # reason -> rows
+    longest_prompt: int  # in tokens
 
     @property
     def fingerprint(self) -> str:
@@ -39,7 +40,8 @@ def load_splits(config: DatasetConfig, encoder: PromptEncoder, room: int | None)
     source = build(config, "dataset")
     records = prompt_records((f"dataset row {number}", row) for number, row in enumerate(source, 1))
     prompts = list(records["prompt"])
-    fitting = [row for row, prompt in enumerate(prompts) if _fits(prompt, row, encoder, config.max_prompt_tokens, room)]
+    lengths = [_length(prompt, row, encoder) for row, prompt in enumerate(prompts)]
+    fitting = [row for row, length in enumerate(lengths) if _fits(length, row, config.max_prompt_tokens, room)]
     # Ordering by a hash of the prompt keeps its repeats together, and ignores the order of the file.
     keys = {row: _digest([config.seed, prompts[row]]) for row in fitting}
     first_row = {key: row for row, key in reversed(keys.items())}
@@ -52,14 +54,18 @@ def load_splits(config: DatasetConfig, encoder: PromptEncoder, room: int | None)
         "repeats of held-out prompts": len(fitting) - len(rest) - len(held_out),
         f"beyond dataset.size={config.size}": len(rest) - len(train),
     }
-    return Splits(records.select(train), records.select(held_out), held_out, left_out)
+    longest = max(lengths[row] for row in train + held_out)
+    return Splits(records.select(train), records.select(held_out), held_out, left_out, longest)
 
 
-def _fits(prompt: Any, row: int, encoder: PromptEncoder, limit: int | None, room: int | None) -> bool:
+def _length(prompt: Any, row: int, encoder: PromptEncoder) -> int:
     try:
-        length = len(encoder.encode(prompt))
+        return len(encoder.encode(prompt))
     except TemplateError as error:
         raise UserError(f"dataset row {row + 1}: the model's chat template refuses it ({error}).") from None
+
+
+def _fits(length: int, row: int, limit: int | None, room: int | None) -> bool:
     if limit is not None and length > limit:
         return False
     if room is not None and length > room:

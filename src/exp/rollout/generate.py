@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria
 
+from exp.rollout.packing import by_prompt
 from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Sampling, Stopper
 
@@ -16,14 +17,15 @@ def generate(
     requests: Sequence[Request],
     sampling: Sampling,
     max_rows: int,
+    may_pad: bool = True,
     synced: bool = False,
 ) -> list[Rollout]:
     """`synced` keeps ranks in step, for weights that are sharded while they sample."""
     stopper = Stopper(tokenizer, sampling)
     config = _generation_config(sampling, tokenizer.pad_token_id)
-    rollouts: list[Rollout] = []
-    for start in range(0, len(requests), max_rows):
-        batch = requests[start : start + max_rows]
+    rollouts: dict[int, Rollout] = {}
+    for indices in _batches(requests, max_rows, may_pad):
+        batch = [requests[index] for index in indices]
         input_ids, attention_mask = _left_padded(batch, tokenizer.pad_token_id, model.device)
         width = input_ids.shape[1]
         criteria = [_StopStrings(stopper, width)] if sampling.stop_strings else []
@@ -40,8 +42,14 @@ def generate(
                 stopping_criteria=criteria,
                 synced_gpus=synced,
             )
-        rollouts += map(stopper.finish, batch, output[:, width:].tolist())
-    return rollouts
+        rollouts.update(zip(indices, map(stopper.finish, batch, output[:, width:].tolist()), strict=True))
+    return [rollouts[index] for index in range(len(requests))]
+
+
+def _batches(requests: Sequence[Request], max_rows: int, may_pad: bool) -> list[list[int]]:
+    by_length = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt_ids))
+    runs = [by_length] if may_pad else by_prompt(request.prompt_ids for request in requests)
+    return [run[start : start + max_rows] for run in runs for start in range(0, len(run), max_rows)]
 
 
 def _generation_config(sampling: Sampling, pad_id: int) -> GenerationConfig:

@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer, with our prompts, sampler and rewards in place of its own."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,8 +22,6 @@ from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Sampling, Stopper, derive_seed
 from exp.runs.files import Row
 
-_SAMPLING_FIELDS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
 
 class OnlineTrainer(GRPOTrainer):
     def __init__(self, model: PreTrainedModel, args: GRPOConfig, task: Task) -> None:
@@ -30,6 +29,7 @@ class OnlineTrainer(GRPOTrainer):
         self.sampling = training_sampling(args, task.eval_sampling)
         self._rollouts: list[Rollout] = []
         self._samples: list[Row] = []
+        self._totals: list[float | None] = []  # of the latest generation, over all ranks
         self._generations = 0
         model.generation_config.eos_token_id = sorted(self.sampling.end_ids)  # TRL and the saved model read it here
         # TRL would load the reference by name, and so miss a custom class, a revision or a merged adapter.
@@ -41,6 +41,15 @@ class OnlineTrainer(GRPOTrainer):
                 processing_class=task.policy.tokenizer,
                 reward_funcs=[_named(reward.name) for reward in task.rewards.each],
             )
+        self.mask_truncated_completions = False  # done in `_generate_and_score_completions`, which knows stop strings
+
+    @property
+    def samples_elsewhere(self) -> bool:
+        return bool(self.use_vllm or self.use_transformers_continuous_batching)
+
+    @property
+    def samples_sharded(self) -> bool:
+        return bool(self._dist.is_zero3 and not self.args.ds3_gather_for_generation)
 
     @contextmanager
     def whole_policy(self, gather: bool = True) -> Iterator[PreTrainedModel]:
@@ -77,6 +86,16 @@ class OnlineTrainer(GRPOTrainer):
         sampler = super()._get_train_sampler(dataset)
         return _ShuffledByEpoch(sampler, lambda: derive_seed(self.args.seed, int(self.state.epoch or 0)))
 
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._metrics["train"][f"time/{name}"].append(time.perf_counter() - began)
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        with self._timed("sampling"):
+            return super()._generate(prompts)
+
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return [self.task.encoder.encode(prompt) for prompt in prompts], None, {}
 
@@ -87,13 +106,10 @@ class OnlineTrainer(GRPOTrainer):
             for row, ids in enumerate(prompt_ids, first_row)
         ]
         self._generations += 1
-        if self.use_vllm or self.use_transformers_continuous_batching:
+        if self.samples_elsewhere:
             return self._generate_elsewhere(requests, *more, **options)
-        gather = self.args.ds3_gather_for_generation
-        with self.whole_policy(gather) as policy:
-            self._rollouts = self.task.sampler.sample(
-                policy, requests, self.sampling, self._dist.is_zero3 and not gather
-            )
+        with self.whole_policy(gather=not self.samples_sharded) as policy:
+            self._rollouts = self.task.sampler.sample(policy, requests, self.sampling, self.samples_sharded)
         return [list(rollout.completion_ids) for rollout in self._rollouts], None, None
 
     def _generate_elsewhere(self, requests: list[Request], *more: Any, **options: Any) -> tuple[Any, Any, Any]:
@@ -107,29 +123,66 @@ class OnlineTrainer(GRPOTrainer):
         return ids, logprobs, candidates
 
     def _calculate_rewards(self, inputs: list[Row], *_: Any) -> torch.Tensor:
-        """Scores of all ranks' completions: [completions, rewards], with NaN where a reward declined."""
+        """Scores of all ranks' completions: [completions, rewards], with NaN where there is none."""
+        rewards = self.task.rewards
         hooks = {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": self._log_completion_extra}
-        scores = self.task.rewards.score(inputs, self._rollouts, **hooks)
+        with self._timed("reward"):
+            scores = rewards.score(inputs, self._rollouts, **hooks)
         samples = gather_object(
             [
                 {"prompt": record["prompt"], "completion": rollout.text, "rewards": score}
                 for record, rollout, score in zip(inputs, self._rollouts, scores, strict=True)
             ]
         )
-        self.task.rewards.check_scored([sample["rewards"] for sample in samples])
+        rewards.check_scored([sample["rewards"] for sample in samples])
         self._samples += samples
-        values = [[math.nan if value is None else value for value in s["rewards"].values()] for s in samples]
+        self._totals = [rewards.total(sample["rewards"]) for sample in samples]
+        # TRL would take a row that only a reward of weight 0 has scored for a row with a total of 0.
+        values = [
+            [math.nan if value is None or total is None else value for value in sample["rewards"].values()]
+            for sample, total in zip(samples, self._totals, strict=True)
+        ]
         return torch.tensor(values, dtype=torch.float32, device=self.accelerator.device)
+
+    def _generate_and_score_completions(self, inputs: list[Row]) -> dict[str, Any]:
+        batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        if self.multi_objective_aggregation == "sum_then_normalize":
+            self._zero_flat_groups(batch["advantages"])
+        self._handle_truncation(batch)
+        return batch
+
+    def _zero_flat_groups(self, advantages: torch.Tensor) -> None:
+        """Equal rewards are no signal, but TRL divides the rounding error of their mean by a spread near zero."""
+        size = self.num_generations
+        flat = [len(set(self._totals[i : i + size]) - {None}) <= 1 for i in range(0, len(self._totals), size)]
+        advantages[[flat[rollout.group] for rollout in self._rollouts]] = 0
+        if self.scale_rewards != "batch":
+            self._metrics["train"]["frac_reward_zero_std"][-1:] = [sum(flat) / len(flat)]
+
+    def _handle_truncation(self, batch: dict[str, Any]) -> None:
+        """TRL goes by a completion's last token, and so takes one that a stop string ended for one that was cut."""
+        ends = [(rollout.stop == "length", len(rollout.completion_ids)) for rollout in self._rollouts]
+        if self.args.mask_truncated_completions:
+            batch["completion_mask"][[cut for cut, _ in ends]] = 0
+            batch["num_items_in_batch"] = self.accelerator.gather(batch["completion_mask"].sum()).sum()
+        ends = gather_object(ends)
+        whole = [length for cut, length in ends if not cut] or [0]
+        corrected = {
+            "clipped_ratio": sum(cut for cut, _ in ends) / len(ends),
+            "mean_terminated_length": sum(whole) / len(whole),
+            "min_terminated_length": min(whole),
+            "max_terminated_length": max(whole),
+        }
+        for name, value in corrected.items():
+            self._metrics["train"][f"completions/{name}"][-1:] = [value]
 
 
 def training_sampling(args: GRPOConfig, stops: Sampling) -> Sampling:
-    """As in TRL, `generation_kwargs` wins over the field of the same name."""
-    settings = {name: getattr(args, name) for name in _SAMPLING_FIELDS[1:]}
-    settings |= {"max_new_tokens": args.max_completion_length, **(args.generation_kwargs or {})}
+    extra = {k: v for k, v in (args.generation_kwargs or {}).items() if k not in ("eos_token_id", "stop_strings")}
     if args.cache_implementation:
-        settings["cache_implementation"] = args.cache_implementation
-    extra = {k: v for k, v in settings.items() if k not in (*_SAMPLING_FIELDS, "eos_token_id", "stop_strings")}
-    return replace(stops, **{name: settings[name] for name in _SAMPLING_FIELDS}, extra=extra)
+        extra["cache_implementation"] = args.cache_implementation
+    fields = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+    return replace(stops, max_new_tokens=args.max_completion_length, **fields, extra=extra)
 
 
 def _named(name: str) -> Callable[..., None]:

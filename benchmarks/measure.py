@@ -1,0 +1,74 @@
+"""One measurement, in a process of its own so that its peak memory is its own.
+
+python -m benchmarks.measure TRIAL_JSON
+"""
+
+import json
+import resource
+import statistics
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Trial:
+    runner: str  # a module of this package, with a `run(trial)` that returns one dict of seconds for each step
+    workload: str
+    model: str
+    device: str
+    folder: str  # holds `batches.jsonl`, which exp writes and TRL replays
+    steps: int
+    prompts: int = 2
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def record(self) -> Path:
+        return Path(self.folder) / "batches.jsonl"
+
+    def batches(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.record.read_text().splitlines()][: self.steps]
+
+
+@dataclass(frozen=True)
+class Result:
+    step: float
+    sampling: float
+    reward: float
+    reply_tokens: float  # a step
+    peak_gb: float
+
+    @property
+    def update(self) -> float:
+        return self.step - self.sampling - self.reward
+
+
+def measure(trial: Trial, python: str = sys.executable) -> Result | None:
+    """None if the trial ran out of memory."""
+    command = [python, "-m", "benchmarks.measure", json.dumps(asdict(trial))]
+    process = subprocess.run(command, capture_output=True, text=True)
+    if process.returncode == -9 or "OutOfMemoryError" in process.stderr:
+        return None
+    if process.returncode:
+        sys.exit(f"{trial.runner} failed:\n{process.stderr[-3000:]}")
+    return Result(**json.loads(process.stdout.splitlines()[-1]))
+
+
+def _main() -> None:
+    import importlib
+
+    import torch
+
+    trial = Trial(**json.loads(sys.argv[1]))
+    steps = importlib.import_module(f"benchmarks.{trial.runner}").run(trial)
+    timed = steps[1:] or steps  # the first step warms up
+    means = {name: statistics.fmean(step[name] for step in timed) for name in timed[0]}
+    in_ram = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_allocated() if trial.device == "cuda" else in_ram
+    print(json.dumps({**means, "peak_gb": peak / 1e9}))
+
+
+if __name__ == "__main__":
+    _main()

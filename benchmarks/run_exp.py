@@ -1,0 +1,48 @@
+"""exp's side: an ordinary run with the default settings, timed by its own metrics."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import Trial
+from benchmarks.workloads import GROUP_SIZE, WORKLOADS
+from exp.run import main
+from exp.runs.files import read_rows
+
+
+def run(trial: Trial) -> list[dict[str, float]]:
+    trial.record.unlink(missing_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=trial.folder))
+    settings = {
+        "run_dir": folder,
+        "hardware.device": trial.device,
+        "hardware.processes": 1,
+        "model.path": trial.model,
+        "dataset._target_": "benchmarks.workloads.prompts",
+        "dataset.workload": trial.workload,
+        "dataset.model": trial.model,
+        "dataset.count": trial.prompts * trial.steps + 2,
+        "dataset.eval_size": 2,
+        "eval.samples": 1,
+        "eval.max_new_tokens": 1,
+        "reward": "custom",
+        "reward.custom.function": "benchmarks.workloads.recording_reward",
+        "reward.custom.kwargs.record": trial.record,
+        "trainer.per_device_train_batch_size": GROUP_SIZE,
+        "trainer.gradient_accumulation_steps": trial.prompts,
+        "trainer.max_completion_length": WORKLOADS[trial.workload].new_tokens,
+        "trainer.max_steps": trial.steps,
+        "trainer.learning_rate": 1e-6,
+        "trainer.beta": 0,
+        "trainer.save_strategy": "no",
+        **trial.settings,
+    }
+    if status := main([f"{key}={value}" for key, value in settings.items()]):
+        sys.exit(status)
+    return [
+        {
+            **{name: row[f"time/{name}"] for name in ("step", "sampling", "reward")},
+            "reply_tokens": sum(map(len, batch["completions"])),
+        }
+        for row, batch in zip(read_rows(folder / "metrics.jsonl"), trial.batches(), strict=True)
+    ]

@@ -1,0 +1,87 @@
+"""TRL's side: its GRPOTrainer, unchanged but for timers, made to draw the replies that exp drew."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.measure import Trial
+from benchmarks.workloads import GROUP_SIZE, LORA, WORKLOADS, reward
+
+
+@contextmanager
+def replaying(completions: list[list[int]]) -> Iterator[None]:
+    """Every draw is still made, and then replaced by the recorded token."""
+    draw, columns = torch.multinomial, iter(range(max(map(len, completions))))
+
+    def recorded(probabilities: torch.Tensor, num_samples: int) -> torch.Tensor:
+        column = next(columns)
+        return draw(probabilities, num_samples).new_tensor([[ids[min(column, len(ids) - 1)]] for ids in completions])
+
+    with mock.patch("torch.multinomial", recorded):
+        yield
+
+
+class Timers(TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.steps.append(defaultdict(float, step=-time.perf_counter()))
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.steps[-1]["step"] += time.perf_counter()
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.steps[-1][name] += time.perf_counter() - began
+
+
+def run(trial: Trial) -> list[dict[str, float]]:
+    batches, timers = trial.batches(), Timers()
+
+    class Timed(GRPOTrainer):
+        def _generate(self, prompts: list[Any]) -> Any:
+            batch = batches[self.state.global_step]
+            with timers.timing("sampling"), replaying(batch["completions"]):
+                result = super()._generate(prompts)
+            assert (prompts, result[1]) == (batch["prompts"], batch["completions"])
+            timers.steps[-1]["reply_tokens"] = sum(map(len, result[1]))
+            return result
+
+        def _calculate_rewards(self, *arguments: Any) -> Any:
+            with timers.timing("reward"):
+                return super()._calculate_rewards(*arguments)
+
+    on_gpu, micro_batch = trial.device == "cuda", trial.settings["micro_batch"]
+    arguments = GRPOConfig(
+        output_dir=trial.folder,
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
+        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
+        activation_checkpointing=trial.settings["checkpointing"],
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=trial.prompts * GROUP_SIZE // micro_batch,
+        num_generations=GROUP_SIZE,
+        max_completion_length=WORKLOADS[trial.workload].new_tokens,
+        max_steps=trial.steps,
+        shuffle_dataset=False,
+        save_strategy="no",
+    )
+    prompts = Dataset.from_dict({"prompt": [prompt for batch in batches for prompt in batch["prompts"][::GROUP_SIZE]]})
+    lora = LoraConfig(task_type="CAUSAL_LM", **LORA)
+    Timed(trial.model, reward, arguments, prompts, peft_config=lora, callbacks=[timers]).train()
+    return timers.steps

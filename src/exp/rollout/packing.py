@@ -1,0 +1,85 @@
+"""Lay sequences end to end with no padding, each prompt once, in packs of a bounded size."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from exp.rollout.tiles import TiledLayout
+
+
+class Scorable(Protocol):
+    @property
+    def prompt_ids(self) -> tuple[int, ...]: ...
+    @property
+    def completion_ids(self) -> tuple[int, ...]: ...
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """As much of a rollout as scoring needs."""
+
+    prompt_ids: tuple[int, ...]
+    completion_ids: tuple[int, ...]
+
+
+def by_prompt(prompts: Iterable[tuple[int, ...]]) -> list[list[int]]:
+    """Indices, grouped by equal prompts."""
+    groups = defaultdict(list)
+    for index, prompt in enumerate(prompts):
+        groups[prompt].append(index)
+    return list(groups.values())
+
+
+def plan_packs(rows: Sequence[Scorable], budget: int) -> list[list[int]]:
+    """Indices of the rows in each pack. A group stays whole if it fits, since each piece repeats its prompt."""
+    pieces = [piece for group in by_prompt(row.prompt_ids for row in rows) for piece in _split(group, rows, budget)]
+    sizes = [len(rows[piece[0]].prompt_ids) - 1 + sum(len(rows[i].completion_ids) for i in piece) for piece in pieces]
+    return [[i for piece in pack for i in pieces[piece]] for pack in fill_bins(sizes, budget)]
+
+
+def fill_bins(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """First fit, largest first. An item over the capacity gets a bin to itself."""
+    bins: list[list[int]] = []
+    free: list[int] = []
+    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
+        place = next((place for place, room in enumerate(free) if room >= sizes[item]), len(bins))
+        if place == len(bins):
+            bins.append([])
+            free.append(capacity)
+        bins[place].append(item)
+        free[place] -= sizes[item]
+    return bins
+
+
+def _split(group: list[int], rows: Sequence[Scorable], budget: int) -> list[list[int]]:
+    # A prompt that nearly fills the budget may overdraw it, or it would be repeated for every completion.
+    room = max(budget - (len(rows[group[0]].prompt_ids) - 1), budget // 4)
+    return [[group[i] for i in piece] for piece in fill_bins([len(rows[i].completion_ids) for i in group], room)]
+
+
+class Pack:
+    """The prompts without their last tokens, then one branch for each completion.
+
+    A branch is the prompt's last token and the completion without its own last. So each of its positions
+    predicts exactly one completion token, and no position before the branches predicts any.
+    """
+
+    def __init__(self, rows: Sequence[Scorable], device: torch.device) -> None:
+        groups = by_prompt(row.prompt_ids for row in rows)
+        self.order = [index for group in groups for index in group]  # of the branches
+        prefixes = [rows[group[0]].prompt_ids[:-1] for group in groups]
+        ids = [token for prefix in prefixes for token in prefix]
+        positions = [position for prefix in prefixes for position in range(len(prefix))]
+        labels: list[int] = []
+        for row in (rows[index] for index in self.order):
+            ids += (row.prompt_ids[-1], *row.completion_ids)[:-1]
+            positions += range(len(row.prompt_ids) - 1, len(row.prompt_ids) - 1 + len(row.completion_ids))
+            labels += row.completion_ids
+        self.input_ids, self.position_ids, self.labels = (
+            torch.tensor([values], device=device) for values in (ids, positions, labels)
+        )
+        branches = [[len(rows[index].completion_ids) for index in group] for group in groups]
+        self.layout = TiledLayout([len(prefix) for prefix in prefixes], branches, device)

@@ -1,0 +1,127 @@
+"""Whether the fast paths give a model's own results. Each check returns why not, or None."""
+
+import random
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from exp.errors import first_line
+from exp.rollout.attention import layout_attention
+from exp.rollout.cache import Cache
+from exp.rollout.decode import Row, prefill, step
+from exp.rollout.packing import Tokens
+from exp.rollout.scorer import packed, score_packed
+
+_STEPS = 3
+
+
+def check_architecture(config: PreTrainedConfig, longest_sequence: int) -> str | None:
+    """What a short numerical check can't show, because short sequences never reach it."""
+    config = config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        return f"the model has {min(others)} layers"
+    window = getattr(config, "sliding_window", None)
+    if window and window < longest_sequence and (not kinds or "sliding_attention" in kinds):
+        return f"sequences of up to {longest_sequence} tokens exceed the model's sliding window of {window}"
+    return None
+
+
+def check_decoding(model: PreTrainedModel) -> str | None:
+    def decoded(examples: list[Tokens]) -> Tensor:
+        cache = Cache(2, 2, 32, model.device)
+        groups = [
+            [Row(pair[0].prompt_ids, seat, random.Random()) for seat in cache.admit(len(pair[0].prompt_ids), 2)]
+            for pair in (examples[:2], examples[2:])
+        ]
+        rows = groups[0] + groups[1]
+        with layout_attention(model):
+            logits = [prefill(model, cache, groups)]
+            for position in range(_STEPS - 1):
+                for row, example in zip(rows, examples, strict=True):
+                    row.tokens.append(example.completion_ids[position])
+                logits.append(step(model, cache, rows))
+        if cache.layer_count < model.config.get_text_config().num_hidden_layers:
+            raise NotImplementedError("not all of the model's layers use transformers' attention interface")
+        return _pick(torch.stack(logits, dim=1), examples)
+
+    return _compare(model, decoded)
+
+
+def check_left_padding(model: PreTrainedModel) -> str | None:
+    def padded(examples: list[Tokens]) -> Tensor:
+        sequences = [example.prompt_ids + example.completion_ids[:-1] for example in examples]
+        pads = [max(map(len, sequences)) - len(sequence) for sequence in sequences]
+        ids = torch.tensor([(0,) * n + s for n, s in zip(pads, sequences, strict=True)], device=model.device)
+        mask = (torch.arange(ids.shape[1]) >= torch.tensor(pads)[:, None]).long().to(model.device)
+        output = model.generate(
+            input_ids=ids, attention_mask=mask, max_new_tokens=1, output_logits=True, return_dict_in_generate=True
+        )
+        return _pick(output.logits[0][:, None].expand(-1, _STEPS, -1), examples)[:, -1:]
+
+    return _compare(model, padded)
+
+
+def check_packed_scores(model: PreTrainedModel, temperature: float) -> str | None:
+    def scored(examples: list[Tokens]) -> Tensor:
+        with packed(model):
+            return torch.stack([scores.log_probs for scores in score_packed(model.forward, examples, model.device)])
+
+    return _compare(model, scored, temperature)
+
+
+def check_fused_head(model: PreTrainedModel, temperature: float) -> str | None:
+    """TRL's head goes straight from the backbone to the output matrix, past whatever else `forward` does."""
+
+    def fused(examples: list[Tokens]) -> Tensor:
+        rows = [torch.tensor([e.prompt_ids + e.completion_ids], device=model.device) for e in examples]
+        return torch.cat(
+            [model.forward(input_ids=r, labels=r, fused_lm_head=True).log_probs[:, -_STEPS:] for r in rows]
+        )
+
+    return _compare(model, fused, temperature)
+
+
+def _compare(model: PreTrainedModel, fast: Callable[[list[Tokens]], Tensor], temperature: float = 1.0) -> str | None:
+    """`fast` gives the last log-probabilities of each example. Compare with one unpadded pass for each."""
+    examples = _examples(model.config.get_text_config().vocab_size)
+    sequences = [torch.tensor([e.prompt_ids + e.completion_ids[:-1]], device=model.device) for e in examples]
+    logits = torch.cat([model.forward(input_ids=ids, use_cache=False).logits[:, -_STEPS:] for ids in sequences])
+    try:
+        actual = fast(examples)
+    except NotImplementedError as error:
+        return str(error)
+    except Exception as error:
+        return f"the self-check raised {type(error).__name__}: {first_line(error)}"
+    expected = _pick(logits / temperature, examples)[:, -actual.shape[1] :]
+    difference = (actual - expected).abs().mean().item()
+    if difference <= _tolerance(model) / min(temperature, 1):
+        return None
+    return f"in the self-check, log-probabilities differed from the model's own by {difference:.2g}"
+
+
+def _examples(vocabulary: int) -> list[Tokens]:
+    """Two prompts of different lengths, with two completions each."""
+    draw = random.Random(0)
+
+    def ids(count: int) -> tuple[int, ...]:
+        return tuple(draw.choices(range(min(vocabulary, 1000)), k=count))
+
+    return [Tokens(prompt, ids(_STEPS)) for prompt in (ids(4), ids(9)) for _ in range(2)]
+
+
+def _pick(logits: Tensor, examples: list[Tokens]) -> Tensor:
+    labels = torch.tensor([example.completion_ids for example in examples], device=logits.device)
+    return logits.float().log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+
+
+def _tolerance(model: PreTrainedModel) -> float:
+    rounded = (
+        model.dtype != torch.float32
+        or torch.is_autocast_enabled(model.device.type)
+        or getattr(model, "is_quantized", False)
+        or (model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32")
+    )
+    return 0.25 if rounded else 5e-4

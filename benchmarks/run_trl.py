@@ -81,6 +81,7 @@ def run(trial: Trial) -> list[dict[str, float]]:
         shuffle_dataset=False,
         save_strategy="no",
     )
+    arguments._n_gpu = min(arguments.n_gpu, 1)
     prompts = Dataset.from_dict({"prompt": [prompt for batch in batches for prompt in batch["prompts"][::GROUP_SIZE]]})
     lora = LoraConfig(task_type="CAUSAL_LM", **LORA)
     Timed(trial.model, reward, arguments, prompts, peft_config=lora, callbacks=[timers]).train()

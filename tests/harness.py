@@ -17,7 +17,8 @@ from exp.launch.hardware import Machine
 TESTS = Path(__file__).parent
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-LAPTOP = Machine(gpus=0, bf16=False)
+DEVICE = torch.device(os.environ.get("EXP_TEST_DEVICE", "cpu"))  # `make gpu-check` sets cuda
+ONE_DEVICE = Machine(gpus=int(DEVICE.type == "cuda"), bf16=False)
 
 
 def compose(*overrides):
@@ -26,8 +27,8 @@ def compose(*overrides):
         return to_run_config(hydra.compose("config", list(overrides)))
 
 
-def complete(*overrides, machine=LAPTOP):
-    return complete_config(compose(*overrides), machine)
+def complete(*overrides, machine=None):
+    return complete_config(compose(*overrides), machine or ONE_DEVICE)
 
 
 def start(*arguments, launcher=(sys.executable,), module="exp.run", **options):

@@ -1,9 +1,11 @@
 """A trainer built as a run builds it, for tests that look inside."""
 
-import itertools
+import os
 
 import torch
 from rich.console import Console
+from transformers import PrinterCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from exp.algos.base import Job
 from exp.config.components import build
@@ -12,24 +14,33 @@ from exp.runs.folder import RunFolder
 from harness import complete
 
 
-class FixedSampler:
-    """Answers with the given completions, in turn."""
-
-    def __init__(self, tokenizer, completions):
-        self.tokenizer, self.completions = tokenizer, itertools.cycle(completions)
-
-    def sample(self, model, requests, sampling, synced=False):
-        return [Stopper(self.tokenizer, sampling).finish(request, next(self.completions)) for request in requests]
-
-
-def build_trainer(folder, *overrides, completions=None):
-    config = complete(*overrides)
-    job = Job(config, RunFolder(folder), torch.device("cpu"), 0, Console(quiet=True))
+def build_trainer(folder, *overrides, completions=None, machine=None):
+    """`completions(prompt_ids, row)` stands in for sampling."""
+    config = complete(*overrides, machine=machine)
+    rank = int(os.environ.get("RANK", 0))
+    job = Job(config, RunFolder(folder), torch.device(config.hardware.device), rank, Console(record=True, width=200))
+    unset_hf_deepspeed_config()  # an earlier trainer in this process may have had ZeRO-3
     torch.manual_seed(0)
     trainer = build(config.algo, "algo").build_trainer(job)
+    trainer.remove_callback(PrinterCallback)
+
+    def sample(model, requests, sampling, sharded):
+        stopper, rows = Stopper(trainer.processing_class, sampling), enumerate(requests, rank * len(requests))
+        return [stopper.finish(request, completions(request.prompt_ids, row)) for row, request in rows]
+
     if completions:
-        trainer.task.sampler.sample = FixedSampler(trainer.processing_class, completions).sample
+        trainer.task.sampler.sample = sample
     return trainer
+
+
+def whole_weights(trainer):
+    trained = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+    if not any(hasattr(p, "ds_id") for p in trained.values()):
+        return {name: p.detach().clone() for name, p in trained.items()}
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(list(trained.values())):
+        return {name: p.detach().clone() for name, p in trained.items()}
 
 
 def gradients(trainer, batch):

@@ -71,11 +71,18 @@ def test_8xa100_defaults_to_zero3_and_can_be_changed():
         ("model.dtype=float16", "needs a GPU"),
         ("model.path=./absent", "no such folder"),
         ("model.quantization=4bit model.lora=null", "needs LoRA"),
-        ("model.lora=16", "model.lora.NAME=VALUE"),
+        ("eval=16", "eval.NAME=VALUE"),
         ("dataset=file", "dataset.path needs a value"),
         ("dataset=file dataset.path=absent.json", "absent.json does not exist"),
         ("reward=custom reward.custom.function=user_rewards.varid", "Did you mean varied?"),
         ("reward=custom reward.custom.function=nowhere.fn", "no module nowhere"),
+        ("dataset.path=prompts.jsonl", "add dataset=file"),
+        ("model.lora=false", "model.lora=null"),
+        ("reward.weight=2", "reward.NAME.weight"),
+        ("model.attention=sdap", "Did you mean sdpa?"),
+        ("trainer.generation_kwargs.stop_string=x", "Did you mean stop_strings?"),
+        ("trainer.generation_kwargs.num_return_sequences=2", "Use trainer.num_generations"),
+        ("algo=eval trainer.max_completion_lenght=3", "Did you mean trainer.max_completion_length?"),
         ("seed=1,2", "Add -m"),
         ("grpo", "Write KEY=VALUE"),
         ("name=a(b", "quote it twice"),
@@ -85,6 +92,7 @@ def test_8xa100_defaults_to_zero3_and_can_be_changed():
 def test_mistakes_get_a_short_error_and_leave_nothing_behind(cli, tmp_path, arguments, expected):
     result = cli("hardware=cpu", *arguments.split())
     assert result.status == 2
+    assert result.err.startswith("Error: ")
     assert expected in result.err
     assert len(result.err.splitlines()) <= 5
     assert list(tmp_path.iterdir()) == []
@@ -157,8 +165,9 @@ def test_help_lists_the_choices_without_importing_torch():
     assert all(choice.split("=")[1] in out for choice in EVERY_CHOICE)
 
 
-def test_a_user_file_named_like_a_builtin_is_refused(cli, tmp_path):
+@pytest.mark.parametrize(("name", "expected"), [("rm", "hidden by the built-in"), ("second", "its own name: second")])
+def test_a_user_file_that_hydra_would_lose_is_refused(cli, tmp_path, name, expected):
     (tmp_path / "mine" / "reward").mkdir(parents=True)
-    (tmp_path / "mine" / "reward" / "rm.yaml").write_text("rm: {}")
+    (tmp_path / "mine" / "reward" / f"{name}.yaml").write_text("rm: {}")
     result = cli("--config-dir", "mine")
-    assert (result.status, "hidden by the built-in" in result.err) == (2, True)
+    assert (result.status, expected in result.err) == (2, True)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
+from exp.config.components import checked
 from exp.config.schema import DatasetConfig
 from exp.data.complaints import load_complaints
 from exp.data.encoding import PromptEncoder
@@ -104,3 +105,12 @@ def test_messages_need_a_chat_template():
 
 def test_the_shipped_prompts_are_distinct():
     assert len({row["prompt"] for row in load_complaints()}) == 160
+
+
+def sized(size=10, seed=0):
+    return [{"prompt": "a " * n + "day", "seed": seed} for n in range(size)]
+
+
+def test_a_source_with_its_own_size_and_seed_gets_the_datasets():
+    config = checked(DatasetConfig(_target_="test_data.sized", size=30, seed=3, eval_size=2), "dataset")
+    assert list(load_splits(config, ENCODER, None).train["seed"]) == [3] * 28

@@ -20,7 +20,7 @@ def test_the_interval_covers_the_truth_95_times_in_100_though_samples_of_a_promp
 
 
 def test_evaluating_alone_repeats_a_runs_last_evaluation(run, cli, tmp_path):
-    trained = run("trainer.learning_rate=0.01")
+    trained = run("trainer.learning_rate=0.01", "trainer.generation_kwargs.stop_strings=[good,day]")
     assert cli("--config-path", trained, "algo=eval", f"model.path={trained}", "run_dir=alone").status == 0
     alone, original = read(tmp_path / "alone" / "eval.json"), read(trained / "eval.json")
     assert alone == {"after": original["after"], "fingerprint": original["fingerprint"]}

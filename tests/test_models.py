@@ -98,7 +98,8 @@ def test_adapter_and_merged_exports_load_plainly_and_agree(run, policy):
     logits = AutoPeftModelForCausalLM.from_pretrained(adapter)(IDS).logits
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(merged)(IDS).logits, logits, atol=1e-5, rtol=0)
     assert (logits - tiny.causal_lm()(IDS).logits).abs().max() > 0.01
-    assert not list(merged.glob("adapter*"))
+    assert not list(merged.rglob("adapter*"))
+    assert len(list(adapter.rglob("*.safetensors"))) == 1
     for folder in (adapter, merged):
         assert AutoTokenizer.from_pretrained(folder).chat_template == tiny.TEMPLATE
         assert "Held-out reward" in (folder / "README.md").read_text()
@@ -134,6 +135,10 @@ def test_quantized_weights_train(run, tmp_path, bits):
     wide = tiny.save(tmp_path / "wide", tiny.causal_lm(hidden_size=64, intermediate_size=128, head_dim=32))
     layer = loader(wide, quantization=bits).load_start().model.layers[0].mlp.up_proj
     assert layer.weight.element_size() == 1
-    folder = run(f"model.path={wide}", f"model.quantization={bits}", "export.merge=true")
+    settings = [f"model.path={wide}", f"model.quantization={bits}", "trainer.learning_rate=0.003"]
+    trained = run(*settings)
+    again = run(*settings, "algo=eval", f"model.path={trained}", name="again")
+    assert read(again / "eval.json")["after"] == read(trained / "eval.json")["after"]
+    folder = run(*settings, "export.merge=true")
     assert all(row["grad_norm"] > 0 for row in read(folder / "metrics.jsonl"))
     assert final_weights(folder)["model.layers.0.mlp.up_proj.weight"].shape == (128, 64)

@@ -80,6 +80,11 @@ def test_a_saved_config_runs_again_to_the_same_result(run, cli, tmp_path):
     first = run("seed=5", "name=a.b")
     assert cli("--config-path", first, "run_dir=again").status == 0
     assert_same_weights(first, tmp_path / "again")
+    assert (
+        cli("--config-path", first, "run_dir=other", "model.lora=null", "trainer.max_completion_length=3").status == 0
+    )
+    other = yaml.safe_load((tmp_path / "other" / "config.yaml").read_text())
+    assert (other["seed"], other["trainer"]["learning_rate"], other["eval"]["max_new_tokens"]) == (5, 1e-6, 3)
 
 
 def test_users_add_rewards_and_datasets_outside_the_checkout(cli, policy, tmp_path):

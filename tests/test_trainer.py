@@ -20,7 +20,7 @@ def test_the_final_eos_is_trained_on_when_it_is_also_the_pad_token(small, tmp_pa
     for pad in ("<pad>", None):
         folder = tiny.save(tmp_path / f"policy-{bool(pad)}", tiny.causal_lm(), tiny.tokenizer(pad=pad))
         overrides = [f"model.path={folder}", "model.lora=null", "trainer.gradient_accumulation_steps=1"]
-        trainer = build_trainer(tmp_path, *small, *overrides, completions=COMPLETIONS)
+        trainer = build_trainer(tmp_path, *small, *overrides, completions=lambda _, row: COMPLETIONS[row])
         assert (trainer.processing_class.pad_token_id == EOS) == (pad is None)
         batch = trainer._generate_and_score_completions([{"prompt": TWO_TURNS}] * 4)
         assert batch["completion_mask"].sum(-1).tolist() == [2, 4, 1, 6]

@@ -80,3 +80,26 @@ class DoubledClassifier(transformers.LlamaForSequenceClassification):
         output = super().forward(**inputs)
         output.logits = 2 * output.logits
         return output
+
+
+class MasklessLlama(transformers.LlamaForCausalLM):
+    """Passes on neither the mask nor any other argument."""
+
+    def forward(self, input_ids=None, cache=None, use_cache=None, **ignored):
+        return super().forward(input_ids=input_ids, cache=cache, use_cache=use_cache)
+
+
+class PositionlessGPT2(transformers.GPT2LMHeadModel):
+    """Counts positions from the start of the row, whatever it is told."""
+
+    def forward(self, input_ids=None, position_ids=None, **rest):
+        return super().forward(input_ids=input_ids, **rest)
+
+
+class SharpenedLlama(transformers.LlamaForCausalLM):
+    """Changes its logits after the output layer."""
+
+    def forward(self, **inputs):
+        output = super().forward(**inputs)
+        output.logits = 3 * output.logits
+        return output

@@ -58,3 +58,12 @@ def too_few(completions, **kwargs):
 
 async def asynchronous(completions):
     return [len(completion) for completion in completions]
+
+
+def fading(completion_ids, trainer_state, log_metric, **kwargs):
+    """Only the first group has a signal, and only in the first step. Its rank also logs a metric of its own."""
+    first_rank = os.environ.get("RANK", "0") == "0"
+    if first_rank:
+        log_metric("extra", 1.0)
+    signal = first_rank and trainer_state.global_step == 0
+    return [value if signal and row < 4 else 0.5 for row, value in enumerate(varied(completion_ids))]

@@ -1,6 +1,6 @@
 """The trainer's arguments: the user's `trainer.*`, and the fields that follow from the rest of the run."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -27,9 +27,11 @@ def training_arguments(argument_class: type[ArgumentsT], job: Job, precision: Pr
     }
     defaults = {"disable_tqdm": True, "ddp_find_unused_parameters": False}
     try:
-        return argument_class(**{**defaults, **config.trainer, **derived, **more})
+        arguments: Any = argument_class(**{**defaults, **config.trainer, **derived, **more})
     except (ValueError, TypeError) as error:
         raise UserError(f"trainer: {error}") from error
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # a lone process would spread itself over every GPU in sight
+    return cast(ArgumentsT, arguments)
 
 
 def deepspeed_json(config: DeepSpeedConfig) -> dict[str, Any] | None:

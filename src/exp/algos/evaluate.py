@@ -3,10 +3,12 @@
 from contextlib import closing
 
 from transformers import TrainerState
+from trl import GRPOConfig
 
 from exp.algos.base import Job
 from exp.algos.task import SamplingAlgorithm, with_eval_length
 from exp.config.schema import DeepSpeedConfig, RunConfig
+from exp.config.trainer import TASK_FIELDS, checked_trainer
 from exp.runs.recorder import Recorder
 
 
@@ -15,7 +17,8 @@ class Evaluate(SamplingAlgorithm):
 
     def complete(self, config: RunConfig) -> RunConfig:
         hardware = config.hardware.model_copy(update={"deepspeed": DeepSpeedConfig()})  # ZeRO serves training only
-        return with_eval_length(config).model_copy(update={"hardware": hardware})
+        trainer = checked_trainer(config.trainer, GRPOConfig)  # an experiment brings its training settings along
+        return with_eval_length(config.model_copy(update={"hardware": hardware, "trainer": trainer}))
 
     def run(self, job: Job) -> None:
         task = self.load_task(job)
@@ -23,7 +26,7 @@ class Evaluate(SamplingAlgorithm):
         if not job.config.model.quantization:
             model.to(job.device)
         job.say(task.plan(model, "whole on every device"))
-        if unused := job.config.trainer.keys() - {"max_completion_length", "chat_template_kwargs", "generation_kwargs"}:
+        if unused := job.config.trainer.keys() - set(TASK_FIELDS):
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
         if problem := task.sampler.fit(model, task.longest_sequence):
             job.note(f"the stock sampler is used: {problem}")

@@ -47,7 +47,7 @@ class RunLog(TrainerCallback):
         self._progress: TrainingProgress | None = None
         self._throughput = Throughput()
         self._evaluated: dict[str, float | None] = {}  # joins this step's row of metrics
-        self._reward: float | None = None
+        self._reward: float | None = None  # of the batch in use, which may serve several steps
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # a resumed state would keep the old intervals
@@ -78,7 +78,7 @@ class RunLog(TrainerCallback):
         logs = event["logs"]
         if self._recorder and "loss" in logs:  # the closing summary has none
             speed = self._throughput.take(state.num_input_tokens_seen)
-            self._recorder.metrics(state.global_step, {**logs, **speed, **self._evaluated})
+            self._recorder.metrics(state.global_step, {"reward": self._reward, **logs, **speed, **self._evaluated})
         self._evaluated = {}
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

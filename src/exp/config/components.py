@@ -39,7 +39,8 @@ def import_object(path: str, setting: str) -> Any:
 def checked(component: ComponentT, where: str) -> ComponentT:
     """The component with its arguments validated and their defaults written out."""
     arguments = _arguments(component, _target(component, where), where)
-    return component.model_copy(update=arguments.model_dump(mode="json", by_alias=True, exclude=_opaque(arguments)))
+    values = arguments.model_dump(mode="json", by_alias=True, exclude=_opaque(arguments))
+    return component.model_copy(update={k: v for k, v in values.items() if k not in type(component).model_fields})
 
 
 def build(component: Component, where: str, **provided: Any) -> Any:
@@ -57,6 +58,11 @@ def _target(component: Component, where: str) -> Callable[..., Any]:
     target: Callable[..., Any] = import_object(component.target, f"{where}._target_")
     if not callable(target):
         raise UserError(f"{where}._target_={component.target} must name a function or a class.")
+    if where.startswith("reward.") and "completions" in inspect.signature(target).parameters:
+        raise UserError(
+            f"{where}._target_={component.target} must return a reward, but is one. "
+            f"Write _target_: exp.rewards.function.from_function, and function: {component.target}"
+        )
     return target
 
 
@@ -74,7 +80,10 @@ def _arguments(component: Component, target: Callable[..., Any], where: str) -> 
     takes_anything = any(p.kind is p.VAR_KEYWORD for p in parameters)
     config = ConfigDict(extra="allow" if takes_anything else "forbid", arbitrary_types_allowed=True)
     schema = create_model("Arguments", __config__=config, **fields)
-    return parse(schema, component.arguments, where, beside=type(component).model_fields.keys() - {"target"})
+    # A parameter named like one of the section's own settings, such as a dataset's `size`, gets that setting.
+    own = type(component).model_fields.keys() - {"target"}
+    shared = {p.name: value for p in parameters if p.name in own and (value := getattr(component, p.name)) is not None}
+    return parse(schema, {**shared, **component.arguments}, where, beside=own)
 
 
 def _opaque(arguments: BaseModel) -> set[str]:

@@ -1,5 +1,6 @@
 """What Hydra needs to compose our configs, and the way from its result to a typed one."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from exp.config.parse import parse
 from exp.config.schema import RunConfig
+from exp.config.trainer import TASK_FIELDS
 from exp.errors import UserError, first_line
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -40,18 +42,24 @@ def register_base() -> None:
     ConfigStore.instance().store(name="base", node=base)
 
 
-def register_saved(values: dict[str, Any], chosen_groups: set[str]) -> str:
+def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Iterable[str]) -> str:
     """Store a run's saved config as a primary config, and return its name.
 
-    A group that is chosen anew replaces its saved section, where a merge would leave stale keys behind.
+    A group that is chosen anew replaces its saved section, where a merge would leave stale keys behind. The
+    `derived` keys followed from other settings, and are left out so that they follow any overrides too.
     """
+    if "experiment" in chosen_groups:
+        raise UserError("--config-path and experiment= each give a whole config. Use one of them.")
+    for section, _, name in (key.partition(".") for key in derived):
+        values[section].pop(name, None)
     groups = [group for group in GROUPS if group in chosen_groups]
     if "hardware" in groups and "hardware/deepspeed" in groups:
         groups.remove("hardware/deepspeed")
     elif "hardware/deepspeed" in groups:
         del values["hardware"]["deepspeed"]
-    replaced = {*groups, *(["trainer"] if "algo" in groups else [])}
-    kept = {key: _literal(value) for key, value in values.items() if key not in replaced}
+    if "algo" in groups:
+        values["trainer"] = {name: value for name, value in values["trainer"].items() if name in TASK_FIELDS}
+    kept = {key: _literal(value) for key, value in values.items() if key not in groups}
     defaults = ["base", "_self_", *({group: None} for group in groups)]
     ConfigStore.instance().store(name="saved", node={**kept, "defaults": defaults, "run_dir": None})
     return "saved"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
 from hydra.errors import HydraException
@@ -30,7 +31,19 @@ def group_choices(user_dir: Path | None = None) -> dict[str, list[str]]:
                 f"{user_dir / group / name}.yaml would be hidden by the built-in {group}={name}. Rename it."
             )
         choices[group] = builtin + added
+    for file in user_dir.glob("reward/*.yaml"):
+        _check_reward_file(file)
     return choices
+
+
+def _check_reward_file(file: Path) -> None:
+    """A copy that kept the original's key would merge with it in a list, and one reward would vanish."""
+    try:
+        keys = set(yaml.safe_load(file.read_bytes()) or ()) - {"defaults"}
+    except (yaml.YAMLError, TypeError) as error:
+        raise UserError(f"{file} is not a YAML mapping: {' '.join(str(error).split())}") from None
+    if keys != {file.stem}:
+        raise UserError(f"{file} must define one key, its own name: {file.stem}. It has: {', '.join(map(str, keys))}.")
 
 
 def check_overrides(lines: Sequence[str], choices: dict[str, list[str]], sweep: bool) -> set[str]:
@@ -78,7 +91,9 @@ def _check_choices(group: str, value: Any, known: list[str]) -> None:
             if name not in known:
                 raise UserError(_unknown_choice(group, name, known))
             if names.count(name) > 1:
-                raise UserError(f"{group} lists {name} twice. For two of a kind, copy its file under another name.")
+                raise UserError(
+                    f"{group} lists {name} twice. For two of a kind, copy its file, and rename the file and its key."
+                )
 
 
 _SINGLE_VALUE = (str, int, float, QuotedString)

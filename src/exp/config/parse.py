@@ -44,6 +44,12 @@ def _explain(key: str, details: ErrorDetails, section: type[BaseModel], beside: 
         return f"reward.{name} is not one of this run's rewards. Check the name, or add it: 'reward=[...,{name}]'."
     if details["type"] == "missing":
         return f"{key} needs a value. Add {key}=... to the command."
+    if details["type"] == "model_type" and key == "model.lora":
+        return "model.lora holds settings such as model.lora.r=8. To train all weights, set model.lora=null."
+    if details["type"] == "model_type" and key.count(".") == 1 and key.startswith("reward."):
+        return (
+            f"{key} lacks the reward's name. Write reward.NAME.{key.removeprefix('reward.')}, as in reward.rm.weight."
+        )
     if details["type"] in ("model_type", "dict_type"):
         return f"{key}={details['input']!r}: this holds several settings. Set one of them, as {key}.NAME=VALUE."
     reason = details["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)

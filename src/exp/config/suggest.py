@@ -38,6 +38,10 @@ _OTHER_TRAINERS = {
     "hardware/deepspeed": ["deepspeed", "zero_stage"],
     "run_dir": ["output_dir", "resume", "resume_from_checkpoint"],
 }
+_MISPLACED = {
+    "dataset.path": "This dataset takes no dataset.path. To read your own file, add dataset=file.",
+    "experiment": "An experiment's file must start with the line: # @package _global_",
+}
 _ALIASES = {alias: key for key, aliases in _OTHER_TRAINERS.items() for alias in aliases}
 
 
@@ -53,6 +57,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def unknown_key(key: str, siblings: Iterable[str]) -> str:
     """The message for a dotted `key` whose section holds only `siblings`."""
+    if key in _MISPLACED:
+        return _MISPLACED[key]
     section, _, name = key.rpartition(".")
     prefix = f"{section}." if section else ""
     siblings = sorted(siblings)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import enum
+import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model
 
 from exp.config.parse import parse
+from exp.config.suggest import did_you_mean
 from exp.errors import UserError
 
 
@@ -28,6 +30,9 @@ RENAMED: dict[str, tuple[str, Callable[[Any], Any] | None]] = {
     "use_transformers_paged": ("use_transformers_continuous_batching", None),
     "wandb_log_unique_prompts": ("log_unique_prompts", None),
 }
+
+# What a prompt looks like and what ends a reply: part of the task, whichever algorithm works on it.
+TASK_FIELDS = ("max_completion_length", "chat_template_kwargs", "generation_kwargs")
 
 # What to use -> the fields that follow from it.
 _OWNERS = {
@@ -52,6 +57,7 @@ _OWNERS = {
     "algo.max_rows": ["per_device_eval_batch_size"],
     "export.hub_id": ["push_to_hub", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"],
     "export.private": ["hub_private_repo"],
+    "trainer.save_strategy=no (a checkpoint without its optimizer can't resume)": ["save_only_model"],
     "the HF_TOKEN environment variable": ["hub_token"],
 }
 OWNED = {field: owner for owner, fields in _OWNERS.items() for field in fields}
@@ -59,7 +65,10 @@ OWNED = {field: owner for owner, fields in _OWNERS.items() for field in fields}
 _SAMPLING_FIELDS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
     **dict.fromkeys(("max_new_tokens", "max_tokens"), "max_completion_length"),
+    **dict.fromkeys(("num_return_sequences", "n"), "num_generations"),
 }
+_PACKAGES = {"use_vllm": "vllm", "use_liger_kernel": "liger_kernel"}
+_REPORTERS = ("wandb", "mlflow", "comet_ml", "trackio", "swanlab", "clearml")
 
 # TRL notices a bad value in these only at the first step, or never.
 _NARROWER: dict[str, Any] = {
@@ -103,10 +112,30 @@ def checked_trainer(values: Mapping[str, Any], argument_class: type) -> dict[str
     config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, protected_namespaces=(), allow_inf_nan=False)
     schema = create_model("Trainer", __config__=config, **fields)
     checked = parse(schema, values, "trainer").model_dump(mode="json", exclude_unset=True)
-    for name in checked.get("generation_kwargs") or {}:
+    _check_generation_kwargs(checked)
+    _check_packages(checked)
+    return checked
+
+
+def _check_generation_kwargs(trainer: Mapping[str, Any]) -> None:
+    for name in trainer.get("generation_kwargs") or {}:
         if field := _SAMPLING_FIELDS.get(name):
             raise UserError(f"trainer.generation_kwargs.{name} has a field of its own. Use trainer.{field}.")
-    return checked
+        if not trainer.get("use_vllm"):  # which has names of its own, and checks them
+            known = vars(importlib.import_module("transformers").GenerationConfig())
+            if name not in known:
+                raise UserError(f"trainer.generation_kwargs.{name} is not a setting.{did_you_mean(name, known)}")
+
+
+def _check_packages(trainer: Mapping[str, Any]) -> None:
+    reporters = trainer.get("report_to") or []
+    needs = {name: package for name, package in _PACKAGES.items() if trainer.get(name)}
+    needs |= {
+        f"report_to={n}": n for n in ([reporters] if isinstance(reporters, str) else reporters) if n in _REPORTERS
+    }
+    for name, package in needs.items():
+        if importlib.util.find_spec(package) is None:
+            raise UserError(f"trainer.{name} needs a package that is not installed: pip install {package}")
 
 
 def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:

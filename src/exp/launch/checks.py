@@ -2,6 +2,7 @@
 
 from exp.config.components import build, checked
 from exp.config.schema import RunConfig
+from exp.config.trainer import RENAMED
 from exp.errors import UserError
 from exp.launch.hardware import Machine, resolve_hardware
 from exp.worker.environment import prepare_environment
@@ -33,3 +34,15 @@ def _checked_by_algorithm(config: RunConfig) -> RunConfig:
     check_model(config.model, config.hardware)
     check_hub_access(config.export)
     return config.model_copy(update={"name": config.name or algorithm.name})
+
+
+def derived_keys(given: RunConfig, completed: RunConfig) -> list[str]:
+    """The settings that the user left open and `complete_config` filled in."""
+    before, after = given.model_dump(), completed.model_dump()
+    stated = {RENAMED[name][0] for name in given.trainer.keys() & RENAMED.keys()}
+    return [
+        f"{section}.{name}"
+        for section in ("trainer", "eval", "hardware")
+        for name, value in after[section].items()
+        if before[section].get(name) in (None, "auto") and value != before[section].get(name) and name not in stated
+    ]

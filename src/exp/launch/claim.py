@@ -57,6 +57,9 @@ def has_work_left(folder: RunFolder, config: RunConfig) -> bool:
         raise UserError("\n".join([f"{folder} holds a run with other settings:", *differences, advice]))
     if checkpoint and 0 < config.trainer.get("max_steps", -1) < checkpoint.step:
         raise UserError(f"{folder} is already at step {checkpoint.step}, past trainer.max_steps. Give another run_dir.")
+    epochs = [flat.get("trainer.num_train_epochs", 0) for flat in (wanted, saved)]
+    if finished and 0 < epochs[0] < epochs[1]:
+        raise UserError(f"{folder} has already trained for {epochs[1]:g} epochs. Give another run_dir.")
     asks_for_more = any(_is_under(key, (*_LENGTH, "export")) for key in changed)
     if finished and asks_for_more and not checkpoint:
         raise UserError(f"{folder} is finished and has no checkpoint to go on from. Use model.path={folder} instead.")

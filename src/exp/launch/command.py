@@ -21,7 +21,7 @@ from exp.config.compose import CONF_DIR, register_base, register_saved, to_run_c
 from exp.config.overrides import check_overrides, group_choices
 from exp.errors import Exit, UserError
 from exp.launch.help import help_text
-from exp.launch.job import Invocation, run_job
+from exp.launch.job import Invocation, print_error, run_job
 from exp.launch.sweep import Sweep
 from exp.report.results import print_run
 from exp.report.terminal import new_console
@@ -64,11 +64,19 @@ class Command:
         invocation = Invocation(self._arguments, list(hydra.overrides.task), hydra.mode == RunMode.MULTIRUN)
         if invocation.in_sweep:
             return self._sweep.run(lambda: to_run_config(composed), Path(hydra.runtime.output_dir), invocation)
-        folder, outcome = run_job(to_run_config(composed), invocation)
-        if outcome.exit == Exit.DONE:
-            print_run(new_console(), folder)
-        self._exit = outcome.exit
+        self._exit = _run_alone(composed, invocation)
         return None
+
+
+def _run_alone(composed: DictConfig, invocation: Invocation) -> Exit:
+    try:
+        folder, outcome = run_job(to_run_config(composed), invocation)
+    except UserError as error:  # here, or Hydra prints a line of its own first
+        print_error(f"Error: {error}")
+        return Exit.BAD_INPUT
+    if outcome.exit == Exit.DONE:
+        print_run(new_console(), folder)
+    return outcome.exit
 
 
 def _primary_config(options: argparse.Namespace, chosen_groups: set[str]) -> str:
@@ -81,7 +89,7 @@ def _primary_config(options: argparse.Namespace, chosen_groups: set[str]) -> str
             f"--config-path {options.config_path} is not a run's folder. For your own files, use --config-dir."
         )
     options.config_path = options.config_name = None
-    return register_saved(folder.read_config_values(), chosen_groups)
+    return register_saved(folder.read_config_values(), chosen_groups, folder.read_record().get("derived", []))
 
 
 def _as_user_error(error: BaseException) -> UserError:

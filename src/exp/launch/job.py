@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from exp.config.schema import RunConfig
 from exp.errors import Exit
-from exp.launch.checks import complete_config
+from exp.launch.checks import complete_config, derived_keys
 from exp.launch.claim import claimed_folder, has_work_left
 from exp.launch.hardware import this_machine, under_torchrun
 from exp.report.results import override
@@ -26,15 +26,16 @@ class Invocation:
     in_sweep: bool = False
 
 
-def run_job(config: RunConfig, invocation: Invocation) -> tuple[RunFolder, Outcome]:
-    config = complete_config(config, this_machine())
+def run_job(given: RunConfig, invocation: Invocation) -> tuple[RunFolder, Outcome]:
+    config = complete_config(given, this_machine())
     with claimed_folder(config) as folder:
         if not has_work_left(folder, config):
             new_console().print(f"{inert(str(folder))} is already finished.")
             return folder, DONE
         forget_failure(folder)
         record = provenance(config.hardware, list(invocation.arguments))
-        folder.update_record("running", **record, overrides=list(invocation.overrides), ended=None, error=None)
+        record |= {"overrides": list(invocation.overrides), "derived": derived_keys(given, config)}
+        folder.update_record("running", **record, ended=None, error=None)
         folder.write_config(config.model_copy(update={"run_dir": folder.path}))
         return folder, _execute(folder, config, invocation)
 

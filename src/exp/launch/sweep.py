@@ -8,7 +8,7 @@ from exp.config.schema import RunConfig
 from exp.errors import Exit, UserError
 from exp.launch.hardware import under_torchrun
 from exp.launch.job import Invocation, print_error, run_job
-from exp.report.results import override, print_sweep, sweep_jobs
+from exp.report.results import SweepJob, override, print_sweep, sweep_jobs
 from exp.report.terminal import inert, new_console
 from exp.runs.folder import RunFolder, new_folder
 from exp.runs.outcome import Outcome, record_outcome
@@ -17,6 +17,7 @@ from exp.runs.outcome import Outcome, record_outcome
 class Sweep:
     def __init__(self) -> None:
         self.folder: Path | None = None
+        self._jobs: list[SweepJob] = []
         self._exits: list[Exit] = []
 
     def choose_folder(self, run_dir: str | None, output_root: str, name: str | None) -> str:
@@ -45,18 +46,20 @@ class Sweep:
                 folder.update_record("failed", overrides=list(invocation.overrides))
                 record_outcome(folder, outcome)
         self._exits.append(outcome.exit)
+        evaluation = folder.read_evaluation() if outcome.exit != Exit.BAD_INPUT else {}
+        self._jobs.append(SweepJob(path.name, invocation.overrides, outcome.status, evaluation))
         if outcome.exit == Exit.INTERRUPTED:
             print_error(f"To go on, repeat the command with {override('run_dir', str(RunFolder(path.parent)))}")
             raise KeyboardInterrupt
-        mean = folder.read_evaluation().get("after", {}).get("reward", {}).get("mean")
+        mean = evaluation.get("after", {}).get("reward", {}).get("mean")
         return math.nan if outcome.exit != Exit.DONE or mean is None else float(mean)
 
     def conclude(self) -> Exit:
-        if self.folder is None or not (jobs := sweep_jobs(self.folder)):
+        if self.folder is None or not (jobs := self._jobs or sweep_jobs(self.folder)):
             return Exit.DONE
-        print_sweep(new_console(), self.folder)
+        print_sweep(new_console(), self.folder, jobs)
         if self._exits:
             failures = set(self._exits) - {Exit.DONE}
         else:  # a launcher plugin ran the jobs in other processes
-            failures = {Exit.FAILED for job in jobs if job.read_record()["status"] != "finished"}
+            failures = {Exit.FAILED for job in jobs if job.status != "finished"}
         return min(failures, default=Exit.DONE)

@@ -31,6 +31,7 @@ def run_ranks(folder: RunFolder, processes: int) -> Outcome:
         rdzv_endpoint="localhost:0",  # any free port
         local_addr="127.0.0.1",
         max_restarts=0,
+        signals_to_handle=",".join(s.name for s in _TAKEN_OVER if signal.getsignal(s) != signal.SIG_IGN),
         logs_specs=DefaultLogsSpecs(str(folder.logs / "torchrun")),
     )
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import AttentionInterface, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 
 from exp.config.components import import_object
 from exp.config.schema import HardwareConfig, ModelConfig
@@ -23,6 +23,7 @@ def check_model(config: ModelConfig, hardware: HardwareConfig) -> None:
     check_dtype(config, hardware)
     if config.model_class:
         import_object(config.model_class, "model.model_class")
+    _check_attention(config.attention)
     if not config.quantization:
         return
     if config.lora is None:
@@ -31,6 +32,14 @@ def check_model(config: ModelConfig, hardware: HardwareConfig) -> None:
         raise UserError("ZeRO-3 can't shard model.quantization's weights. Use hardware/deepspeed=zero2.")
     if importlib.util.find_spec("bitsandbytes") is None:
         raise UserError("model.quantization needs the quantization extra: pip install bitsandbytes")
+
+
+def _check_attention(name: str) -> None:
+    known = ["auto", "eager", *AttentionInterface().valid_keys()]
+    if name not in known and "/" not in name:  # with a slash, it is a kernel on the hub
+        raise UserError(f"model.attention={name} is not one of transformers' kernels.{did_you_mean(name, known)}")
+    if name.startswith("flash") and not torch.cuda.is_available():
+        raise UserError(f"model.attention={name} needs a GPU. Use model.attention=auto.")
 
 
 class PolicyLoader:
@@ -63,6 +72,10 @@ class PolicyLoader:
             return self._load({"dtype": torch.float32})
 
     def load_trainable(self) -> PreTrainedModel | PeftModel:
+        if self.source.adapter and self.config.quantization:
+            raise UserError(
+                "model.path is an adapter, which model.quantization would erase. Set model.quantization=null."
+            )
         model = self.load_start()
         if (lora := self.config.lora) is None:
             return model.requires_grad_(True)
@@ -88,7 +101,8 @@ class PolicyLoader:
             )
             if source.adapter:
                 adapted = PeftModel.from_pretrained(model, source.adapter.path, revision=source.adapter.revision)
-                model = adapted.merge_and_unload()
+                # Quantizing the sum would round the adapter's small update away.
+                model = adapted if "quantization_config" in options else adapted.merge_and_unload()
         return model
 
     def _quantization(self) -> BitsAndBytesConfig:

@@ -42,7 +42,7 @@ def choose_precision(model: ModelConfig, hardware: HardwareConfig, released_in: 
     else:
         compute = torch.float32 if overflows_fp16 else torch.float16
     # Small updates vanish in 16-bit weights, so trained weights need a float32 copy. DeepSpeed keeps its
-    # own, and peft keeps adapters in float32.
+    # own, and adapters stay in float32 (on a quantized base, TRL follows QLoRA and casts them to bfloat16).
     needs_master_weights = model.lora is None and hardware.deepspeed.stage == 0
     return Precision(torch.float32 if needs_master_weights else compute, compute)
 

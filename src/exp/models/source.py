@@ -50,8 +50,10 @@ class Source:
         except (OSError, ValueError, ImportError) as error:
             if "trust_remote_code" in str(error):
                 problem = f"it brings its own code. If you trust that code, set {self.setting}.trust_remote_code=true."
-            else:
+            elif isinstance(error, OSError):
                 problem = f"{first_line(error)}\nCheck the name or folder; a gated model needs HF_TOKEN."
+            else:
+                problem = first_line(error)
             raise UserError(f"{self.setting}.path: can't load {self.base.path}: {problem}") from error
 
 

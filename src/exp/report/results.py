@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -45,22 +46,29 @@ def print_run(console: Console, folder: RunFolder) -> None:
         console.print(f"  {inert(command)}")
 
 
-def print_sweep(console: Console, sweep: Path) -> None:
-    jobs = sweep_jobs(sweep)
-    overrides = [job.read_record().get("overrides", []) for job in jobs]
-    shared = set.intersection(*map(set, overrides)) if len(jobs) > 1 else set()
+@dataclass(frozen=True)
+class SweepJob:
+    name: str
+    overrides: Sequence[str]
+    status: str
+    evaluation: Row
+
+
+def print_sweep(console: Console, sweep: Path, jobs: Sequence[SweepJob]) -> None:
+    shared = set.intersection(*(set(job.overrides) for job in jobs))
     rows = [["job", "settings", "status", *_MOMENTS]]
-    for job, own in zip(jobs, overrides, strict=True):
-        scores = (format_summary(job.read_evaluation().get(moment, {}).get("reward")) for moment in _MOMENTS)
-        rows.append([job.path.name, " ".join(o for o in own if o not in shared), job.read_record()["status"], *scores])
+    for job in jobs:
+        scores = (format_summary(job.evaluation.get(moment, {}).get("reward")) for moment in _MOMENTS)
+        rows.append([job.name, " ".join(o for o in job.overrides if o not in shared), job.status, *scores])
     console.print(f"\nSweep {inert(str(RunFolder(sweep)))}: held-out reward, with 95% interval")
     _print_table(console, rows)
     console.print(f"Next:\n  {inert(shlex.join(['tensorboard', '--logdir', str(RunFolder(sweep))]))}")
 
 
-def sweep_jobs(sweep: Path) -> list[RunFolder]:
-    folders = sorted((file.parent for file in sweep.glob("*/run.json")), key=lambda path: (len(path.name), path.name))
-    return [RunFolder(folder) for folder in folders]
+def sweep_jobs(sweep: Path) -> list[SweepJob]:
+    paths = sorted((file.parent for file in sweep.glob("*/run.json")), key=lambda path: (len(path.name), path.name))
+    records = [(folder, folder.read_record()) for folder in map(RunFolder, paths)]
+    return [SweepJob(f.path.name, r.get("overrides", []), r["status"], f.read_evaluation()) for f, r in records]
 
 
 def _print_table(console: Console, rows: Sequence[Sequence[str]]) -> None:

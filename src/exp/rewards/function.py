@@ -1,6 +1,7 @@
 """`reward=custom`: the user's own function."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -21,10 +22,17 @@ def _importable(path: str) -> str:
 
 
 def from_function(
-    function: Annotated[str, AfterValidator(_importable)], kwargs: dict[str, Any] | None = None
+    function: Annotated[str, AfterValidator(_importable)],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    setting: str = "reward.custom",
 ) -> Callable[..., Any]:
     found = import_object(function, "function")
     kwargs = kwargs or {}
     reward: Any = functools.partial(found(**kwargs)) if isinstance(found, type) else functools.partial(found, **kwargs)
+    try:
+        inspect.signature(reward)
+    except ValueError:
+        raise UserError(f"{setting}.kwargs: {function} doesn't take all of these: {', '.join(kwargs)}.") from None
     reward.description = f"calls {function}"
     return reward

@@ -26,7 +26,7 @@ class Sampling:
 
 
 def derive_seed(*parts: int) -> int:
-    """A seed for one sample, which therefore doesn't depend on what else is in its batch."""
+    """A seed for one sample. On the fast path, that frees the sample from its batch and its rank."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 

@@ -2,14 +2,18 @@
 
 import json
 import os
+import sys
 import traceback
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from exp.errors import Exit, UserError
 from exp.runs.files import read_json
 from exp.runs.folder import RunFolder, Status
 from exp.runs.provenance import now
 
+# An error is shown at the last line of the user's own code, if it passed through any.
+_LIBRARIES = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
 _STATUS: dict[Exit, Status] = {Exit.DONE: "finished", Exit.INTERRUPTED: "interrupted"}
 
 
@@ -18,13 +22,18 @@ class Outcome:
     exit: Exit
     message: str = ""
 
+    @property
+    def status(self) -> Status:
+        return _STATUS.get(self.exit, "failed")
+
     @classmethod
     def of(cls, error: BaseException, log: str = "") -> "Outcome":
         if isinstance(error, KeyboardInterrupt):
             return INTERRUPTED
         if isinstance(error, UserError):
             return cls(Exit.BAD_INPUT, str(error))
-        frame = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)[-1]
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)
+        frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES)), frames[-1])
         lines = [f"{type(error).__name__}: {error}", f"  at {frame.filename}:{frame.lineno}"]
         return cls(Exit.FAILED, "\n".join([*lines, f"The traceback is in {log}"] if log else lines))
 
@@ -34,8 +43,7 @@ INTERRUPTED = Outcome(Exit.INTERRUPTED, "Interrupted.")
 
 
 def record_outcome(folder: RunFolder, outcome: Outcome) -> None:
-    status = _STATUS.get(outcome.exit, "failed")
-    folder.update_record(status, ended=now(), error=outcome.message if status == "failed" else None)
+    folder.update_record(outcome.status, ended=now(), error=outcome.message if outcome.status == "failed" else None)
 
 
 def claim_failure(folder: RunFolder, outcome: Outcome) -> bool:

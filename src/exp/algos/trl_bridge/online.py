@@ -41,6 +41,8 @@ class OnlineTrainer(GRPOTrainer):
                 processing_class=task.policy.tokenizer,
                 reward_funcs=[_named(reward.name) for reward in task.rewards.each],
             )
+        if "ref" in getattr(model, "peft_config", ()):
+            model.delete_adapter("ref")  # TRL's copy of an adapter that starts at zero: the base model says the same
         self.mask_truncated_completions = False  # done in `_generate_and_score_completions`, which knows stop strings
 
     @property

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from trl.trainer import utils
 from trl.trainer.utils import selective_log_softmax_and_entropy
 
 from exp.rollout.packing import Tokens, plan_packs
 from exp.rollout.scorer import TokenScores, packed, score_packed
 
+_CPU_VOCABULARY_CHUNK = 1024
 FILLER = Tokens((0, 0), (0,))  # scored in place of a pack that only other ranks have
 
 
@@ -50,7 +53,9 @@ def score_pack(
     candidates: Sequence[Tensor] | None,
 ) -> list[TokenScores]:
     support = [candidates[i][: len(rows[i].completion_ids)] for i in pack] if candidates is not None else None
-    with accelerator.autocast():
+    # TRL's head makes several temporaries of each chunk of logits. On a CPU, small ones stay in the cache.
+    chunk = _CPU_VOCABULARY_CHUNK if accelerator.device.type == "cpu" else utils._CHUNKED_LOGPROB_CHUNK_SIZE
+    with accelerator.autocast(), mock.patch.object(utils, "_CHUNKED_LOGPROB_CHUNK_SIZE", chunk):
         return score_packed(model, [rows[index] for index in pack] or [FILLER], accelerator.device, support)
 
 

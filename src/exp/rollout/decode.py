@@ -30,6 +30,7 @@ class Row:
     tokens: list[int] = field(default_factory=list)
 
 
+@torch.inference_mode()
 def decode(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,

@@ -1,72 +1,69 @@
-"""Linear layers made cheap for sampling, without touching the weights that are being trained.
+"""Linear layers made cheap for sampling.
 
-LoRA is folded into copies. Merging in place and unmerging afterwards would round the base weights each time.
+LoRA is folded into the base weights, which afterwards are restored from an exact copy. Subtracting the adapter
+again would round them a little more each time.
 """
 
-import functools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import psutil
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+
+from exp.rollout.layers import LoraLinear, lora_linears, replaced_forwards
 
 _FEW_ROWS = 64
 
 
 @contextmanager
-def merged_linears(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    layers: list[Any] = [
-        layer for layer in model.modules() if "forward" not in vars(layer)
-    ]  # else someone has patched it
-    adapted = [layer for layer in layers if _is_plain_lora(layer)]
-    plain = [layer for layer in layers if type(layer) is nn.Linear and layer.weight.dtype == dtype]
-    if adapted and not _fits(sum(layer.weight.numel() for layer in adapted) * dtype.itemsize, adapted[0].weight.device):
-        logging.getLogger(__name__).warning("No room for a merged copy of the weights: sampling through the adapter.")
-        adapted = []
+def merged_linears(model: nn.Module) -> Iterator[None]:
+    adapted = lora_linears(model)
+    if not _fits([parts.weight for parts in adapted.values()]):
+        logging.getLogger(__name__).warning("No room for a copy of the weights: sampling through the adapter.")
+        adapted = {}
+    plain = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
+    forwards: dict[nn.Module, partial[Tensor]] = {layer: partial(_linear, layer.weight, layer.bias) for layer in plain}
+    forwards |= {layer: partial(_linear, parts.weight, parts.bias) for layer, parts in adapted.items()}
+    originals = [(parts.weight, _exact_copy(parts.weight)) for parts in adapted.values()]
     try:
-        for layer in plain:
-            vars(layer)["forward"] = functools.partial(_linear, layer.weight, layer.bias)
-        for layer in adapted:
-            vars(layer)["forward"] = functools.partial(_linear, _merged_weight(layer, dtype), layer.base_layer.bias)
-        yield
+        for parts in adapted.values():
+            _fold(parts)
+        with replaced_forwards(forwards):
+            yield
     finally:
-        for layer in plain + adapted:
-            vars(layer).pop("forward", None)
+        for weight, original in originals:
+            weight.copy_(original)
 
 
-def _is_plain_lora(layer: Any) -> bool:
-    """Quantized bases and variants such as DoRA are not a sum of two matrices."""
-    if type(layer) is not lora.Linear or type(layer.base_layer) not in (nn.Linear, Conv1D):
-        return False
-    return not (layer.disable_adapters or layer.merged or layer.lora_variant or any(layer.lora_bias.values()))
+def _exact_copy(weight: Tensor) -> Tensor:
+    """Most models are released in bfloat16, so even loaded in float32 half the bytes hold all of them."""
+    compact = weight.to(torch.bfloat16, copy=True)
+    return compact if torch.equal(compact.to(weight.dtype), weight) else weight.clone()
 
 
-def _merged_weight(layer: lora.Linear, dtype: torch.dtype) -> Tensor:
-    """[out, in]"""
-    weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
-    with torch.autocast(weight.device.type, enabled=False):
-        for name in layer.lora_A.keys() & layer.active_adapters:
-            down, up = layer.lora_A[name].weight.float(), layer.lora_B[name].weight.float()
-            weight = torch.addmm(weight.float(), up, down, alpha=layer.scaling[name])
-    return weight.to(dtype).contiguous()
+def _fold(parts: LoraLinear) -> None:
+    total = parts.weight.float().addmm_(parts.up.float(), parts.down.float(), alpha=parts.scale)
+    parts.weight.copy_(total)
 
 
-def _fits(size: int, device: torch.device) -> bool:
+def _fits(weights: list[Tensor]) -> bool:
     """Leaves as much again for the cache and the activations."""
-    if device.type == "cuda":
+    needed = 2 * sum(weight.nbytes for weight in weights)
+    if weights and (device := weights[0].device).type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return 2 * size < torch.cuda.mem_get_info(device)[0] + reusable
-    return 2 * size < psutil.virtual_memory().available
+        return needed < torch.cuda.mem_get_info(device)[0] + reusable
+    return needed < psutil.virtual_memory().available
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    if x.is_cuda or not 1 < x.numel() // x.shape[-1] <= _FEW_ROWS:
+    rows = x.flatten(0, -2)
+    if x.is_cuda or len(rows) > _FEW_ROWS:
         return nn.functional.linear(x, weight, bias)
     # For a few rows, a CPU's BLAS is up to three times faster with the large matrix on the left.
-    output = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous()
+    # For exactly one it uses a single thread, so that row goes in twice.
+    columns = torch.cat([rows, rows]).T if len(rows) == 1 else rows.T
+    output = torch.mm(weight, columns).T[: len(rows)].contiguous()
     return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], -1)

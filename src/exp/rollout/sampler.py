@@ -61,7 +61,7 @@ class Sampler:
         with self.inference(model) as inner:
             if not self.fast or sampling.extra or sharded:
                 return generate(inner, self.tokenizer, requests, sampling, rows, self._may_pad, synced=sharded)
-            with merged_linears(inner, self.compute_dtype):
+            with merged_linears(inner):
                 return decode(inner, self.tokenizer, requests, sampling, rows, self.speed.token_budget)
 
     @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from exp.rollout.attention import layout_attention
+from exp.rollout.lean import lean_layers
 from exp.rollout.packing import Pack, Scorable
 
 
@@ -36,7 +37,8 @@ def packed(model: nn.Module) -> Iterator[None]:
         return output
 
     inner = language_model(model)
-    with layout_attention(inner), inner.base_model.register_forward_hook(keep_branches, with_kwargs=True):
+    hook = inner.base_model.register_forward_hook(keep_branches, with_kwargs=True)
+    with hook, layout_attention(inner), lean_layers(inner):
         yield
 
 

@@ -13,6 +13,7 @@ from benchmarks.workloads import GROUP_SIZE, WORKLOADS
 _HEADER = (
     f"{'':<34}{'s/step':>8}{'sampling':>10}{'reward':>8}{'update':>8}{'reply tokens':>14}{'a second':>10}{'peak GB':>9}"
 )
+_FRUGAL = {"model.gradient_checkpointing": True}
 _MOST_TOKENS_ON_CPU = 4500  # in one of TRL's micro-batches; more would not fit in 16 GB
 
 
@@ -35,6 +36,7 @@ def compare(ours: Trial) -> None:
     shape = WORKLOADS[ours.workload]
     print(f"\n{ours.workload}: {ours.prompts} prompts of {shape.prompt_tokens} tokens x {GROUP_SIZE} samples, ", end="")
     print(f"at most {shape.new_tokens} new tokens\n{_HEADER}")
+    required(replace(ours, steps=1, settings=_FRUGAL), "  one step of exp: ckpt")
     exp = required(ours, "exp")
     probes = _probe_trl(ours)
     best, _ = min(probes, key=lambda probe: probe[1].update)  # sampling is the same under all of them

@@ -206,5 +206,6 @@ def test_two_ranks_make_the_update_of_stock_trl_in_one_process(on_two_ranks, set
     expected = stock(tmp_path, actual["start"], *settings, *overrides, reward=reward)
     assert_same_update(actual, expected)
     for mine, theirs in zip(actual["logs"], expected["logs"], strict=True):
-        for key in ("loss", "reward", "completions/mean_length"):  # the others depend on the micro-batches in TRL too
-            assert mine.get(key) == pytest.approx(theirs.get(key), rel=1e-4, abs=1e-6)
+        assert mine.keys() == theirs.keys()
+        for key in mine.keys() & {"loss", "reward", "completions/mean_length"}:  # the rest follow TRL's micro-batches
+            assert mine[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-6)

@@ -15,10 +15,7 @@ _LENGTH = ("trainer.max_steps", "trainer.num_train_epochs")
 # Settings that change nothing about the steps already taken.
 _HARMLESS = (
     *("name", "output_root", "run_dir", "launcher", "export", "eval.every", "hardware.gpu", "hardware.threads"),
-    *(
-        "algo.max_rows",
-        "algo.token_budget",
-    ),  # they change only the rounding, and are the cure for running out of memory
+    *("algo.max_rows", "algo.token_budget"),  # the cure for running out of memory; they change only the rounding
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
 )
 

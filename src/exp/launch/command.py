@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 from unittest import mock
 
 from hydra import version
@@ -61,7 +62,8 @@ class Command:
 
     def _task(self, composed: DictConfig) -> float | None:
         hydra = HydraConfig.get()
-        invocation = Invocation(self._arguments, list(hydra.overrides.task), hydra.mode == RunMode.MULTIRUN)
+        as_typed = cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
+        invocation = Invocation(self._arguments, as_typed, hydra.mode == RunMode.MULTIRUN)
         if invocation.in_sweep:
             return self._sweep.run(lambda: to_run_config(composed), Path(hydra.runtime.output_dir), invocation)
         self._exit = _run_alone(composed, invocation)

@@ -17,16 +17,16 @@ run: install ## Train the quickstart; add overrides with ARGS='seed=1'
 	$(BIN)/python -m exp.run $(ARGS)
 
 test: install ## Run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
-bench: install ## Compare speed and memory with stock TRL (about half an hour on 2 cores)
-	$(BIN)/python -m benchmarks.grpo $(ARGS)
+bench: install ## Compare speed and memory with stock TRL (about 45 minutes on 2 cores)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu-check: install ## On CUDA: the parity tests, a short bf16 training and the benchmark
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu-check needs a CUDA GPU.")'
-	EXP_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/test_sampler.py tests/test_parity.py
+	EXP_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/test_sampler.py tests/test_parity.py tests/test_ranks.py
 	$(BIN)/python -m benchmarks.short_training
-	$(BIN)/python -m benchmarks.grpo --device cuda --model random-qwen
+	$(BIN)/python -m benchmarks --device cuda --model random-qwen --only chat retrieval long scaling
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -28,6 +28,10 @@ class Trial:
     def record(self) -> Path:
         return Path(self.folder) / "batches.jsonl"
 
+    @property
+    def reward_model(self) -> Path:
+        return Path(self.folder) / "reward_model"
+
     def batches(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.record.read_text().splitlines()][: self.steps]
 

@@ -3,9 +3,10 @@
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks.measure import Trial
-from benchmarks.workloads import GROUP_SIZE, WORKLOADS
+from benchmarks.workloads import GROUP_SIZE, PPO_EPOCHS, WORKLOADS
 from exp.run import main
 from exp.runs.files import read_rows
 
@@ -25,16 +26,13 @@ def run(trial: Trial) -> list[dict[str, float]]:
         "dataset.eval_size": 2,
         "eval.samples": 1,
         "eval.max_new_tokens": 1,
-        "reward": "custom",
         "reward.custom.function": "benchmarks.workloads.recording_reward",
         "reward.custom.kwargs.record": trial.record,
-        "trainer.per_device_train_batch_size": GROUP_SIZE,
-        "trainer.gradient_accumulation_steps": trial.prompts,
         "trainer.max_completion_length": WORKLOADS[trial.workload].new_tokens,
         "trainer.max_steps": trial.steps,
         "trainer.learning_rate": 1e-6,
-        "trainer.beta": 0,
         "trainer.save_strategy": "no",
+        **(_ppo if trial.settings.get("algo") == "ppo" else _grpo)(trial),
         **trial.settings,
     }
     if status := main([f"{key}={value}" for key, value in settings.items()]):
@@ -46,3 +44,24 @@ def run(trial: Trial) -> list[dict[str, float]]:
         }
         for row, batch in zip(read_rows(folder / "metrics.jsonl"), trial.batches(), strict=True)
     ]
+
+
+def _grpo(trial: Trial) -> dict[str, Any]:
+    return {
+        "reward": "custom",
+        "trainer.per_device_train_batch_size": GROUP_SIZE,
+        "trainer.gradient_accumulation_steps": trial.prompts,
+        "trainer.beta": 0,
+    }
+
+
+def _ppo(trial: Trial) -> dict[str, Any]:
+    return {
+        "reward": "[rm,custom]",
+        "reward.rm.path": trial.reward_model,
+        "reward.custom.weight": 0,
+        "algo.critic": "rm",
+        "trainer.per_device_train_batch_size": trial.prompts,
+        "trainer.num_ppo_epochs": PPO_EPOCHS,
+        "trainer.num_mini_batches": 1,
+    }

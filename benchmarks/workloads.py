@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from exp.data.complaints import load_complaints
 
 GROUP_SIZE = 8
+PPO_EPISODES, PPO_EPOCHS = 8, 4
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
 

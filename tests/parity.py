@@ -27,6 +27,10 @@ SETTINGS = [
     *("trainer.shuffle_dataset=false", "trainer.save_strategy=no", "algo.token_budget=24", "model.dtype=float32"),
     f"hardware.device={DEVICE.type}",
 ]
+REUSED = "trainer.num_iterations=2 trainer.epsilon=0.02"  # so that ratios leave 1 and clipping bites
+PPO = ["algo=ppo", "trainer.num_generations=1", "trainer.per_device_train_batch_size=8"]
+# So narrow that both clips bite.
+PPO_CLIPPED = ["trainer.cliprange=0.02", "trainer.cliprange_value=0.01", "trainer.vf_coef=0.5", "trainer.kl_coef=0.3"]
 CLOCKS = ("time", "runtime", "per_second")
 
 
@@ -44,13 +48,15 @@ def outcome(trainer, start):
     return {"change": {name: end[name] - start[name].to(end[name]) for name in end}, "logs": logs}
 
 
-def ours(folder, *overrides, machine=None, inspect=None):
+def ours(folder, *overrides, machine=None, inspect=None, start=None):
     trainer = build_trainer(folder, *overrides, completions=completion, machine=machine)
+    if start:
+        getattr(trainer, "actor_critic", trainer.model).load_state_dict(start, strict=False)
     start = whole_weights(trainer)
     result = outcome(trainer, start)
     if inspect:
         inspect(trainer)
-    return {**result, "start": start, "packs": trainer.packs}
+    return {**result, "start": start, "packs": trainer.passes.packs}
 
 
 class Replaying(GRPOTrainer):
@@ -58,11 +64,12 @@ class Replaying(GRPOTrainer):
         return [completion(ids, row) for row, ids in enumerate(prompt_ids)], None, None
 
 
-def stock(folder, start, *overrides, reward=user_rewards.varied):
+def stock(folder, start, *overrides, reward=user_rewards.varied, classes=(Replaying, GRPOConfig)):
+    trainer_class, argument_class = classes
     config = complete(*overrides)
     records = build_trainer(folder, *overrides).train_dataset
     prompts = Dataset.from_list([{"prompt": [{"role": "user", "content": p}]} for p in records["prompt"]])
-    arguments = GRPOConfig(
+    arguments = argument_class(
         folder,
         **config.trainer,
         seed=config.seed,
@@ -76,7 +83,7 @@ def stock(folder, start, *overrides, reward=user_rewards.varied):
     named = lambda **inputs: reward(**inputs)  # noqa: E731
     named.__name__ = "custom"
     lora = config.model.lora and LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    trainer = Replaying(config.model.path, named, arguments, prompts, peft_config=lora)
+    trainer = trainer_class(config.model.path, named, arguments, prompts, peft_config=lora)
     trainer.model.load_state_dict(copy.deepcopy(start), strict=False)
     return outcome(trainer, start)
 
@@ -97,7 +104,7 @@ def main(folder, scenarios):
 
         def inspect(trainer, facts=facts):
             facts["engine"] = type(trainer.model_wrapped).__name__
-            facts["partitioned"] = any(p.numel() == 0 for p in trainer.model.parameters())
+            facts["partitioned"] = any(p.numel() == 0 for p in trainer.model_wrapped.parameters())
 
         results.append({**ours(folder, *overrides, machine=this_machine(), inspect=inspect), **facts})
     if os.environ["RANK"] == "0":

@@ -34,7 +34,8 @@ def build_trainer(folder, *overrides, completions=None, machine=None):
 
 
 def whole_weights(trainer):
-    trained = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+    model = getattr(trainer, "actor_critic", trainer.model)
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not any(hasattr(p, "ds_id") for p in trained.values()):
         return {name: p.detach().clone() for name, p in trained.items()}
     import deepspeed

@@ -1,15 +1,18 @@
 """Runs in processes of their own: torchrun, DeepSpeed, signals and sweeps."""
 
+import json
+import shutil
 import signal
 import time
 
 import psutil
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
 import tiny
-from harness import TORCHRUN, execute, finish, read, start
+from harness import TORCHRUN, assert_same_weights, execute, final_weights, finish, read, start
 
 ENDLESS = ["reward.custom.function=user_rewards.reports_pid", "trainer.max_steps=100000"]
 
@@ -37,6 +40,21 @@ def test_zero3_trains_all_weights_saves_them_whole_and_resumes(small, tmp_path):
     assert 0 < (saved.lm_head.weight - initial.lm_head.weight).abs().max() < 0.01
     assert "from step 3" in execute(*settings, "trainer.max_steps=4", cwd=tmp_path).stdout
     assert [row["step"] for row in read(folder / "metrics.jsonl")] == [1, 2, 3, 4]
+
+
+def test_ppo_under_zero3_resumes_exactly_and_saves_the_policy_alone(small, tmp_path):
+    settings = [*small, "algo=ppo", "algo.critic=policy", "hardware.processes=2", "hardware/deepspeed=zero3"]
+    settings += ["trainer.save_steps=2", "trainer.learning_rate=0.003", "trainer.adap_kl_ctrl=true"]
+    result = execute(*settings, "run_dir=whole", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    whole, cut = tmp_path / "whole", shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+    shutil.rmtree(cut / "checkpoints" / "checkpoint-3")
+    (cut / "run.json").write_text(json.dumps({**read(cut / "run.json"), "status": "interrupted"}))
+    assert "from step 2" in execute(*settings, "run_dir=cut", cwd=tmp_path).stdout
+    assert_same_weights(cut, whole)
+    assert read(cut / "metrics.jsonl")[-1]["value_loss"] == read(whole / "metrics.jsonl")[-1]["value_loss"]
+    adapted = AutoPeftModelForCausalLM.from_pretrained(cut / "final_model")
+    assert get_peft_model_state_dict(adapted).keys() == final_weights(cut).keys()
 
 
 def test_the_users_own_torchrun_gives_one_run(small, tmp_path):

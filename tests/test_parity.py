@@ -1,7 +1,5 @@
 """The fast update is TRL's update: the same loss, gradients and metrics on the same rollouts."""
 
-import json
-
 import pytest
 import torch
 from trl import GRPOTrainer
@@ -10,11 +8,9 @@ import parity
 import tiny
 import user_rewards
 from exp.algos.trl_bridge.update import PackedUpdate
-from harness import DEVICE, TORCHRUN, execute
-from parity import assert_same_update, ours, stock
+from harness import DEVICE
+from parity import REUSED, assert_same_update, ours, stock
 from rig import build_trainer, whole_weights
-
-REUSED = "trainer.num_iterations=2 trainer.epsilon=0.02"  # so that ratios leave 1 and clipping bites
 
 
 @pytest.fixture
@@ -107,7 +103,7 @@ def test_left_padding_does_not_change_log_probs(settings, tmp_path, fast, model_
     overrides = [f"model.path={policy}", f"algo.fast={fast}", f"model.model_class={model_class or 'null'}"]
     trainer = build_trainer(tmp_path, *settings, *overrides)
     trainer.choose_paths()
-    assert trainer.packs == (fast and not model_class)
+    assert trainer.passes.packs == (fast and not model_class)
     ids = torch.tensor([[0, 0, 0, 0, 1, 8, 9, 10, 11, 2], [1, 5, 6, 7, 8, 9, 10, 11, 2, 0]], device=DEVICE)
     with torch.no_grad():
         actual, _, _ = trainer._get_per_token_logps_and_entropies(trainer.model, ids, (ids != 0).long(), 3)
@@ -166,46 +162,7 @@ def test_an_outside_engines_log_probs_and_candidate_sets_reach_the_fast_update(s
         trainer = build_trainer(tmp_path, *settings, f"algo.fast={fast}")
         trainer.use_vllm = True
         results.append(parity.outcome(trainer, whole_weights(trainer)))
-        assert trainer.packs == fast
+        assert trainer.passes.packs == fast
     assert "sampling/importance_sampling_ratio/mean" in results[0]["logs"][0]
     assert_same_update(*results)
     assert_same_logs(*results)
-
-
-RANKED = {
-    "ddp": "hardware/deepspeed=none",
-    "ddp-one-rank-idle": "trainer.beta=0 reward.custom.function=user_rewards.fading",
-    "zero1": "hardware/deepspeed=zero1 model.lora=null",
-    "zero2": "hardware/deepspeed=zero2 trainer.loss_type=grpo",
-    "zero3-lora": f"hardware/deepspeed=zero3 model.gradient_checkpointing=true {REUSED}",
-    "zero3-full": "hardware/deepspeed=zero3 model.lora=null trainer.beta=0.5",
-    "zero3-one-rank-idle": "hardware/deepspeed=zero3 trainer.beta=0 reward.custom.function=user_rewards.fading",
-    "zero3-stock": "hardware/deepspeed=zero3 algo.fast=false",
-}
-
-
-@pytest.fixture(scope="module")
-def on_two_ranks(small, tmp_path_factory):
-    if DEVICE.type == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    folder = tmp_path_factory.mktemp("ranks")
-    halved = [*small, *parity.SETTINGS, "trainer.per_device_train_batch_size=2"]
-    scenarios = [halved + overrides.split() for overrides in RANKED.values()]
-    result = execute(folder, json.dumps(scenarios), launcher=TORCHRUN, module="parity")
-    assert result.returncode == 0, result.stderr[-4000:]
-    return dict(zip(RANKED, torch.load(folder / "results.pt"), strict=True))
-
-
-@pytest.mark.parametrize("name", RANKED)
-def test_two_ranks_make_the_update_of_stock_trl_in_one_process(on_two_ranks, settings, tmp_path, name):
-    actual = on_two_ranks[name]
-    assert actual["engine"] == ("DeepSpeedEngine" if "zero" in name else "DistributedDataParallel")
-    assert (actual["partitioned"], actual["packs"]) == ("zero3" in name, "stock" not in name)
-    overrides = [override for override in RANKED[name].split() if "deepspeed" not in override]
-    reward = user_rewards.fading if "idle" in name else user_rewards.varied
-    expected = stock(tmp_path, actual["start"], *settings, *overrides, reward=reward)
-    assert_same_update(actual, expected)
-    for mine, theirs in zip(actual["logs"], expected["logs"], strict=True):
-        assert mine.keys() == theirs.keys()
-        for key in mine.keys() & {"loss", "reward", "completions/mean_length"}:  # the rest follow TRL's micro-batches
-            assert mine[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-6)

@@ -67,3 +67,7 @@ def fading(completion_ids, trainer_state, log_metric, **kwargs):
         log_metric("extra", 1.0)
     signal = first_rank and trainer_state.global_step == 0
     return [value if signal and row < 4 else 0.5 for row, value in enumerate(varied(completion_ids))]
+
+
+def skips_some(completion_ids, **kwargs):
+    return [None if row % 4 == 1 else value for row, value in enumerate(varied(completion_ids))]

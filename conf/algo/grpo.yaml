@@ -5,13 +5,12 @@ algo:
   fast: true # false takes TRL's own update and transformers' generate
   token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
 
-# Any field of TRL's GRPOConfig. Unless you set them, max_steps is 30 (or set num_train_epochs),
-# and learning_rate is 2e-4 with LoRA and 1e-6 without.
+# Any field of TRL's GRPOConfig. Unless you set them, max_completion_length is 20, max_steps is 30
+# (or set num_train_epochs), and learning_rate is 2e-4 with LoRA and 1e-6 without.
 trainer:
   num_generations: 8 # replies per prompt
   per_device_train_batch_size: 8 # counts replies, not prompts
   gradient_accumulation_steps: 2
-  max_completion_length: 20
   beta: 0.02 # weight of the KL penalty; at 0, KL is not measured either
   lr_scheduler_type: constant_with_warmup # constant until you set warmup_steps
   logging_steps: 1

@@ -11,6 +11,19 @@ from exp.models.precision import Precision
 
 ArgumentsT = TypeVar("ArgumentsT")
 
+# Fields of `GRPOConfig` that only GRPO's own advantages and loss read.
+GRPO_ONLY: dict[str, str | None] = dict.fromkeys(
+    [
+        *("loss_type", "importance_sampling_level", "scale_rewards", "multi_objective_aggregation", "delta"),
+        *("top_entropy_quantile", "off_policy_mask_threshold", "use_bias_correction_kl"),
+        *("sapo_temperature_neg", "sapo_temperature_pos"),
+        *("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"),
+        *("entropy_coef", "use_adaptive_entropy", "entropy_target"),
+        *("entropy_coef_min", "entropy_coef_max", "entropy_coef_delta"),
+        *(f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")),
+    ]
+)
+
 
 def training_arguments(argument_class: type[ArgumentsT], job: Job, precision: Precision, **more: Any) -> ArgumentsT:
     config = job.config

@@ -1,15 +1,23 @@
 """`algo=eval`: score a model on the held-out prompts."""
 
 from contextlib import closing
+from dataclasses import dataclass
+from typing import ClassVar
 
 from transformers import TrainerState
-from trl import GRPOConfig
 
 from exp.algos.base import Job
+from exp.algos.ppo.arguments import PPOConfig
+from exp.algos.rloo import RLOOConfig
 from exp.algos.task import SamplingAlgorithm, with_eval_length
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.config.trainer import TASK_FIELDS, checked_trainer
 from exp.runs.recorder import Recorder
+
+
+@dataclass
+class _AnyTraining(PPOConfig, RLOOConfig):
+    UNUSED: ClassVar[dict[str, str | None]] = {}
 
 
 class Evaluate(SamplingAlgorithm):
@@ -17,7 +25,7 @@ class Evaluate(SamplingAlgorithm):
 
     def complete(self, config: RunConfig) -> RunConfig:
         hardware = config.hardware.model_copy(update={"deepspeed": DeepSpeedConfig()})  # ZeRO serves training only
-        trainer = checked_trainer(config.trainer, GRPOConfig)  # an experiment brings its training settings along
+        trainer = checked_trainer(config.trainer, _AnyTraining)  # an experiment brings its training settings along
         return with_eval_length(config.model_copy(update={"hardware": hardware, "trainer": trainer}))
 
     def run(self, job: Job) -> None:

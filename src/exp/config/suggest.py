@@ -19,6 +19,13 @@ _OTHER_TRAINERS = {
     "trainer.max_completion_length": ["max_new_tokens", "max_tokens", "max_response_length", "generate_max_len"],
     "trainer.beta": ["kl_coef", "kl_coeff", "init_kl_coef", "kl_loss_coef"],
     "trainer.epsilon": ["clip_range", "cliprange", "clip_ratio", "eps_clip"],
+    "trainer.kl_coef": ["kl_coeff", "init_kl_coef"],
+    "trainer.cliprange": ["clip_range", "clip_ratio", "eps_clip"],
+    "trainer.num_ppo_epochs": ["ppo_epochs", "update_epochs"],
+    "trainer.num_mini_batches": ["mini_batch_size", "ppo_mini_batch_size"],
+    "trainer.lam": ["gae_lambda", "lambda", "lambd"],
+    "trainer.critic_learning_rate": ["critic_lr"],
+    "trainer.target_kl": ["early_stopping"],
     "trainer.max_grad_norm": ["grad_clip", "clip_grad_norm"],
     "trainer.max_steps": ["steps", "num_steps", "total_steps", "total_training_steps"],
     "trainer.num_train_epochs": ["epochs", "num_epochs", "max_epochs", "total_epochs"],
@@ -42,7 +49,6 @@ _MISPLACED = {
     "dataset.path": "This dataset takes no dataset.path. To read your own file, add dataset=file.",
     "experiment": "An experiment's file must start with the line: # @package _global_",
 }
-_ALIASES = {alias: key for key, aliases in _OTHER_TRAINERS.items() for alias in aliases}
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -63,7 +69,7 @@ def unknown_key(key: str, siblings: Iterable[str]) -> str:
     prefix = f"{section}." if section else ""
     siblings = sorted(siblings)
     typo, distant = closest(name, siblings, cutoff=0.8), closest(name, siblings)
-    guess = _ALIASES.get(name) or (typo and prefix + typo) or _elsewhere(name) or (distant and prefix + distant)
+    guess = _our_name(name, siblings) or (typo and prefix + typo) or _elsewhere(name) or (distant and prefix + distant)
     if guess:
         return f"{key} is not a setting. Did you mean {guess}?"
     if 0 < len(siblings) <= 20:
@@ -75,6 +81,12 @@ def section_type(annotation: Any) -> type[BaseModel] | None:
     """The section class inside an annotation such as `Lora | None`."""
     candidates = (annotation, *get_args(annotation))
     return next((c for c in candidates if isinstance(c, type) and issubclass(c, BaseModel)), None)
+
+
+def _our_name(alias: str, siblings: list[str]) -> str | None:
+    """Of the keys that algorithms have for it, the one that this algorithm has."""
+    keys = [key for key, aliases in _OTHER_TRAINERS.items() if alias in aliases]
+    return max(keys, key=lambda key: key.rpartition(".")[2] in siblings, default=None)
 
 
 def _elsewhere(name: str) -> str | None:

@@ -22,6 +22,7 @@ def _ratio(value: Any) -> Any:
 # Older name -> today's name, and how the value carries over. An entry is never removed.
 RENAMED: dict[str, tuple[str, Callable[[Any], Any] | None]] = {
     "warmup_ratio": ("warmup_steps", _ratio),  # which reads a value below 1 as a share of the run
+    "response_length": ("max_completion_length", None),
     "per_gpu_train_batch_size": ("per_device_train_batch_size", None),
     "gradient_checkpointing_kwargs": ("activation_checkpointing_kwargs", None),
     "vllm_guided_decoding_regex": ("vllm_structured_outputs_regex", None),
@@ -47,14 +48,18 @@ _OWNERS = {
     "model.kwargs": ["model_init_kwargs"],
     "model.trust_remote_code": ["trust_remote_code"],
     "model.tokenizer": ["tokenizer"],
+    "model.path": ["sft_model_path"],
+    "reward.rm.path": ["reward_model_path"],
+    "model.special_tokens.eos_token or trainer.generation_kwargs.eos_token_id": ["stop_token", "stop_token_id"],
     "dataset.max_prompt_tokens": ["max_prompt_length"],
     "reward.NAME.weight": ["reward_weights"],
     "eval.every": [
         *("eval_strategy", "evaluation_strategy", "eval_steps", "eval_delay", "eval_on_start"),
+        "num_sample_generations",
         *("load_best_model_at_end", "metric_for_best_model", "greater_is_better"),
     ],
     "eval.samples": ["num_generations_eval"],
-    "algo.max_rows": ["per_device_eval_batch_size"],
+    "algo.max_rows": ["per_device_eval_batch_size", "local_rollout_forward_batch_size"],
     "export.hub_id": ["push_to_hub", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"],
     "export.private": ["hub_private_repo"],
     "trainer.save_strategy=no (a checkpoint without its optimizer can't resume)": ["save_only_model"],
@@ -77,7 +82,7 @@ _NARROWER: dict[str, Any] = {
     "generation_batch_size": PositiveInt | None,
     "steps_per_generation": PositiveInt | None,
     "num_iterations": PositiveInt,
-    "num_generations": Annotated[int, Field(ge=2)],
+    "num_generations": PositiveInt,
     "num_train_epochs": PositiveFloat,
     "max_completion_length": PositiveInt,
     "learning_rate": NonNegativeFloat,
@@ -99,15 +104,21 @@ _NARROWER: dict[str, Any] = {
 
 
 def checked_trainer(values: Mapping[str, Any], argument_class: type) -> dict[str, Any]:
-    """`values` under today's names, each of the type that `argument_class` wants."""
-    values = _renamed(values)
+    """`values` under today's names, each of the type that `argument_class` wants.
+
+    The class may list in `UNUSED` the fields that it inherits but doesn't heed, each with the key to use, if any.
+    """
+    values, unused = _renamed(values), getattr(argument_class, "UNUSED", {})
     for name in values:
         if name in OWNED:
             raise UserError(f"trainer.{name} is set by the run. Use {OWNED[name]} instead.")
+        if name in unused:
+            advice = f"Use {unused[name]} instead." if unused[name] else "Remove it."
+            raise UserError(f"trainer.{name} is a setting of GRPO that this algorithm doesn't have. {advice}")
     fields: dict[str, Any] = {
         field.name: (_NARROWER.get(field.name) or _enum_if_any(field.type), None)
         for field in dataclasses.fields(argument_class)
-        if field.init and field.name not in OWNED
+        if field.init and field.name not in OWNED and field.name not in unused
     }
     config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, protected_namespaces=(), allow_inf_nan=False)
     schema = create_model("Trainer", __config__=config, **fields)

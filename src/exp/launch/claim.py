@@ -11,7 +11,7 @@ from exp.errors import UserError
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.folder import RunFolder, new_folder
 
-_LENGTH = ("trainer.max_steps", "trainer.num_train_epochs")
+_LENGTH = ("trainer.max_steps", "trainer.num_train_epochs", "trainer.total_episodes")
 # Settings that change nothing about the steps already taken.
 _HARMLESS = (
     *("name", "output_root", "run_dir", "launcher", "export", "eval.every", "hardware.gpu", "hardware.threads"),

@@ -76,14 +76,19 @@ class PolicyLoader:
             raise UserError(
                 "model.path is an adapter, which model.quantization would erase. Set model.quantization=null."
             )
-        model = self.load_start()
+        return self.make_trainable(self.load_start())
+
+    def make_trainable(
+        self, model: PreTrainedModel, task_type: str | None = "CAUSAL_LM"
+    ) -> PreTrainedModel | PeftModel:
+        """With `model.lora`'s adapter, or else with all weights unfrozen."""
         if (lora := self.config.lora) is None:
             return model.requires_grad_(True)
         single_name = isinstance(lora.targets, str) and lora.targets.isidentifier()
         targets = [lora.targets] if single_name else lora.targets  # peft reads a string as a regex of full names
         _check_targets(model, targets)
         settings = LoraConfig(
-            task_type="CAUSAL_LM", r=lora.r, lora_alpha=lora.alpha, target_modules=targets, lora_dropout=lora.dropout
+            task_type=task_type, r=lora.r, lora_alpha=lora.alpha, target_modules=targets, lora_dropout=lora.dropout
         )
         # ZeRO-3 gathers parameters into one buffer, so adapters must share the base's dtype there.
         upcast = self._hardware.deepspeed.stage != 3

@@ -58,13 +58,14 @@ class RewardModel:
         if form == "chat" and not tokenizer.chat_template:
             raise UserError(f"{setting}.input=chat, but {path} has no chat template. Use text, pair or reply.")
         _check_has_head(source, config, model_class)
-        self._label = _label_index(config, usage.label if label is None else label, setting)
+        self.label = _label_index(config, usage.label if label is None else label, setting)
         self._score = score or usage.score
         self._encoder = InputEncoder(tokenizer, form, max_length or _length_limit(config, tokenizer.model_max_length))
+        self.tokenizer = tokenizer
         self._batch_size = batch_size
         self._metric_prefix = setting.replace("reward.", "rewards/")
-        self._model = _load_classifier(source, model_class, dtype, device)
-        output = f" of {config.id2label[self._label]}" if config.num_labels > 1 else ""
+        self.model = _load_classifier(source, model_class, dtype, device)
+        output = f" of {config.id2label[self.label]}" if config.num_labels > 1 else ""
         self.description = f"{path} reads {FORM_DESCRIPTIONS[form]}; {self._score}{output}"
 
     def __call__(
@@ -86,20 +87,20 @@ class RewardModel:
 
     @torch.no_grad()
     def _score_batch(self, encodings: list[Encoding]) -> list[float]:
-        config = self._model.config.get_text_config()
+        config = self.model.config.get_text_config()
         declared_pad = config.pad_token_id
         if declared_pad is None:
             # A decoder scores the last token that isn't padding, so pad with one that ends no text.
             last_tokens = {encoding["input_ids"][-1] for encoding in encodings}
             config.pad_token_id = next(token for token in itertools.count() if token not in last_tokens)
         try:
-            logits = self._model(**_right_padded(encodings, config.pad_token_id, self._model.device)).logits.float()
+            logits = self.model(**_right_padded(encodings, config.pad_token_id, self.model.device)).logits.float()
         finally:
             config.pad_token_id = declared_pad
         if self._score == "probability":
             independent = logits.shape[-1] == 1 or config.problem_type == "multi_label_classification"
             logits = logits.sigmoid() if independent else logits.softmax(-1)
-        return logits[:, self._label].tolist()
+        return logits[:, self.label].tolist()
 
 
 def _right_padded(encodings: list[Encoding], pad_id: int, device: torch.device) -> dict[str, torch.Tensor]:

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from exp.rollout.tiles import TiledLayout
+
+UNSCORED = -100  # the label that transformers and TRL skip
 
 
 class Scorable(Protocol):
@@ -83,3 +86,26 @@ class Pack:
         )
         branches = [[len(rows[index].completion_ids) for index in group] for group in groups]
         self.layout = TiledLayout([len(prefix) for prefix in prefixes], branches, device)
+
+
+def plan_padded(rows: Sequence[Scorable], budget: int) -> list[list[int]]:
+    """For a model that can't take packs: batches of rows of like length, whose padding counts toward the budget."""
+    lengths = [len(row.prompt_ids) + len(row.completion_ids) - 1 for row in rows]
+    batches: list[list[int]] = []
+    for index in sorted(range(len(rows)), key=lengths.__getitem__):
+        if not batches or (len(batches[-1]) + 1) * lengths[index] > budget:
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
+def right_padded(rows: Sequence[Scorable], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Ids, their mask, and the completion token that each position predicts: [rows, length] each."""
+
+    def stacked(lines: Iterable[tuple[int, ...]], padding: int) -> Tensor:
+        tensors = [torch.tensor(line) for line in lines]
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=padding).to(device)
+
+    ids = [row.prompt_ids + row.completion_ids[:-1] for row in rows]
+    labels = ((UNSCORED,) * (len(row.prompt_ids) - 1) + row.completion_ids for row in rows)
+    return stacked(ids, 0), stacked(((1,) * len(line) for line in ids), 0), stacked(labels, UNSCORED)

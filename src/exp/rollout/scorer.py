@@ -1,31 +1,42 @@
-"""The one scorer: the log-probability and entropy of every completion token."""
+"""The one scorer: the log-probability and entropy of every completion token, and its value if there is a critic."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from trl.trainer.utils import selective_log_softmax_and_entropy
 
 from exp.rollout.attention import layout_attention
 from exp.rollout.lean import lean_layers
-from exp.rollout.packing import Pack, Scorable
+from exp.rollout.packing import UNSCORED, Pack, Scorable, right_padded
 
 
 @dataclass(frozen=True)
 class TokenScores:
     log_probs: Tensor  # [completion tokens]
     entropy: Tensor | None
+    values: Tensor | None = None  # of the state before each token
 
     def detached(self) -> "TokenScores":
-        return TokenScores(self.log_probs.detach(), None if self.entropy is None else self.entropy.detach())
+        entropy, values = (None if part is None else part.detach() for part in (self.entropy, self.values))
+        return TokenScores(self.log_probs.detach(), entropy, values)
 
 
 def language_model(model: nn.Module) -> PreTrainedModel:
-    """The transformers model inside DDP, DeepSpeed, torch.compile and peft."""
-    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    """The policy's transformers model inside DDP, DeepSpeed, torch.compile and peft."""
+    return next(_transformers(model))
+
+
+def _transformers(model: nn.Module) -> Iterator[PreTrainedModel]:
+    if isinstance(model, PreTrainedModel):
+        yield model
+    else:
+        for child in model.children():
+            yield from _transformers(child)
 
 
 @contextmanager
@@ -36,9 +47,11 @@ def packed(model: nn.Module) -> Iterator[None]:
         output.last_hidden_state = output.last_hidden_state[:, inputs["layout"].prefix_tokens :]
         return output
 
-    inner = language_model(model)
-    hook = inner.base_model.register_forward_hook(keep_branches, with_kwargs=True)
-    with hook, layout_attention(inner), lean_layers(inner):
+    with ExitStack() as stack:
+        for inner in _transformers(model):  # the policy, and a critic with a trunk of its own
+            stack.enter_context(inner.base_model.register_forward_hook(keep_branches, with_kwargs=True))
+            stack.enter_context(layout_attention(inner))
+            stack.enter_context(lean_layers(inner))
         yield
 
 
@@ -63,7 +76,29 @@ def score_packed(
         fused_lm_head=True,
         **support,
     )
-    lengths = [len(rows[row].completion_ids) for row in pack.order]
-    entropies = [None] * len(rows) if output.entropy is None else output.entropy[0].split(lengths)
-    scores = dict(zip(pack.order, map(TokenScores, output.log_probs[0].split(lengths), entropies), strict=True))
+    scores = dict(zip(pack.order, _by_row(output, 0, [rows[row] for row in pack.order]), strict=True))
     return [scores[row] for row in range(len(rows))]
+
+
+def score_padded(
+    model: Callable[..., Any], rows: Sequence[Scorable], device: torch.device, plain_head_temperature: float | None
+) -> list[TokenScores]:
+    """The same for a model that can't take packs. With a temperature, scores come from the model's own logits."""
+    input_ids, attention_mask, labels = right_padded(rows, device)
+    inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+    if plain_head_temperature is None:
+        output = model(**inputs, shift_labels=labels, fused_lm_head=True)
+    else:
+        output = dict(model(**inputs, use_cache=False))
+        logits = output["logits"] / plain_head_temperature
+        output["log_probs"], output["entropy"] = selective_log_softmax_and_entropy(logits, labels.clamp(min=0))
+    return _by_row(output, labels != UNSCORED, rows)
+
+
+def _by_row(output: Mapping[str, Tensor], scored: Tensor | int, rows: Sequence[Scorable]) -> list[TokenScores]:
+    lengths = [len(row.completion_ids) for row in rows]
+    parts: list[Any] = [
+        output[name][scored].split(lengths) if name in output else [None] * len(rows)
+        for name in ("log_probs", "entropy", "values")
+    ]
+    return list(map(TokenScores, *parts))

@@ -11,7 +11,7 @@ from exp.errors import first_line
 from exp.rollout.attention import layout_attention
 from exp.rollout.cache import Cache
 from exp.rollout.decode import Row, prefill, step
-from exp.rollout.packing import Tokens
+from exp.rollout.packing import Pack, Tokens
 from exp.rollout.scorer import packed, score_packed
 
 _STEPS = 3
@@ -84,22 +84,50 @@ def check_fused_head(model: PreTrainedModel, temperature: float) -> str | None:
     return _compare(model, fused, temperature)
 
 
+@torch.no_grad()
+def check_packed_states(trunk: PreTrainedModel) -> str | None:
+    """For a critic's trunk, which has hidden states but no logits."""
+    examples = _examples(trunk.config.get_text_config().vocab_size)
+    pack = Pack(examples, trunk.device)
+
+    def difference() -> float:
+        with packed(trunk):
+            output = trunk(
+                input_ids=pack.input_ids, position_ids=pack.position_ids, layout=pack.layout, use_cache=False
+            )
+        return float((output.last_hidden_state[0] - expected).abs().mean() / expected.abs().mean())
+
+    expected = torch.cat([trunk(input_ids=ids).last_hidden_state[0, -_STEPS:] for ids in _unpadded(examples, trunk)])
+    return _verdict(difference, _tolerance(trunk), "hidden states")
+
+
 def _compare(model: PreTrainedModel, fast: Callable[[list[Tokens]], Tensor], temperature: float = 1.0) -> str | None:
     """`fast` gives the last log-probabilities of each example. Compare with one unpadded pass for each."""
     examples = _examples(model.config.get_text_config().vocab_size)
-    sequences = [torch.tensor([e.prompt_ids + e.completion_ids[:-1]], device=model.device) for e in examples]
-    logits = torch.cat([model.forward(input_ids=ids, use_cache=False).logits[:, -_STEPS:] for ids in sequences])
-    try:
+    outputs = (model.forward(input_ids=ids, use_cache=False) for ids in _unpadded(examples, model))
+    expected = _pick(torch.cat([output.logits[:, -_STEPS:] for output in outputs]) / temperature, examples)
+
+    def difference() -> float:
         actual = fast(examples)
+        return float((actual - expected[:, -actual.shape[1] :]).abs().mean())
+
+    return _verdict(difference, _tolerance(model) / min(temperature, 1), "log-probabilities")
+
+
+def _verdict(measure: Callable[[], float], tolerance: float, what: str) -> str | None:
+    try:
+        difference = measure()
     except NotImplementedError as error:
         return str(error)
     except Exception as error:
         return f"the self-check raised {type(error).__name__}: {first_line(error)}"
-    expected = _pick(logits / temperature, examples)[:, -actual.shape[1] :]
-    difference = (actual - expected).abs().mean().item()
-    if difference <= _tolerance(model) / min(temperature, 1):
+    if difference <= tolerance:
         return None
-    return f"in the self-check, log-probabilities differed from the model's own by {difference:.2g}"
+    return f"in the self-check, {what} differed from the model's own by {difference:.2g}"
+
+
+def _unpadded(examples: list[Tokens], model: PreTrainedModel) -> list[Tensor]:
+    return [torch.tensor([e.prompt_ids + e.completion_ids[:-1]], device=model.device) for e in examples]
 
 
 def _examples(vocabulary: int) -> list[Tokens]:

@@ -1,19 +1,17 @@
-"""The trainer with the fast update, and the choice of when to use it."""
+"""The base of GRPO, RLOO and PPO: a trainer that checks which fast paths serve its model, and scores by them."""
 
-import time
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from trl import GRPOConfig
 
 from exp.algos.task import Task
 from exp.algos.trl_bridge.online import OnlineTrainer
-from exp.algos.trl_bridge.scoring import padded, score_rows, unpadded, without_left_padding
-from exp.algos.trl_bridge.update import PackedUpdate, Slice
+from exp.algos.trl_bridge.passes import Passes
+from exp.algos.trl_bridge.scoring import Slice, padded, unpadded, without_left_padding
 from exp.rollout.packing import Tokens
 from exp.rollout.self_check import check_fused_head, check_packed_scores
 
@@ -21,9 +19,7 @@ from exp.rollout.self_check import check_fused_head, check_packed_scores
 class FastTrainer(OnlineTrainer):
     def __init__(self, model: PreTrainedModel, args: GRPOConfig, task: Task) -> None:
         super().__init__(model, args, task)
-        self.packs = False  # until the self-check has passed
-        self._fused_head = True
-        self._slices: list[Slice] = []
+        self.passes = Passes(self.accelerator, task.sampler.speed.token_budget)  # no packs before the self-check
 
     def choose_paths(self) -> None:
         """Check the fast paths against this model, and say which can't be used."""
@@ -35,8 +31,9 @@ class FastTrainer(OnlineTrainer):
                 if sampler.speed.fast and not update_problem:
                     update_problem = check_packed_scores(model, self.temperature)
                 update_problem = next(filter(None, gather_object([update_problem])), None)  # ranks must agree
-                self.packs = sampler.speed.fast and not update_problem
-                self._fused_head = self.packs or check_fused_head(model, self.temperature) is None
+                packs = sampler.speed.fast and not update_problem
+                fused_head = packs or check_fused_head(model, self.temperature) is None
+        self.passes = Passes(self.accelerator, self.passes.budget, packs, None if fused_head else self.temperature)
         if not sampler.speed.fast:
             return
         if update_problem:
@@ -44,30 +41,18 @@ class FastTrainer(OnlineTrainer):
         if not model_problem and (problem := self._stock_sampling_option()):
             self.task.job.note(f"the stock sampler is used: {problem}")
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """Collect TRL's slices, and do the work for all of them when the optimizer is about to step."""
-        if not self.packs:
-            return super().training_step(model, inputs, num_items_in_batch)
-        began = time.perf_counter()
-        model.train()
-        if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers have modes
-            self.optimizer.train()
-        self._slices.append(self._prepare_inputs(inputs))
-        self._step += 1
-        loss = torch.zeros((), device=self.args.device)
-        if self.accelerator.sync_gradients:
-            slices, self._slices = self._slices, []
-            loss = PackedUpdate(self, model, slices, self.task.sampler.speed.token_budget).run()
-            if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
-                clear_device_cache()
-        self._count_time(time.perf_counter() - began)
-        return loss
-
-    def _count_time(self, seconds: float) -> None:
-        self._current_train_step_time += seconds
-        if self.accelerator.sync_gradients:
-            self._metrics["train"]["step_time"].append(self._current_train_step_time)
-            self._current_train_step_time: float = 0.0
+    def score_slice(self, model: nn.Module, batch: Slice, for_loss: bool = False) -> tuple[Tensor, Any, Any]:
+        """Log-probabilities as [rows, tokens]; for a loss, also the entropies and the experts' balancing loss."""
+        ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
+        return self._get_per_token_logps_and_entropies(
+            model,
+            ids,
+            mask,
+            batch["completion_ids"].shape[1],
+            batch_size=self.args.per_device_train_batch_size,
+            compute_entropy=for_loss,
+            compute_aux_loss=for_loss and self.aux_loss_enabled,
+        )
 
     def _prepare_for_training(self, *arguments: Any) -> Any:
         prepared = super()._prepare_for_training(*arguments)
@@ -78,8 +63,8 @@ class FastTrainer(OnlineTrainer):
         self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **options: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """With packs, TRL calls this only for the old policy and the reference."""
-        if not self.packs:
-            flushed = without_left_padding(model, None if self._fused_head else self.temperature)
+        if not self.passes.packs:
+            flushed = without_left_padding(model, self.passes.plain_head_temperature)
             return super()._get_per_token_logps_and_entropies(
                 flushed, input_ids, attention_mask, logits_to_keep, **options
             )
@@ -88,8 +73,7 @@ class FastTrainer(OnlineTrainer):
             for part in (slice(-logits_to_keep), slice(-logits_to_keep, None))
         )
         rows = list(map(Tokens, prompts, completions))
-        budget = self.task.sampler.speed.token_budget
-        scores = score_rows(model, rows, range(len(rows)), budget, self.accelerator, options.get("sampling_mask"))
+        scores = self.passes.score(model, rows, range(len(rows)), options.get("sampling_mask"))
         log_probs = (scores[row].log_probs if row in scores else None for row in range(len(rows)))
         return padded(log_probs, input_ids[:, -logits_to_keep:]), None, None
 

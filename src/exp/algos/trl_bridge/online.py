@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import gather_object
 from transformers import PreTrainedModel
 from trl import GRPOConfig, GRPOTrainer
-from trl.models.utils import unwrap_model_for_generation
+from trl.models.utils import add_hooks, remove_hooks
 from trl.trainer import grpo_trainer
 from trl.trainer.utils import RepeatSampler
 
@@ -56,14 +56,30 @@ class OnlineTrainer(GRPOTrainer):
     @contextmanager
     def whole_policy(self, gather: bool = True) -> Iterator[PreTrainedModel]:
         """The policy without its distributed wrapper, and under ZeRO-3 with its weights gathered."""
-        checkpointing = self.args.activation_checkpointing_kwargs
-        with unwrap_model_for_generation(self.model_wrapped, self.accelerator, gather, None, checkpointing) as model:
-            yield model
+        if not (gather and self._dist.is_zero3):
+            yield self.model
+            return
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(self.model.parameters()):
+            remove_hooks(self.model_wrapped)
+            yield self.model
+            add_hooks(self.model_wrapped)
+
+    def record(self, **metrics: float | torch.Tensor) -> None:
+        """Log these. Several values of one name between two logs are averaged."""
+        for name, value in metrics.items():
+            self._metrics["train"][name].append(float(value))
 
     def take_samples(self) -> list[Row]:
         """What all ranks have sampled since the last call."""
         samples, self._samples = self._samples, []
         return samples
+
+    def scores(self) -> torch.Tensor:
+        """The weighted reward of every rank's latest completions, with NaN where there is none."""
+        totals = [math.nan if total is None else total for total in self._totals]
+        return torch.tensor(totals, device=self.accelerator.device)
 
     def between_generations(self) -> bool:
         return self._step % (self.args.steps_per_generation * self.num_iterations) == 0
@@ -92,7 +108,7 @@ class OnlineTrainer(GRPOTrainer):
     def _timed(self, name: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._metrics["train"][f"time/{name}"].append(time.perf_counter() - began)
+        self.record(**{f"time/{name}": time.perf_counter() - began})
 
     def _generate(self, prompts: list[Any]) -> Any:
         with self._timed("sampling"):
@@ -148,18 +164,8 @@ class OnlineTrainer(GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: list[Row]) -> dict[str, Any]:
         batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
-        if self.multi_objective_aggregation == "sum_then_normalize":
-            self._zero_flat_groups(batch["advantages"])
         self._handle_truncation(batch)
         return batch
-
-    def _zero_flat_groups(self, advantages: torch.Tensor) -> None:
-        """Equal rewards are no signal, but TRL divides the rounding error of their mean by a spread near zero."""
-        size = self.num_generations
-        flat = [len(set(self._totals[i : i + size]) - {None}) <= 1 for i in range(0, len(self._totals), size)]
-        advantages[[flat[rollout.group] for rollout in self._rollouts]] = 0
-        if self.scale_rewards != "batch":
-            self._metrics["train"]["frac_reward_zero_std"][-1:] = [sum(flat) / len(flat)]
 
     def _handle_truncation(self, batch: dict[str, Any]) -> None:
         """TRL goes by a completion's last token, and so takes one that a stop string ended for one that was cut."""

@@ -1,21 +1,26 @@
 """Between TRL's padded batches and the scorer's rows."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
-from trl.trainer import utils
 from trl.trainer.utils import selective_log_softmax_and_entropy
 
-from exp.rollout.packing import Tokens, plan_packs
-from exp.rollout.scorer import TokenScores, packed, score_packed
+from exp.rollout.packing import Tokens
 
-_CPU_VOCABULARY_CHUNK = 1024
-FILLER = Tokens((0, 0), (0,))  # scored in place of a pack that only other ranks have
+Slice = dict[str, Any]  # some rows of a generation, as TRL's loss takes them
+
+
+def rows_of(batch: Slice) -> list[Tokens]:
+    prompts, completions = (unpadded(batch[f"{part}_ids"], batch[f"{part}_mask"]) for part in ("prompt", "completion"))
+    return list(map(Tokens, prompts, completions))
+
+
+def own_tokens(batch: Slice) -> Tensor:
+    """Which tokens of the completions are trained on."""
+    return (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
 
 
 def unpadded(ids: Tensor, mask: Tensor) -> list[tuple[int, ...]]:
@@ -30,49 +35,6 @@ def padded(rows: Iterable[Tensor | None], like: Tensor) -> Tensor:
     empty = like.new_zeros(0, dtype=torch.float32)
     values = [empty if row is None else row.float() for row in rows]
     return torch.stack([nn.functional.pad(row, (0, like.shape[1] - len(row))) for row in values])
-
-
-def packs_in_step(
-    rows: Sequence[Tokens], chosen: Iterable[int], budget: int, accelerator: Accelerator, at_least: int = 0
-) -> list[list[int]]:
-    """Packs of the chosen rows, after enough empty ones that all ranks make equally many passes.
-
-    Every pass is a collective under ZeRO, so a rank that made fewer would leave the others waiting.
-    """
-    chosen = [index for index in chosen if rows[index].completion_ids]
-    packs = [[chosen[i] for i in pack] for pack in plan_packs([rows[index] for index in chosen], budget)]
-    most = int(accelerator.gather(torch.tensor([len(packs)], device=accelerator.device)).max())
-    return [[] for _ in range(max(most, at_least) - len(packs))] + packs
-
-
-def score_pack(
-    model: nn.Module,
-    rows: Sequence[Tokens],
-    pack: list[int],
-    accelerator: Accelerator,
-    candidates: Sequence[Tensor] | None,
-) -> list[TokenScores]:
-    support = [candidates[i][: len(rows[i].completion_ids)] for i in pack] if candidates is not None else None
-    # TRL's head makes several temporaries of each chunk of logits. On a CPU, small ones stay in the cache.
-    chunk = _CPU_VOCABULARY_CHUNK if accelerator.device.type == "cpu" else utils._CHUNKED_LOGPROB_CHUNK_SIZE
-    with accelerator.autocast(), mock.patch.object(utils, "_CHUNKED_LOGPROB_CHUNK_SIZE", chunk):
-        return score_packed(model, [rows[index] for index in pack] or [FILLER], accelerator.device, support)
-
-
-@torch.no_grad()
-def score_rows(
-    model: nn.Module,
-    rows: Sequence[Tokens],
-    chosen: Iterable[int],
-    budget: int,
-    accelerator: Accelerator,
-    candidates: Sequence[Tensor] | None = None,
-) -> dict[int, TokenScores]:
-    scores: dict[int, TokenScores] = {}
-    with packed(model):
-        for pack in packs_in_step(rows, chosen, budget, accelerator):
-            scores.update(zip(pack, score_pack(model, rows, pack, accelerator, candidates), strict=False))
-    return scores
 
 
 def without_left_padding(model: Callable[..., Any], plain_head_temperature: float | None) -> Callable[..., Any]:

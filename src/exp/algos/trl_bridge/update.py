@@ -7,45 +7,38 @@ share of the gradient comes from the slice's loss with only that pack's rows att
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from trl import GRPOTrainer
 
-from exp.algos.trl_bridge.scoring import packs_in_step, padded, score_pack, score_rows, unpadded
+from exp.algos.trl_bridge.passes import Passes, ScoredRows
+from exp.algos.trl_bridge.scoring import Slice, padded, rows_of
 from exp.rollout.packing import Tokens, by_prompt
-from exp.rollout.scorer import TokenScores, packed
-
-Slice = dict[str, Any]
 
 
 class PackedUpdate:
-    def __init__(self, trainer: GRPOTrainer, model: nn.Module, slices: Sequence[Slice], budget: int) -> None:
-        self._trainer, self._model, self._slices, self._budget = trainer, model, slices, budget
-        self._accelerator = trainer.accelerator
+    def __init__(self, trainer: GRPOTrainer, model: nn.Module, slices: Sequence[Slice], passes: Passes) -> None:
+        self._trainer, self._model, self._slices, self._passes = trainer, model, slices, passes
         self._rows: list[Tokens] = []
         self._rows_of_slice: list[range] = []
-        for piece in slices:
-            prompts = unpadded(piece["prompt_ids"], piece["prompt_mask"])
-            completions = unpadded(piece["completion_ids"], piece["completion_mask"])
-            self._rows_of_slice.append(range(len(self._rows), len(self._rows) + len(prompts)))
-            self._rows += map(Tokens, prompts, completions)
+        for rows in map(rows_of, slices):
+            self._rows_of_slice.append(range(len(self._rows), len(self._rows) + len(rows)))
+            self._rows += rows
         has_candidates = "sampling_mask" in slices[0]  # vLLM's, with top-k or top-p
         self._candidates = _candidates(slices) if has_candidates else None
 
     def run(self) -> Tensor:
         """Accumulate the gradients, log TRL's metrics, and return the step's loss."""
         idle = self._rows_without_signal()
-        scores = score_rows(self._model, self._rows, idle, self._budget, self._accelerator, self._candidates)
+        scores = self._passes.score(self._model, self._rows, idle, self._candidates)
         scores |= self._backward(sorted(set(range(len(self._rows))) - set(idle)))
         losses = []
         with torch.no_grad():
             for index in range(len(self._slices)):
-                self._set_last(index == len(self._slices) - 1)
+                self._trainer.accelerator.gradient_state._set_sync_gradients(index == len(self._slices) - 1)
                 losses.append(self._loss(self._trainer, index, scores))
         return torch.stack(losses).sum()
 
@@ -57,24 +50,16 @@ class PackedUpdate:
         groups = by_prompt(row.prompt_ids for row in self._rows)
         return [row for group in groups if not any(moves[row] for row in group) for row in group]
 
-    def _backward(self, chosen: list[int]) -> dict[int, TokenScores]:
-        # One pass at least: Adam treats a gradient of zero differently from none, and DeepSpeed steps in backward.
-        packs = packs_in_step(self._rows, chosen, self._budget, self._accelerator, at_least=1)
+    def _backward(self, chosen: list[int]) -> ScoredRows:
         solitary = _solitary_copy(self._trainer)
-        results: dict[int, TokenScores] = {}
-        for number, pack in enumerate(packs, 1):
-            last, deepspeed = number == len(packs), self._trainer.is_deepspeed_enabled
-            self._set_last(last)
-            with packed(self._model), nullcontext() if last or deepspeed else self._accelerator.no_sync(self._model):
-                scored = score_pack(self._model, self._rows, pack, self._accelerator, self._candidates)
-                live = dict(zip(pack, scored, strict=False))
-                touched = [i for i, rows in enumerate(self._rows_of_slice) if not live.keys().isdisjoint(rows)]
-                loss = sum((self._loss(solitary, index, live) for index in touched), 0 * scored[0].log_probs.sum())
-                self._accelerator.backward(loss, **({"scale_wrt_gas": False} if deepspeed else {}))
-            results |= {row: scores.detached() for row, scores in live.items()}
-        return results
 
-    def _loss(self, trainer: GRPOTrainer, index: int, scores: Mapping[int, TokenScores]) -> Tensor:
+        def loss_of(live: ScoredRows) -> Tensor | float:
+            touched = [i for i, rows in enumerate(self._rows_of_slice) if not live.keys().isdisjoint(rows)]
+            return sum(self._loss(solitary, index, live) for index in touched)
+
+        return self._passes.backward(self._model, self._rows, chosen, loss_of, self._candidates)
+
+    def _loss(self, trainer: GRPOTrainer, index: int, scores: ScoredRows) -> Tensor:
         piece = self._slices[index]
         mine = [scores.get(row) for row in self._rows_of_slice[index]]
         log_probs = padded((s.log_probs if s else None for s in mine), piece["completion_ids"])
@@ -86,9 +71,6 @@ class PackedUpdate:
             return trainer._compute_loss(self._model, piece)
         finally:
             del trainer._get_per_token_logps_and_entropies
-
-    def _set_last(self, last: bool) -> None:
-        self._accelerator.gradient_state._set_sync_gradients(last)
 
 
 def _solitary_copy(trainer: GRPOTrainer) -> GRPOTrainer:

@@ -1,0 +1,17 @@
+# @package _global_
+# DAPO (Yu et al., 2025).
+# Has: clip-higher, the token-level loss, no KL penalty.
+# On request: overlong filtering (trainer.mask_truncated_completions=true), and the soft overlong
+# punishment ('reward=[rm,overlong]').
+# Lacks: dynamic sampling. A group with equal rewards is not replaced; it only skips its backward pass.
+defaults:
+  - grpo
+  - _self_
+
+name: dapo
+trainer:
+  loss_type: dapo
+  epsilon: 0.2
+  epsilon_high: 0.28
+  beta: 0.0
+  steps_per_generation: 4 # two optimizer steps from each sampled batch; with one, nothing is ever clipped

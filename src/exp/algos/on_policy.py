@@ -1,0 +1,76 @@
+"""What GRPO, RLOO and PPO have in common, from checking their settings to loading the policy."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from transformers import PreTrainedModel
+from trl import GRPOConfig
+
+from exp.algos.arguments import training_arguments
+from exp.algos.base import Job
+from exp.algos.task import DEFAULT_COMPLETION_LENGTH, SamplingAlgorithm, Task, with_eval_length
+from exp.algos.training import train
+from exp.algos.trl_bridge.online import OnlineTrainer
+from exp.config.batch import plan_batch
+from exp.config.schema import RunConfig
+from exp.config.trainer import checked_trainer
+from exp.errors import UserError
+from exp.models.dropout import disable_dropout
+from exp.models.policy import describe_parameters
+
+
+class OnPolicyAlgorithm(SamplingAlgorithm):
+    argument_class: ClassVar[type[GRPOConfig]]
+
+    @abstractmethod
+    def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
+        """Refuse settings that can't work together, and fill in the algorithm's own defaults."""
+
+    @abstractmethod
+    def build_trainer(self, job: Job) -> OnlineTrainer:
+        """Load the parts, and say the plan."""
+
+    def complete(self, config: RunConfig) -> RunConfig:
+        trainer = self.complete_trainer(checked_trainer(config.trainer, self.argument_class), config)
+        trainer = {**_defaults(config), **trainer}
+        plan_batch(trainer, config.hardware.world_size)
+        if not any(reward.weight for reward in config.reward.values()):
+            raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
+        if trainer.get("max_steps") == 0:
+            raise UserError("trainer.max_steps=0 trains nothing. To evaluate only, use algo=eval.")
+        return with_eval_length(config.model_copy(update={"trainer": trainer}))
+
+    def run(self, job: Job) -> None:
+        train(self.build_trainer(job), self.name.upper())
+
+    def prepare(self, job: Job) -> tuple[Task, Any]:
+        """Before any model: under ZeRO-3, making the arguments is what has models load in shards."""
+        batch = plan_batch(job.config.trainer, job.config.hardware.world_size)
+        task = self.load_task(job, fewest_training_prompts=batch.prompts)
+        weights = [reward.weight for reward in task.rewards.each]
+        return task, training_arguments(self.argument_class, job, task.policy.precision, reward_weights=weights)
+
+    def load_policy(self, task: Task) -> PreTrainedModel:
+        job, config = task.job, task.job.config
+        model = task.policy.load_trainable()
+        lora = f"LoRA r{config.model.lora.r}, " if config.model.lora else ""
+        batch = plan_batch(config.trainer, config.hardware.world_size)
+        job.say([*task.plan(model, lora + describe_parameters(model)), ("batch", batch.describe())])
+        if disable_dropout(model):
+            job.note("dropout is off: on-policy training needs the same probabilities from every forward pass")
+        return model
+
+
+def _defaults(config: RunConfig) -> dict[str, Any]:
+    """Defaults that a fixed value in the YAML would get wrong."""
+    defaults: dict[str, Any] = {
+        "learning_rate": default_learning_rate(config),
+        "max_completion_length": DEFAULT_COMPLETION_LENGTH,
+    }
+    if "num_train_epochs" not in config.trainer:
+        defaults["max_steps"] = 30
+    return defaults
+
+
+def default_learning_rate(config: RunConfig) -> float:
+    return 2e-4 if config.model.lora else 1e-6

@@ -1,0 +1,70 @@
+"""From the config to a PPO trainer."""
+
+import math
+from typing import Any
+
+from pydantic import PositiveInt
+
+from exp.algos.base import Job
+from exp.algos.on_policy import OnPolicyAlgorithm, default_learning_rate
+from exp.algos.ppo.arguments import PPOConfig
+from exp.algos.ppo.critic_choice import check_critic_name, load_critic
+from exp.algos.ppo.trainer import PPOTrainer
+from exp.config.batch import plan_batch
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+
+
+class PPO(OnPolicyAlgorithm):
+    name = "ppo"
+    argument_class = PPOConfig
+
+    def __init__(
+        self,
+        critic: str = "head",
+        fast: bool = True,
+        max_rows: PositiveInt | None = None,
+        token_budget: PositiveInt | None = None,
+    ) -> None:
+        super().__init__(fast, max_rows, token_budget)
+        self._critic = critic
+
+    def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
+        check_critic_name(self._critic, config)
+        trainer = {"num_generations": 1, **trainer}
+        episodes = plan_batch(trainer, config.hardware.world_size).per_step
+        _check_batch(trainer, episodes)
+        _check_kl_control(trainer, episodes)
+        if trainer.get("critic_learning_rate") is None:
+            # A critic has all to learn, and a rate that suits a policy's whole weights would leave it behind.
+            policy_rate = trainer.get("learning_rate", default_learning_rate(config))
+            trainer["critic_learning_rate"] = policy_rate * (1 if config.model.lora else 10)
+        if trainer.get("total_episodes"):
+            trainer.setdefault("max_steps", math.ceil(trainer["total_episodes"] / episodes))
+        return trainer
+
+    def build_trainer(self, job: Job) -> PPOTrainer:
+        task, arguments = self.prepare(job)
+        critic, description = load_critic(self._critic, task)
+        policy = self.load_policy(task)
+        update = f"epochs x minibatches = {arguments.num_ppo_epochs} x {arguments.num_mini_batches} in each step"
+        job.say([("critic", description), ("update", update)])
+        return PPOTrainer(policy, critic, arguments, task)
+
+
+def _check_batch(trainer: dict[str, Any], episodes: int) -> None:
+    batch = f"a step has {episodes} (trainer.per_device_train_batch_size x gradient_accumulation_steps x devices)"
+    if episodes < 2:
+        raise UserError(f"PPO needs 2 episodes or more to compare, but {batch}. Raise one of them.")
+    if (parts := trainer.get("num_mini_batches", 1)) > episodes:
+        raise UserError(f"trainer.num_mini_batches={parts} needs as many episodes, but {batch}. Lower it.")
+
+
+def _check_kl_control(trainer: dict[str, Any], episodes: int) -> None:
+    if not trainer.get("adap_kl_ctrl"):
+        if idle := sorted(trainer.keys() & {"target", "horizon"}):
+            raise UserError(f"trainer.{idle[0]} steers the adaptive KL coefficient. Add trainer.adap_kl_ctrl=true.")
+    elif trainer.get("kl_coef") == 0:
+        raise UserError("trainer.adap_kl_ctrl scales the coefficient, so it can't start from 0. Raise trainer.kl_coef.")
+    elif (horizon := trainer.get("horizon", PPOConfig.horizon)) < episodes:
+        raise UserError(f"trainer.horizon={horizon} counts episodes, and a step has {episodes}. Set at least that.")

@@ -1,7 +1,7 @@
 # @package _global_
-# PPO on a laptop: a base model learns to continue complaints cheerfully.
+# PPO on a laptop: the quickstart's task, in under a quarter of an hour on 2 cores.
 defaults:
-  - override /model: distilgpt2
+  - override /model: smollm2_135m
   - override /dataset: complaints
   - override /reward: rm
   - override /algo: ppo
@@ -10,6 +10,5 @@ name: ppo_small
 eval:
   every: 10
 trainer:
-  total_episodes: 1280 # 40 steps
-  per_device_train_batch_size: 32
-  learning_rate: 5e-4
+  total_episodes: 480 # 30 steps
+  num_generations: 4 # replies to one prompt share its computation, which halves the time here

@@ -22,10 +22,11 @@ test: install ## Run the tests
 bench: install ## Compare speed and memory with stock TRL (about 45 minutes on 2 cores)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu-check: install ## On CUDA: the parity tests, a short bf16 training and the benchmark
+gpu-check: install ## On CUDA: the parity tests, short bf16 trainings and the benchmark
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu-check needs a CUDA GPU.")'
-	EXP_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/test_sampler.py tests/test_parity.py tests/test_ranks.py
+	EXP_TEST_DEVICE=cuda $(BIN)/python -m pytest $(addprefix tests/test_,sampler.py parity.py ppo.py variants.py ranks.py)
 	$(BIN)/python -m benchmarks.short_training
+	$(BIN)/python -m benchmarks.short_training algo=ppo trainer.kl_estimator=k3
 	$(BIN)/python -m benchmarks --device cuda --model random-qwen --only chat retrieval long scaling
 
 lint: install ## Check style, types and the direction of imports

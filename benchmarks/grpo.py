@@ -24,7 +24,7 @@ def compare(ours: Trial) -> None:
 def _probe_trl(ours: Trial) -> list[tuple[Trial, Result]]:
     """One step at each micro-batch size, and at the most frugal setting."""
     shape, probes = WORKLOADS[ours.workload], []
-    for micro_batch, checkpointing in [(1, True), (2, False), (4, False), (16, False)]:
+    for micro_batch, checkpointing in [(1, True), (1, False), (2, False), (4, False), (16, False)]:
         if ours.device == "cpu" and micro_batch * (shape.prompt_tokens + shape.new_tokens) > _MOST_TOKENS_ON_CPU:
             continue
         settings = {"micro_batch": micro_batch, "checkpointing": checkpointing}

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 
 
 @contextmanager
-def replaying(completions: list[list[int]]) -> Iterator[None]:
+def replaying(completions: Sequence[list[int]]) -> Iterator[None]:
     """Every draw is still made, and then replaced by the recorded token."""
     draw, columns = torch.multinomial, iter(range(max(map(len, completions))))
 

@@ -1,5 +1,6 @@
 """The old TRL's side: its PPOTrainer, unchanged but for timers. Runs in a venv of its own."""
 
+import itertools
 import os
 from contextlib import nullcontext
 from typing import Any
@@ -23,24 +24,26 @@ def run(trial: Trial) -> list[dict[str, float]]:
     trainer = _trainer(trial)
     trainer.add_callback(timers)
     trainer.dataloader = [_encoded(trainer.processing_class, batch["prompts"]) for batch in batches]  # unshuffled
-    generate, get_reward = ppo_trainer.batch_generation, ppo_trainer.get_reward
+    generate, get_reward = ppo_trainer.generate, ppo_trainer.get_reward
+    recorded = enumerate(ids for batch in batches for ids in batch["completions"])
 
-    def timed_generation(*arguments: Any) -> Any:
-        timers.on_step_begin()  # which this trainer never announces
-        completions = batches[trainer.state.global_step]["completions"]
+    def timed_generation(model: Any, queries: torch.Tensor, *more: Any) -> Any:
+        episodes, completions = zip(*itertools.islice(recorded, len(queries)), strict=True)
+        if episodes[0] % trial.prompts == 0:
+            timers.on_step_begin()  # which this trainer never announces
         with timers.timing("sampling"), replaying(completions):
-            sequences, logits = generate(*arguments)
-        replies = sequences[:, -logits.shape[1] :].tolist()
-        assert [reply[: len(ids)] for reply, ids in zip(replies, completions, strict=True)] == completions
+            sequences, logits = generate(model, queries, *more)
+        replies = sequences[:, queries.shape[1] :].tolist()
+        assert all(reply[: len(ids)] == ids for reply, ids in zip(replies, completions, strict=True))
         assert logits.shape[1] == max(map(len, completions))
-        timers.steps[-1]["reply_tokens"] = sum(map(len, completions))
+        timers.steps[-1]["reply_tokens"] += sum(map(len, completions))
         return sequences, logits
 
     def timed_reward(model: Any, *arguments: Any) -> Any:
         with timers.timing("reward") if model is trainer.reward_model else nullcontext():
             return get_reward(model, *arguments)
 
-    with mock.patch.multiple(ppo_trainer, batch_generation=timed_generation, get_reward=timed_reward):
+    with mock.patch.multiple(ppo_trainer, generate=timed_generation, get_reward=timed_reward):
         trainer.train()
     return timers.steps
 
@@ -62,6 +65,7 @@ def _trainer(trial: Trial) -> PPOTrainer:
         bf16=on_gpu,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=trial.prompts // micro_batch,
+        local_rollout_forward_batch_size=1 if trial.settings["checkpointing"] else trial.prompts,
         total_episodes=trial.prompts * trial.steps,
         num_ppo_epochs=PPO_EPOCHS,
         response_length=WORKLOADS[trial.workload].new_tokens,

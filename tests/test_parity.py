@@ -166,3 +166,19 @@ def test_an_outside_engines_log_probs_and_candidate_sets_reach_the_fast_update(s
     assert "sampling/importance_sampling_ratio/mean" in results[0]["logs"][0]
     assert_same_update(*results)
     assert_same_logs(*results)
+
+
+def test_vllm_gets_the_stop_settings_under_its_own_names(settings, tmp_path, monkeypatch):
+    handed = {}
+    monkeypatch.setattr("exp.config.trainer._PACKAGES", {})
+    monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", lambda **options: handed.update(options))
+    stops = ["trainer.generation_kwargs.stop_strings=[good]", "trainer.generation_kwargs.eos_token_id=7"]
+    build_trainer(tmp_path, *settings, "trainer.use_vllm=true", *stops)
+    assert handed["generation_kwargs"] == {"stop": ["good"], "stop_token_ids": [2, 4, 7]}
+
+
+@pytest.mark.parametrize("model_class", ["null", "tiny.SharpenedLlama"])
+def test_the_self_check_tells_a_changed_head_from_rounding_in_bfloat16(settings, tmp_path, model_class):
+    trainer = build_trainer(tmp_path, *settings, "model.dtype=bfloat16", f"model.model_class={model_class}")
+    trainer.choose_paths()
+    assert trainer.passes.packs == (model_class == "null")

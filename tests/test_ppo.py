@@ -70,13 +70,14 @@ def test_the_update_is_the_textbooks(settings, reward_model, tmp_path, overrides
     assert logs[0]["untrained_ratio"] == (0.25 if "skips_some" in overrides else 0)
 
 
-@pytest.mark.parametrize(("kind", "model_class"), [("gpt2", "null"), ("llama", "tiny.SharpenedLlama")])
+@pytest.mark.parametrize(("kind", "model_class"), [("gpt2", "null"), ("opt", "null"), ("llama", "tiny.SharpenedLlama")])
 def test_other_models(settings, tmp_path, kind, model_class):
-    policy = tiny.save(tmp_path / "policy", tiny.causal_lm(kind))
+    narrowed = {"word_embed_proj_dim": 16, "ffn_dim": 48} if kind == "opt" else {}
+    policy = tiny.save(tmp_path / "policy", tiny.causal_lm(kind, **narrowed))
     overrides = [f"model.path={policy}", f"model.model_class={model_class}", "trainer.learning_rate=0.02"]
     trainer = build_trainer(tmp_path, *settings, *overrides, completions=parity.completion)
     assert_equals_textbook(trainer)
-    assert trainer.passes.packs == (kind == "gpt2")
+    assert (trainer.passes.plain_head_temperature is None) == (model_class == "null")
 
 
 def test_a_critic_that_cannot_take_packs_gets_padded_batches(settings, tmp_path):
@@ -155,6 +156,19 @@ def test_the_old_names_set_the_length_of_replies_and_of_the_run():
     assert config.trainer["max_steps"] == 7  # of 16 episodes
 
 
+def test_a_saved_run_takes_an_old_name_as_an_override(run, cli, tmp_path):
+    assert cli("--config-path", run(*PPO, "trainer.max_steps=1"), "trainer.response_length=2", "run_dir=b").status == 0
+    assert read(tmp_path / "b" / "metrics.jsonl")[0]["completions/max_length"] == 2
+
+
+def test_a_step_with_every_reply_masked_says_so(settings, tmp_path):
+    overrides = [*settings, "trainer.mask_truncated_completions=true"]
+    trainer = build_trainer(tmp_path, *overrides, completions=lambda *_: [9] * 6)
+    result = parity.outcome(trainer, whole_weights(trainer))
+    assert not any(change.any() for change in result["change"].values())
+    assert trainer.task.job.console.export_text().count("left nothing to learn from") == 1
+
+
 def test_a_ppo_experiment_can_be_evaluated():
     assert complete("experiment=ppo_small", "algo=eval", "hardware=cpu", "trainer.lam=0.9").name == "ppo_small"
 
@@ -171,6 +185,7 @@ def test_a_ppo_experiment_can_be_evaluated():
         ("trainer.per_device_train_batch_size=1", "2 episodes or more"),
         ("trainer.target=3", "Add trainer.adap_kl_ctrl=true"),
         ("trainer.adap_kl_ctrl=true trainer.kl_coef=0", "can't start from 0"),
+        ("trainer.total_episodes=80 trainer.num_train_epochs=1", "Set trainer.total_episodes=null"),
         ("algo.critic=haed", "Did you mean head?"),
         ("algo.critic=custom", "reward.custom is not a reward model"),
     ],

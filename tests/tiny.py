@@ -101,5 +101,5 @@ class SharpenedLlama(transformers.LlamaForCausalLM):
 
     def forward(self, **inputs):
         output = super().forward(**inputs)
-        output.logits = 3 * output.logits
+        output.logits = 1.3 * output.logits
         return output

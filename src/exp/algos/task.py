@@ -77,6 +77,8 @@ class Task:
 
     def plan(self, model: PreTrainedModel, weights: str) -> list[tuple[str, str]]:
         kernel = model.config._attn_implementation
+        if self.sampler.speed.fast and kernel != "sdpa":
+            kernel = f"sdpa on the fast path, else {kernel}"
         return [
             ("policy", f"{self.job.config.model.path} in {self.policy.precision.describe()}, {kernel}; {weights}"),
             ("data", f"{self.splits.describe()}; prompts go in {self.encoder.describe()}"),

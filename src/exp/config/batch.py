@@ -38,7 +38,10 @@ def plan_batch(trainer: Mapping[str, Any], processes: int) -> Batch:
     group_size = trainer.get("num_generations", 8)
     total, slices = trainer.get("generation_batch_size"), trainer.get("steps_per_generation")
     if total and slices:
-        raise UserError("trainer.generation_batch_size and trainer.steps_per_generation say the same. Set only one.")
+        raise UserError(
+            f"trainer.generation_batch_size={total} and trainer.steps_per_generation={slices} both size the sampled "
+            "batch. Set one of them to null."
+        )
     if total:
         _check_generation_batch(total, per_device * processes, group_size)
     else:

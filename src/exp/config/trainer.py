@@ -70,6 +70,8 @@ OWNED = {field: owner for owner, fields in _OWNERS.items() for field in fields}
 _SAMPLING_FIELDS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
     **dict.fromkeys(("max_new_tokens", "max_tokens"), "max_completion_length"),
+    "stop": "generation_kwargs.stop_strings",
+    "stop_token_ids": "generation_kwargs.eos_token_id",
     **dict.fromkeys(("num_return_sequences", "n"), "num_generations"),
 }
 _PACKAGES = {"use_vllm": "vllm", "use_liger_kernel": "liger_kernel"}

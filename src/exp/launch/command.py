@@ -20,6 +20,7 @@ from yaml import YAMLError
 
 from exp.config.compose import CONF_DIR, register_base, register_saved, to_run_config
 from exp.config.overrides import check_overrides, group_choices
+from exp.config.trainer import RENAMED
 from exp.errors import Exit, UserError
 from exp.launch.help import help_text
 from exp.launch.job import Invocation, print_error, run_job
@@ -91,7 +92,10 @@ def _primary_config(options: argparse.Namespace, chosen_groups: set[str]) -> str
             f"--config-path {options.config_path} is not a run's folder. For your own files, use --config-dir."
         )
     options.config_path = options.config_name = None
-    return register_saved(folder.read_config_values(), chosen_groups, folder.read_record().get("derived", []))
+    overridden = {line.partition("=")[0].lstrip("+") for line in options.overrides}
+    under_older_names = [f"trainer.{new}" for old, (new, _) in RENAMED.items() if f"trainer.{old}" in overridden]
+    left_open = [*folder.read_record().get("derived", []), *under_older_names]
+    return register_saved(folder.read_config_values(), chosen_groups, left_open)
 
 
 def _as_user_error(error: BaseException) -> UserError:

@@ -12,10 +12,10 @@ _TRUNK_INPUTS = ("position_ids", "attention_mask", "layout")
 class Critic(nn.Module):
     """A value head on the policy's hidden states, or on those of a trunk of its own."""
 
-    def __init__(self, hidden_size: int, trunk: PreTrainedModel | None = None) -> None:
+    def __init__(self, width: int, trunk: PreTrainedModel | None = None) -> None:
         super().__init__()
         self.trunk = trunk
-        self.head = nn.Linear(hidden_size, 1)
+        self.head = nn.Linear(width, 1)
         # A random head would give the first steps advantages that are all noise.
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)

@@ -2,9 +2,11 @@
 
 import random
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from exp.errors import first_line
@@ -90,40 +92,48 @@ def check_packed_states(trunk: PreTrainedModel) -> str | None:
     examples = _examples(trunk.config.get_text_config().vocab_size)
     pack = Pack(examples, trunk.device)
 
-    def difference() -> float:
-        with packed(trunk):
-            output = trunk(
-                input_ids=pack.input_ids, position_ids=pack.position_ids, layout=pack.layout, use_cache=False
-            )
-        return float((output.last_hidden_state[0] - expected).abs().mean() / expected.abs().mean())
+    def own() -> Tensor:
+        return torch.cat([trunk(input_ids=ids).last_hidden_state[0, -_STEPS:] for ids in _unpadded(examples, trunk)])
 
-    expected = torch.cat([trunk(input_ids=ids).last_hidden_state[0, -_STEPS:] for ids in _unpadded(examples, trunk)])
-    return _verdict(difference, _tolerance(trunk), "hidden states")
+    def fast() -> Tensor:
+        with packed(trunk):
+            inputs = {"input_ids": pack.input_ids, "position_ids": pack.position_ids, "layout": pack.layout}
+            return trunk(**inputs, use_cache=False).last_hidden_state[0]
+
+    return _verdict(trunk, own, fast, "hidden states")
 
 
 def _compare(model: PreTrainedModel, fast: Callable[[list[Tokens]], Tensor], temperature: float = 1.0) -> str | None:
     """`fast` gives the last log-probabilities of each example. Compare with one unpadded pass for each."""
     examples = _examples(model.config.get_text_config().vocab_size)
-    outputs = (model.forward(input_ids=ids, use_cache=False) for ids in _unpadded(examples, model))
-    expected = _pick(torch.cat([output.logits[:, -_STEPS:] for output in outputs]) / temperature, examples)
 
-    def difference() -> float:
-        actual = fast(examples)
-        return float((actual - expected[:, -actual.shape[1] :]).abs().mean())
+    def own() -> Tensor:
+        outputs = (model.forward(input_ids=ids, use_cache=False) for ids in _unpadded(examples, model))
+        return _pick(torch.cat([output.logits[:, -_STEPS:] for output in outputs]).float() / temperature, examples)
 
-    return _verdict(difference, _tolerance(model) / min(temperature, 1), "log-probabilities")
+    return _verdict(model, own, lambda: fast(examples), "log-probabilities")
 
 
-def _verdict(measure: Callable[[], float], tolerance: float, what: str) -> str | None:
+def _verdict(model: PreTrainedModel, own: Callable[[], Tensor], fast: Callable[[], Tensor], what: str) -> str | None:
+    """A difference counts if it is well above what rounding alone does to this model."""
+    expected = own().float()
+    with model.get_input_embeddings().register_forward_hook(partial(_jitter, _rounding(model))):
+        noise = (own() - expected).abs().mean()
     try:
-        difference = measure()
+        actual = fast()
+        difference = (actual - expected[:, -actual.shape[1] :]).abs().mean()
     except NotImplementedError as error:
         return str(error)
     except Exception as error:
         return f"the self-check raised {type(error).__name__}: {first_line(error)}"
-    if difference <= tolerance:
+    if difference <= 4 * noise + 5e-4:
         return None
     return f"in the self-check, {what} differed from the model's own by {difference:.2g}"
+
+
+def _jitter(size: float, _: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
+    draws = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings.device)
+    return (embeddings * (1 + size * draws)).to(embeddings.dtype)
 
 
 def _unpadded(examples: list[Tokens], model: PreTrainedModel) -> list[Tensor]:
@@ -145,11 +155,11 @@ def _pick(logits: Tensor, examples: list[Tokens]) -> Tensor:
     return logits.float().log_softmax(-1).gather(-1, labels[..., None])[..., 0]
 
 
-def _tolerance(model: PreTrainedModel) -> float:
+def _rounding(model: PreTrainedModel) -> float:
     rounded = (
         model.dtype != torch.float32
         or torch.is_autocast_enabled(model.device.type)
         or getattr(model, "is_quantized", False)
         or (model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32")
     )
-    return 0.25 if rounded else 5e-4
+    return torch.finfo(torch.bfloat16 if rounded else torch.float32).eps

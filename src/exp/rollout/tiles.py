@@ -45,7 +45,7 @@ class _Batch:
         if self._bias is None and not self._plainly_causal:
             self._bias = self._make_bias(value.dtype)
         bias = self._bias
-        if bias is not None and query.is_cuda:  # whose fused kernels take a mask or shared heads, not both
+        if query.is_cuda:  # where the only fused kernel that takes any mask, dtype and GPU takes no shared heads
             key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
         output = scaled_dot_product_attention(
             query, key, value, bias, is_causal=bias is None, scale=scaling, enable_gqa=query.shape[1] != key.shape[1]

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from exp.algos.base import Job
 from exp.algos.on_policy import OnPolicyAlgorithm, default_learning_rate
 from exp.algos.ppo.arguments import PPOConfig
-from exp.algos.ppo.critic_choice import check_critic_name, load_critic
+from exp.algos.ppo.critic_choice import check_critic_name, load_critic, reward_model_for
 from exp.algos.ppo.trainer import PPOTrainer
 from exp.config.batch import plan_batch
 from exp.config.schema import RunConfig
@@ -40,13 +40,18 @@ class PPO(OnPolicyAlgorithm):
             policy_rate = trainer.get("learning_rate", default_learning_rate(config))
             trainer["critic_learning_rate"] = policy_rate * (1 if config.model.lora else 10)
         if trainer.get("total_episodes"):
+            if "num_train_epochs" in trainer:
+                raise UserError(
+                    "trainer.num_train_epochs is a second length for the run. Set trainer.total_episodes=null."
+                )
             trainer.setdefault("max_steps", math.ceil(trainer["total_episodes"] / episodes))
         return trainer
 
     def build_trainer(self, job: Job) -> PPOTrainer:
         task, arguments = self.prepare(job)
-        critic, description = load_critic(self._critic, task)
+        origin = reward_model_for(self._critic, task)  # refuses a wrong one before the policy loads
         policy = self.load_policy(task)
+        critic, description = load_critic(self._critic, origin, policy, task)
         update = f"epochs x minibatches = {arguments.num_ppo_epochs} x {arguments.num_mini_batches} in each step"
         job.say([("critic", description), ("update", update)])
         return PPOTrainer(policy, critic, arguments, task)

@@ -29,46 +29,57 @@ def check_critic_name(name: str, config: RunConfig) -> None:
         )
 
 
-def load_critic(name: str, task: Task) -> tuple[Critic, str]:
+def reward_model_for(name: str, task: Task) -> RewardModel | None:
+    """The reward model that the critic starts from, if it starts from one."""
+    if name in _WITHOUT_REWARD_MODEL:
+        return None
+    reward = next(reward.function for reward in task.rewards.each if reward.name == name)
+    if not isinstance(reward, RewardModel):
+        raise UserError(f"algo.critic={name}, but reward.{name} is not a reward model. {_OTHERWISE}")
+    _check_vocabulary(name, task.policy.tokenizer, reward.tokenizer)
+    if not isinstance(getattr(reward.model, "score", None), nn.Linear):
+        raise UserError(
+            f"algo.critic={name} needs a decoder with a linear `score` layer, which a "
+            f"{type(reward.model).__name__} is not. {_OTHERWISE}"
+        )
+    return reward
+
+
+def load_critic(name: str, reward: RewardModel | None, policy: PreTrainedModel, task: Task) -> tuple[Critic, str]:
     """The critic, and a line for the plan."""
-    if name == "head":
-        critic, origin = Critic(task.policy.architecture.hidden_size), "a value head on the policy's trunk"
+    width = policy.get_output_embeddings().in_features
+    if reward:
+        critic, origin = _from_reward_model(reward, task), f"a copy of reward.{name}'s model"
     elif name == "policy":
         with unsharded():
             trunk = task.policy.load_start().base_model
-        critic, origin = _on_own_trunk(trunk, task), "a copy of the policy with a value head"
+        critic, origin = Critic(width, _trainable(trunk, task)), "a copy of the policy with a value head"
     else:
-        critic, origin = _from_reward_model(name, task), f"a copy of reward.{name}'s model"
+        critic, origin = Critic(width), "a value head on the policy's trunk"
     if task.job.config.hardware.deepspeed.stage == 3:  # which gathers parameters into one buffer, of one dtype
         critic.head.to(task.policy.precision.weights)
     return critic.to(task.job.device), f"{origin}; {describe_parameters(critic)}"
 
 
-def _from_reward_model(name: str, task: Task) -> Critic:
-    reward = next(reward.function for reward in task.rewards.each if reward.name == name)
-    if not isinstance(reward, RewardModel):
-        raise UserError(f"algo.critic={name}, but reward.{name} is not a reward model. {_OTHERWISE}")
-    _check_vocabulary(name, task.policy.tokenizer, reward.tokenizer)
-    score = getattr(reward.model, "score", None)
-    if not isinstance(score, nn.Linear):
-        raise UserError(
-            f"algo.critic={name} needs a decoder with a linear `score` layer, which a "
-            f"{type(reward.model).__name__} is not. {_OTHERWISE}"
-        )
-    critic = _on_own_trunk(copy.deepcopy(reward.model.base_model).to(task.policy.precision.weights), task)
+def _from_reward_model(reward: RewardModel, task: Task) -> Critic:
+    trunk, score = copy.deepcopy(reward.model.base_model).to(task.policy.precision.weights), reward.model.score
+    critic = Critic(score.in_features, _trainable(trunk, task))
     with torch.no_grad():
         critic.head.weight.copy_(score.weight[reward.label])
         critic.head.bias.fill_(0 if score.bias is None else score.bias[reward.label])
     return critic
 
 
-def _on_own_trunk(trunk: PreTrainedModel, task: Task) -> Critic:
+def _trainable(trunk: PreTrainedModel, task: Task) -> PreTrainedModel:
     """Trained the way that the policy is: by an adapter, or whole."""
-    task.policy.make_trainable(trunk, task_type=None)  # in place
+    try:
+        task.policy.make_trainable(trunk, task_type=None)  # in place
+    except UserError as error:
+        raise UserError(f"algo.critic gets the policy's kind of adapter, which doesn't fit it. {error}") from error
     disable_dropout(trunk)
     if task.job.config.model.gradient_checkpointing:
         trunk.activation_checkpointing_enable()
-    return Critic(trunk.config.get_text_config().hidden_size, trunk)
+    return trunk
 
 
 def _check_vocabulary(name: str, policy: PreTrainedTokenizerBase, critic: PreTrainedTokenizerBase) -> None:

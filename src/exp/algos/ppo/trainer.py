@@ -38,8 +38,9 @@ class PPOTrainer(ActorCriticTrainer):
         kl = maths.kl_estimate(episodes.log_probs, episodes.reference_log_probs, self.args.kl_estimator)
         targets = self.targets(episodes, kl)
         self._record_batch(episodes, targets, kl)
-        losses = []
-        for minibatch in self.minibatches(len(episodes.rows)):
+        losses, minibatches = [], list(self.minibatches(len(episodes.rows)))
+        # Momentum would move the weights on a minibatch with no tokens. Trainer needs one pass, though.
+        for minibatch in [part for part in minibatches if episodes.mask[part].any()] or minibatches[:1]:
             means = self.update(episodes, targets, minibatch)
             losses.append(means.pop("loss"))
             self.record(**means)

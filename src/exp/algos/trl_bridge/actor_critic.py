@@ -70,9 +70,7 @@ class ActorCriticTrainer(FastTrainer, ABC):
 
     def training_step(self, model: nn.Module, inputs: list[Row], num_items_in_batch: Any = None) -> Tensor:
         began = time.perf_counter()
-        model.train()
-        if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers have modes
-            self.optimizer.train()
+        self._begin_training_step(model)
         loss = self.learn(self.collect(inputs))
         self._optimizer_step_due = False  # the last one is Trainer's to take, as it steps the schedule too
         self.record(step_time=time.perf_counter() - began)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
+from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from trl import GRPOConfig
@@ -40,6 +41,14 @@ class FastTrainer(OnlineTrainer):
             self.task.job.note(f"the stock {'path' if model_problem else 'update'} is used: {update_problem}")
         if not model_problem and (problem := self._stock_sampling_option()):
             self.task.job.note(f"the stock sampler is used: {problem}")
+
+    def _begin_training_step(self, model: nn.Module) -> None:
+        """What Trainer's own `training_step` does besides the passes."""
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers have modes
+            self.optimizer.train()
+        if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
+            clear_device_cache()
 
     def score_slice(self, model: nn.Module, batch: Slice, for_loss: bool = False) -> tuple[Tensor, Any, Any]:
         """Log-probabilities as [rows, tokens]; for a loss, also the entropies and the experts' balancing loss."""

@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 import torch
-from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from trl import GRPOConfig
@@ -26,17 +25,13 @@ class GroupTrainer(FastTrainer):
         if not self.passes.packs:
             return super().training_step(model, inputs, num_items_in_batch)
         began = time.perf_counter()
-        model.train()
-        if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers have modes
-            self.optimizer.train()
+        self._begin_training_step(model)
         self._slices.append(self._prepare_inputs(inputs))
         self._step += 1
         loss = torch.zeros((), device=self.args.device)
         if self.accelerator.sync_gradients:
             slices, self._slices = self._slices, []
             loss = PackedUpdate(self, model, slices, self.passes).run()
-            if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
-                clear_device_cache()
         self._count_time(time.perf_counter() - began)
         return loss
 

@@ -31,7 +31,10 @@ class OnlineTrainer(GRPOTrainer):
         self._samples: list[Row] = []
         self._totals: list[float | None] = []  # of the latest generation, over all ranks
         self._generations = 0
+        self._said_all_cut = False
         model.generation_config.eos_token_id = sorted(self.sampling.end_ids)  # TRL and the saved model read it here
+        if args.use_vllm:  # TRL hands it these as they are, and the end tokens by itself
+            args.generation_kwargs = {**self.sampling.extra, "stop": list(self.sampling.stop_strings)}
         # TRL would load the reference by name, and so miss a custom class, a revision or a merged adapter.
         with mock.patch.object(grpo_trainer, "create_model_from_path", lambda *_, **__: self._load_reference()):
             super().__init__(
@@ -174,6 +177,12 @@ class OnlineTrainer(GRPOTrainer):
             batch["completion_mask"][[cut for cut, _ in ends]] = 0
             batch["num_items_in_batch"] = self.accelerator.gather(batch["completion_mask"].sum()).sum()
         ends = gather_object(ends)
+        if self.args.mask_truncated_completions and all(cut for cut, _ in ends) and not self._said_all_cut:
+            self._said_all_cut = True
+            self.task.job.note(
+                f"all replies of a step reached trainer.max_completion_length={self.max_completion_length}, so "
+                "trainer.mask_truncated_completions left nothing to learn from"
+            )
         whole = [length for cut, length in ends if not cut] or [0]
         corrected = {
             "clipped_ratio": sum(cut for cut, _ in ends) / len(ends),
@@ -187,7 +196,7 @@ class OnlineTrainer(GRPOTrainer):
 
 def training_sampling(args: GRPOConfig, stops: Sampling) -> Sampling:
     extra = {k: v for k, v in (args.generation_kwargs or {}).items() if k not in ("eos_token_id", "stop_strings")}
-    if args.cache_implementation:
+    if args.cache_implementation and not args.use_vllm:
         extra["cache_implementation"] = args.cache_implementation
     fields = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
     return replace(stops, max_new_tokens=args.max_completion_length, **fields, extra=extra)

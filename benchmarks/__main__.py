@@ -4,6 +4,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from transformers import logging
+
 from benchmarks import grpo, ppo
 from benchmarks.measure import Trial
 from benchmarks.random_qwen import save_random_qwen
@@ -19,6 +21,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="of several, the first warms up and is not counted")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=list(_PARTS))
     options = parser.parse_args()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     for part in options.only:
         with tempfile.TemporaryDirectory() as folder:
             workload, model = part if part in WORKLOADS else "chat", options.model

@@ -23,7 +23,7 @@ def compare(trial: Trial) -> None:
     python = _old_trl(Path(trial.folder) / "venv")
     _save_reward_model(trial)
     ours_results, theirs = measure_exp(ours), []
-    for micro_batch, checkpointing in [(1, True), (1, False), (2, False), (4, False)]:
+    for micro_batch, checkpointing in [(1, True), (1, False), (2 if trial.device == "cpu" else PPO_EPISODES, False)]:
         settings = {"micro_batch": micro_batch, "checkpointing": checkpointing}
         label = f"TRL {_OLD_TRL}: batch {micro_batch}{', ckpt' if checkpointing else ''}"
         theirs.append(required(replace(ours, runner="run_trl_ppo", settings=settings), label, python))

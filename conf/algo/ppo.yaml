@@ -6,7 +6,7 @@ algo:
   fast: true # false takes padded batches and transformers' generate
   token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
 
-# docs/ppo.md lists the rest. Unless you set them, response_length is 20, max_steps is 30
+# docs/ppo.md lists the rest. Unless you set them, response_length is 20, max_steps is 25
 # (or set total_episodes), and learning_rate is 2e-4 with LoRA and 1e-6 without.
 trainer:
   per_device_train_batch_size: 16 # episodes in a step, on each device

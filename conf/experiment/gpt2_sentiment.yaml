@@ -7,6 +7,9 @@ defaults:
   - override /algo: grpo
 
 name: gpt2_sentiment
+reward:
+  rm:
+    input: text # the complaint too; judged alone, an empty reply scores well and the policy falls silent
 eval:
   every: 20
 trainer:

@@ -1,14 +1,18 @@
 # @package _global_
-# PPO on a laptop: the quickstart's task, in under a quarter of an hour on 2 cores.
+# PPO on a laptop: a base model learns to turn complaints into good news.
 defaults:
-  - override /model: smollm2_135m
+  - override /model: distilgpt2
   - override /dataset: complaints
   - override /reward: rm
   - override /algo: ppo
 
 name: ppo_small
+reward:
+  rm:
+    input: text # the complaint too; judged alone, an empty reply scores well and the policy falls silent
 eval:
   every: 10
 trainer:
-  total_episodes: 480 # 30 steps
-  num_generations: 4 # replies to one prompt share its computation, which halves the time here
+  total_episodes: 1280 # 40 steps
+  per_device_train_batch_size: 32
+  learning_rate: 5e-4

@@ -68,7 +68,7 @@ def _defaults(config: RunConfig) -> dict[str, Any]:
         "max_completion_length": DEFAULT_COMPLETION_LENGTH,
     }
     if "num_train_epochs" not in config.trainer:
-        defaults["max_steps"] = 30
+        defaults["max_steps"] = 25
     return defaults
 
 

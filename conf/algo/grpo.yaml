@@ -6,7 +6,7 @@ algo:
   token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
 
 # Any field of TRL's GRPOConfig. Unless you set them, max_completion_length is 20, max_steps is 25
-# (or set num_train_epochs), and learning_rate is 2e-4 with LoRA and 1e-6 without.
+# (or set num_train_epochs), and learning_rate is 5e-4 with LoRA and 1e-6 without.
 trainer:
   num_generations: 8 # replies per prompt
   per_device_train_batch_size: 8 # counts replies, not prompts

@@ -14,4 +14,3 @@ eval:
   every: 20
 trainer:
   max_steps: 60
-  learning_rate: 5e-4

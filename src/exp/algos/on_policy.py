@@ -21,6 +21,7 @@ from exp.models.policy import describe_parameters
 
 class OnPolicyAlgorithm(SamplingAlgorithm):
     argument_class: ClassVar[type[GRPOConfig]]
+    lora_learning_rate: ClassVar[float] = 5e-4
 
     @abstractmethod
     def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
@@ -32,13 +33,21 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
 
     def complete(self, config: RunConfig) -> RunConfig:
         trainer = self.complete_trainer(checked_trainer(config.trainer, self.argument_class), config)
-        trainer = {**_defaults(config), **trainer}
+        trainer = {**self.defaults(config), **trainer}
         plan_batch(trainer, config.hardware.world_size)
         if not any(reward.weight for reward in config.reward.values()):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
         if trainer.get("max_steps") == 0:
             raise UserError("trainer.max_steps=0 trains nothing. To evaluate only, use algo=eval.")
         return with_eval_length(config.model_copy(update={"trainer": trainer}))
+
+    def defaults(self, config: RunConfig) -> dict[str, Any]:
+        """Those that a fixed value in the YAML would get wrong."""
+        return {
+            "learning_rate": self.lora_learning_rate if config.model.lora else 1e-6,
+            "max_completion_length": DEFAULT_COMPLETION_LENGTH,
+            **({} if "num_train_epochs" in config.trainer else {"max_steps": 25}),
+        }
 
     def run(self, job: Job) -> None:
         train(self.build_trainer(job), self.name.upper())
@@ -59,18 +68,3 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         if disable_dropout(model):
             job.note("dropout is off: on-policy training needs the same probabilities from every forward pass")
         return model
-
-
-def _defaults(config: RunConfig) -> dict[str, Any]:
-    """Defaults that a fixed value in the YAML would get wrong."""
-    defaults: dict[str, Any] = {
-        "learning_rate": default_learning_rate(config),
-        "max_completion_length": DEFAULT_COMPLETION_LENGTH,
-    }
-    if "num_train_epochs" not in config.trainer:
-        defaults["max_steps"] = 25
-    return defaults
-
-
-def default_learning_rate(config: RunConfig) -> float:
-    return 2e-4 if config.model.lora else 1e-6

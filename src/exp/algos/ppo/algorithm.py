@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from exp.algos.base import Job
-from exp.algos.on_policy import OnPolicyAlgorithm, default_learning_rate
+from exp.algos.on_policy import OnPolicyAlgorithm
 from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.ppo.critic_choice import check_critic_name, load_critic, reward_model_for
 from exp.algos.ppo.trainer import PPOTrainer
@@ -18,6 +18,7 @@ from exp.errors import UserError
 class PPO(OnPolicyAlgorithm):
     name = "ppo"
     argument_class = PPOConfig
+    lora_learning_rate = 2e-4  # a step is several optimizer steps
 
     def __init__(
         self,
@@ -37,7 +38,7 @@ class PPO(OnPolicyAlgorithm):
         _check_kl_control(trainer, episodes)
         if trainer.get("critic_learning_rate") is None:
             # A critic has all to learn, and a rate that suits a policy's whole weights would leave it behind.
-            policy_rate = trainer.get("learning_rate", default_learning_rate(config))
+            policy_rate = trainer.get("learning_rate", self.defaults(config)["learning_rate"])
             trainer["critic_learning_rate"] = policy_rate * (1 if config.model.lora else 10)
         if trainer.get("total_episodes"):
             if "num_train_epochs" in trainer:

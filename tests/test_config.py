@@ -112,7 +112,7 @@ def test_every_field_of_trl_is_reachable_or_has_an_owner():
 
 
 def test_defaults_follow_the_other_settings():
-    assert complete().trainer["learning_rate"] == 2e-4
+    assert complete().trainer["learning_rate"] == 5e-4
     assert complete("model.lora=null").trainer["learning_rate"] == 1e-6
     assert "max_steps" not in complete("trainer.num_train_epochs=2").trainer
     assert complete("trainer.max_completion_length=77").eval.max_new_tokens == 77

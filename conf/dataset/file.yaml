@@ -2,5 +2,5 @@
 _target_: exp.data.files.load_file
 path: ???
 size: null # at most this many training prompts
-eval_size: null # held-out prompts; null takes a fifth, up to 32
+eval_size: null # held-out prompts; null takes a fifth, up to 64
 format: auto # chat: through the chat template; text: as written; auto: chat if the model has a template

@@ -14,7 +14,7 @@ from exp.data.encoding import PromptEncoder
 from exp.data.records import prompt_records
 from exp.errors import UserError
 
-_MOST_HELD_OUT_BY_DEFAULT = 32
+_MOST_HELD_OUT_BY_DEFAULT = 64
 
 
 @dataclass(frozen=True)

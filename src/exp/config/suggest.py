@@ -52,7 +52,9 @@ _MISPLACED = {
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)), None)
+    """Swapped letters are the likeliest slip, so a close name with the very same letters wins."""
+    matches = difflib.get_close_matches(name, list(known), cutoff=cutoff)
+    return max(matches, key=lambda match: sorted(match) == sorted(name), default=None)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

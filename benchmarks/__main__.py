@@ -9,9 +9,13 @@ from transformers import logging
 from benchmarks import grpo, ppo
 from benchmarks.measure import Trial
 from benchmarks.random_qwen import save_random_qwen
-from benchmarks.workloads import WORKLOADS
 
-_PARTS = {**dict.fromkeys(WORKLOADS, grpo.compare), "scaling": grpo.scaling, "ppo": ppo.compare}
+_PARTS = {  # what to run, on which workload
+    **{name: (grpo.compare, name) for name in ("chat", "retrieval", "long")},
+    "scaling": (grpo.scaling, "chat"),
+    "ppo": (ppo.compare, "mixed"),
+    "ppo-even": (ppo.compare, "chat"),
+}
 
 
 def main() -> None:
@@ -25,12 +29,13 @@ def main() -> None:
     logging.disable_progress_bar()
     for part in options.only:
         with tempfile.TemporaryDirectory() as folder:
-            workload, model = part if part in WORKLOADS else "chat", options.model
+            (run, workload), model = _PARTS[part], options.model
             if model == "random-qwen":
-                model = save_random_qwen(Path(folder) / "model", mean_reply_length=24 if workload == "chat" else None)
+                mean_reply_length = 24 if workload in ("chat", "mixed") else None
+                model = save_random_qwen(Path(folder) / "model", mean_reply_length)
             # On a CPU a step of TRL takes minutes, so only the headline figure gets several.
             steps = options.steps or (3 if options.device == "cuda" or part == "chat" else 1)
-            _PARTS[part](Trial("run_exp", workload, model, options.device, folder, steps))
+            run(Trial("run_exp", workload, model, options.device, folder, steps))
 
 
 if __name__ == "__main__":

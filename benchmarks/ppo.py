@@ -18,7 +18,8 @@ _OLD_TRL = "1.12.0"
 
 def compare(trial: Trial) -> None:
     ours, shape = replace(trial, prompts=PPO_EPISODES, settings={"algo": "ppo"}), WORKLOADS[trial.workload]
-    print(f"\nppo: {PPO_EPISODES} prompts of {shape.prompt_tokens} tokens, at most {shape.new_tokens} new, ", end="")
+    length = f"{shape.prompt_tokens} +/- {shape.spread}" if shape.spread else shape.prompt_tokens
+    print(f"\nppo: {PPO_EPISODES} prompts of {length} tokens, at most {shape.new_tokens} new, ", end="")
     print(f"{PPO_EPOCHS} epochs, a separate critic\n{HEADER}")
     python = _old_trl(Path(trial.folder) / "venv")
     _save_reward_model(trial)

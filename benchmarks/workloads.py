@@ -20,10 +20,16 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     question: str
+    spread: int = 0  # prompts are up to this much shorter or longer, in even steps
+
+    def length_of(self, number: int, count: int) -> int:
+        return self.prompt_tokens + round(self.spread * (2 * number / (count - 1) - 1))
 
 
+_MOST_SERIOUS = "Which of these complaints is the most serious? Answer in one short sentence."
 WORKLOADS = {
-    "chat": Workload(156, 96, "Which of these complaints is the most serious? Answer in one short sentence."),
+    "chat": Workload(156, 96, _MOST_SERIOUS),
+    "mixed": Workload(156, 96, _MOST_SERIOUS, spread=100),
     "retrieval": Workload(512, 16, "Which of these complaints are about travel?"),
     "long": Workload(48, 128, "Write a long, detailed story about this."),
 }
@@ -38,7 +44,8 @@ def prompts(workload: str, model: str, count: int) -> list[dict[str, Any]]:
         passage = " ".join(itertools.islice(itertools.cycle(lines), 7 * number, 7 * number + 100))
         ids = tokenizer.encode(passage, add_special_tokens=False)
         empty = tokenizer.apply_chat_template(_chat("", shape.question), add_generation_prompt=True)["input_ids"]
-        rows.append({"prompt": _chat(tokenizer.decode(ids[: shape.prompt_tokens - len(empty)]), shape.question)})
+        kept = ids[: shape.length_of(number, count) - len(empty)]
+        rows.append({"prompt": _chat(tokenizer.decode(kept), shape.question)})
     return rows
 
 

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -51,6 +51,8 @@ class ActorCriticTrainer(FastTrainer, ABC):
         self.beta = 0.0  # or TRL would score the reference, in one padded batch
         self._optimizer_step_due = False
         self._critic_problem = None
+        if critic.trunk is not None:  # a pass then keeps the activations of two models
+            self.passes = replace(self.passes, budget=max(1, self.passes.budget // 2))
         if critic.trunk is not None and task.sampler.speed.fast:  # now, while ZeRO-3 has not yet sharded it
             problem = check_architecture(critic.trunk.config, task.longest_sequence)
             self._critic_problem = problem or check_packed_states(critic.trunk)

@@ -15,7 +15,7 @@ from exp.launch.checks import complete_config
 from exp.launch.hardware import Machine
 
 TESTS = Path(__file__).parent
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
+ENVIRONMENT = {**os.environ, "PYTHONPATH": f"{TESTS}:{TESTS / 'plain_install'}"}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
 DEVICE = torch.device(os.environ.get("EXP_TEST_DEVICE", "cpu"))  # `make gpu-check` sets cuda
 ONE_DEVICE = Machine(gpus=int(DEVICE.type == "cuda"), bf16=False)

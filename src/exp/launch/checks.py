@@ -5,19 +5,20 @@ from exp.config.schema import RunConfig
 from exp.config.trainer import RENAMED
 from exp.errors import UserError
 from exp.launch.hardware import Machine, resolve_hardware
-from exp.worker.environment import prepare_environment
+from exp.worker.environment import prepare_environment, quick_imports
 
 
 def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
     """The config that the workers will get: checked, and with every default written out."""
     hardware = resolve_hardware(config.hardware, machine)
     prepare_environment(hardware)
-    update = {
-        "hardware": hardware,
-        "dataset": checked(config.dataset, "dataset"),
-        "reward": {name: checked(reward, f"reward.{name}") for name, reward in config.reward.items()},
-        "algo": checked(config.algo, "algo"),
-    }
+    with quick_imports():
+        update = {
+            "hardware": hardware,
+            "dataset": checked(config.dataset, "dataset"),
+            "reward": {name: checked(reward, f"reward.{name}") for name, reward in config.reward.items()},
+            "algo": checked(config.algo, "algo"),
+        }
     return _checked_by_algorithm(config.model_copy(update=update))
 
 

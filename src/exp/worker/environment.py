@@ -1,6 +1,10 @@
-"""Settings that libraries read when they are imported."""
+"""What must be arranged before the large libraries are imported."""
 
+import gc
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from exp.config.schema import HardwareConfig
 
@@ -11,3 +15,18 @@ def prepare_environment(hardware: HardwareConfig) -> None:
         os.environ["DS_ACCELERATOR"] = "cpu"
     else:
         os.environ.pop("DS_ACCELERATOR", None)  # an earlier job of the sweep may have set it
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """They make a million objects that live for good. Searching those for garbage is a third of the start-up time."""
+    if "transformers" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()

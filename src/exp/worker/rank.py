@@ -11,7 +11,7 @@ from exp.config.schema import RunConfig
 from exp.report.terminal import new_console
 from exp.runs.folder import RunFolder
 from exp.runs.outcome import DONE, Outcome, claim_failure
-from exp.worker.environment import prepare_environment
+from exp.worker.environment import prepare_environment, quick_imports
 from exp.worker.output import output_to
 
 
@@ -34,14 +34,17 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
 
 def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console) -> None:
     # Imported here, once the environment is set and the noise has somewhere to go.
-    from transformers import set_seed
+    with quick_imports():
+        from transformers import set_seed
 
-    from exp.algos.base import Job
-    from exp.worker import devices
+        from exp.algos.base import Job
+        from exp.worker import devices
+
+        algorithm = build(config.algo, "algo")
 
     device = devices.join(config.hardware)
     job = Job(config, folder, device, rank, console)
     job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
     set_seed(config.seed)  # the same on every rank, so that all start from the same adapter
-    build(config.algo, "algo").run(job)
+    algorithm.run(job)
     devices.leave()

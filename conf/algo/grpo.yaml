@@ -5,7 +5,7 @@ algo:
   fast: true # false takes TRL's own update and transformers' generate
   token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
 
-# Any field of TRL's GRPOConfig. Unless you set them, max_completion_length is 20, max_steps is 25
+# Any field of TRL's GRPOConfig. Unless you set them, max_completion_length is 20, max_steps is 15
 # (or set num_train_epochs), and learning_rate is 5e-4 with LoRA and 1e-6 without.
 trainer:
   num_generations: 8 # replies per prompt

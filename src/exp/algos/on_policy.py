@@ -22,6 +22,7 @@ from exp.models.policy import describe_parameters
 class OnPolicyAlgorithm(SamplingAlgorithm):
     argument_class: ClassVar[type[GRPOConfig]]
     lora_learning_rate: ClassVar[float] = 5e-4
+    steps: ClassVar[int] = 15
 
     @abstractmethod
     def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
@@ -46,7 +47,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         return {
             "learning_rate": self.lora_learning_rate if config.model.lora else 1e-6,
             "max_completion_length": DEFAULT_COMPLETION_LENGTH,
-            **({} if "num_train_epochs" in config.trainer else {"max_steps": 25}),
+            **({} if "num_train_epochs" in config.trainer else {"max_steps": self.steps}),
         }
 
     def run(self, job: Job) -> None:

@@ -19,6 +19,7 @@ class PPO(OnPolicyAlgorithm):
     name = "ppo"
     argument_class = PPOConfig
     lora_learning_rate = 2e-4  # a step is several optimizer steps
+    steps = 25
 
     def __init__(
         self,

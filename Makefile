@@ -19,7 +19,7 @@ run: install ## Train the quickstart; add overrides with ARGS='seed=1'
 test: install ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
-bench: install ## Compare speed and memory with stock TRL (about 45 minutes on 2 cores)
+bench: install ## Compare speed and memory with stock TRL (about an hour on 2 cores)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu-check: install ## On CUDA: the parity tests, short bf16 trainings and the benchmark

@@ -14,6 +14,7 @@ seed: 0
 name: null # ends the folder's name; null uses the algorithm's
 output_root: outputs
 run_dir: null # null makes a new folder under output_root; an existing run's folder resumes it
+dry_run: false # check everything and estimate the memory, but run nothing
 
 eval:
   every: null # steps between evaluations, besides those before and after training
@@ -21,6 +22,10 @@ eval:
   temperature: 1.0 # 0 is greedy
   max_new_tokens: null # null follows trainer.max_completion_length
   seed: 0
+
+checkpoint: # beside trainer.save_steps and trainer.save_total_limit
+  minutes: 30 # also save when the last checkpoint is this old
+  keep_best: true # also save and keep the step with the best evaluation, given eval.every
 
 export:
   merge: false # save whole weights in final_model/, not a LoRA adapter

@@ -1,5 +1,6 @@
 import json
 import os
+from functools import partial
 from types import SimpleNamespace
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # every model is built here
@@ -8,7 +9,9 @@ import pytest
 from hypothesis import settings
 
 import tiny
-from exp.run import main
+from exp.__main__ import main as exp_main
+from exp.run import main as run_main
+from harness import PYTHONPATH
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -37,17 +40,29 @@ def small(policy, prompts):
 
 
 @pytest.fixture
-def cli(capfd, tmp_path, monkeypatch):
-    """The command line, in this process and in an empty folder."""
+def command_line(capfd, tmp_path, monkeypatch):
+    """In this process, and in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
 
-    def call(*arguments):
+    def call(main, *arguments):
         capfd.readouterr()
         status = main(list(map(str, arguments)))
         out, err = capfd.readouterr()
         return SimpleNamespace(status=status, out=out, err=err)
 
     return call
+
+
+@pytest.fixture
+def cli(command_line):
+    """`python -m exp.run`"""
+    return partial(command_line, run_main)
+
+
+@pytest.fixture
+def exp(command_line):
+    return partial(command_line, exp_main)
 
 
 @pytest.fixture

@@ -9,13 +9,14 @@ from pathlib import Path
 import hydra
 import torch
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from exp.config.compose import CONF_DIR, register_base, to_run_config
 from exp.launch.checks import complete_config
 from exp.launch.hardware import Machine
 
 TESTS = Path(__file__).parent
-ENVIRONMENT = {**os.environ, "PYTHONPATH": f"{TESTS}:{TESTS / 'plain_install'}"}
+PYTHONPATH = os.pathsep.join(filter(None, [str(TESTS), str(TESTS / "plain_install"), os.environ.get("PYTHONPATH")]))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
 DEVICE = torch.device(os.environ.get("EXP_TEST_DEVICE", "cpu"))  # `make gpu-check` sets cuda
 ONE_DEVICE = Machine(gpus=int(DEVICE.type == "cuda"), bf16=False)
@@ -34,7 +35,7 @@ def complete(*overrides, machine=None):
 def start(*arguments, launcher=(sys.executable,), module="exp.run", **options):
     command = [*launcher, "-m", module, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, **{"env": ENVIRONMENT, **pipes, **options})
+    return subprocess.Popen(command, **{"env": {**os.environ, "PYTHONPATH": PYTHONPATH}, **pipes, **options})
 
 
 def finish(process, timeout=300):
@@ -61,3 +62,27 @@ def final_weights(run):
 
 def assert_same_weights(run, other, tolerance=0.0):
     torch.testing.assert_close(final_weights(run), final_weights(other), rtol=0, atol=tolerance)
+
+
+def board(folder):
+    """Every event as it is in the files, where TensorBoard's own reader would hide repeats."""
+    files = (folder / "tensorboard").iterdir()
+    events = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
+    values = [(e.step, v.tag, v.simple_value, str(v.tensor)) for e in events for v in e.summary.value]
+    return sorted(value for value in values if not _is_clock(value[1]))
+
+
+def assert_same_run(run, other):
+    assert_same_weights(run, other)
+    for name in ("samples.jsonl", "eval.json", *(f"evals/{file.name}" for file in other.glob("evals/*"))):
+        assert read(run / name) == read(other / name), name
+    mine, theirs = (
+        [{name: value for name, value in row.items() if not _is_clock(name)} for row in read(folder / "metrics.jsonl")]
+        for folder in (run, other)
+    )
+    assert mine == theirs
+    assert board(run) == board(other)
+
+
+def _is_clock(name):
+    return "time" in name or "per_second" in name

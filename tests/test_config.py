@@ -19,10 +19,14 @@ EVERY_CHOICE = [f"{group}={name}" for group, names in group_choices().items() fo
 
 
 @pytest.mark.parametrize("choice", EVERY_CHOICE)
-def test_every_shipped_config_composes_and_validates(choice, prompts):
+def test_every_shipped_config_composes_and_validates(choice, prompts, policy, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}}')
     required = {
         "dataset=file": [f"dataset.path={prompts}"],
         "reward=custom": ["reward.custom.function=user_rewards.varied"],
+        "launcher=slurm": ["hardware=8xa100"],
+        "hardware/deepspeed=file": [f"hardware.deepspeed.path={tmp_path / 'ds.json'}"],
+        "experiment=rm_grpo": [f"model.path={policy}", f"reward.rm.path={policy}", f"dataset.path={prompts}"],
     }
     overrides = [choice, *required.get(choice, [])]
     hardware = compose(*overrides).hardware
@@ -53,9 +57,11 @@ def test_8xa100_defaults_to_zero3_and_can_be_changed():
         ("reward.rm.lable=1", "Did you mean reward.rm.label?"),
         ("reward.rm.wieght=1", "Did you mean reward.rm.weight?"),
         ("dataset.eval_sise=4", "Did you mean dataset.eval_size?"),
+        ("launcher.partition=gpu", "Add launcher=slurm"),
+        ("launcher.time=soon", "should be minutes"),
         ("algo=gpro", "Did you mean algo=grpo?"),
         ("hardware=4090", "Did you mean hardware=1x4090?"),
-        ("hardware/deepspeed=zero4", "Choices: none, zero1"),
+        ("hardware/deepspeed=zero4", "Choices: file, none, zero1"),
         ("model=Qwen/Qwen3-8B", "Did you mean model.path=Qwen/Qwen3-8B?"),
         ("hardware.deepspeed=zero3", "hardware/deepspeed=zero3"),
         ("reward=[rm,rm]", "lists rm twice"),

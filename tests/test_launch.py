@@ -1,20 +1,21 @@
 """Runs in processes of their own: torchrun, DeepSpeed, signals and sweeps."""
 
-import json
-import shutil
 import signal
+import threading
 import time
 
 import psutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
-from transformers import AutoModelForCausalLM
 
 import tiny
-from harness import TORCHRUN, assert_same_weights, execute, final_weights, finish, read, start
+from cluster import wait_until
+from harness import TORCHRUN, assert_same_run, execute, final_weights, finish, read, start
 
 ENDLESS = ["reward.custom.function=user_rewards.reports_pid", "trainer.max_steps=100000"]
+# ZeRO-3 has the ranks meet for every tensor of every pass, which is slow when they share their cores with other tests.
+BRIEF_PPO = "algo=ppo trainer.num_ppo_epochs=1 model.lora.targets=[v_proj] hardware/deepspeed=zero3"
 
 
 def wait_for_ranks(folder, process, count):
@@ -25,36 +26,39 @@ def wait_for_ranks(folder, process, count):
     return [psutil.Process(int(file.read_text())) for file in files]
 
 
-def test_zero3_trains_all_weights_saves_them_whole_and_resumes(small, tmp_path):
+@pytest.mark.parametrize(
+    "overrides",
+    ["model.lora=null hardware/deepspeed=zero3_offload", f"{BRIEF_PPO} algo.critic=rm"],
+    ids=["whole", "ppo-lora"],
+)
+def test_zero3_saves_the_model_that_it_evaluated(run, small, tmp_path, overrides):
     classifier = tiny.save(tmp_path / "classifier", tiny.classifier())
-    settings = [*small[:6], *small[7:], "reward=rm", f"reward.rm.path={classifier}", "model.lora=null", "run_dir=run"]
-    settings += ["hardware.processes=2", "hardware/deepspeed=zero3", "trainer.learning_rate=0.001"]
-    result = execute(*settings, cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.count("ZeRO-3") == 1
-    folder = tmp_path / "run"
+    settings = ["reward=[rm,custom]", f"reward.rm.path={classifier}"]
+    folder = run(*settings, *overrides.split(), "hardware.processes=2", "trainer.learning_rate=0.01")
     assert len(list(folder.glob("checkpoints/checkpoint-3/*/zero_pp_rank_*_model_states.pt"))) == 2
-    assert len(read(folder / "samples.jsonl")) == 3 * 16
-    assert len(read(folder / "evals" / "after.jsonl")) == 8 * 2
-    saved, initial = AutoModelForCausalLM.from_pretrained(folder / "final_model"), tiny.causal_lm()
-    assert 0 < (saved.lm_head.weight - initial.lm_head.weight).abs().max() < 0.01
-    assert "from step 3" in execute(*settings, "trainer.max_steps=4", cwd=tmp_path).stdout
-    assert [row["step"] for row in read(folder / "metrics.jsonl")] == [1, 2, 3, 4]
+    assert len(read(folder / "samples.jsonl")) == 3 * (8 if "ppo" in overrides else 16)
+    alone = run(*settings, "algo=eval", f"model.path={folder}", name="alone")
+    before, after, loaded = (
+        [row["completion"] for row in read(path / "evals" / f"{name}.jsonl")]
+        for path, name in ((folder, "before"), (folder, "after"), (alone, "after"))
+    )
+    assert before != after == loaded
+    if "ppo" in overrides:  # the policy alone
+        adapted = AutoPeftModelForCausalLM.from_pretrained(folder / "final_model")
+        assert get_peft_model_state_dict(adapted).keys() == final_weights(folder).keys()
+    else:
+        assert final_weights(folder)["lm_head.weight"].shape == tiny.causal_lm().lm_head.weight.shape
 
 
-def test_ppo_under_zero3_resumes_exactly_and_saves_the_policy_alone(small, tmp_path):
-    settings = [*small, "algo=ppo", "algo.critic=policy", "hardware.processes=2", "hardware/deepspeed=zero3"]
-    settings += ["trainer.save_steps=2", "trainer.learning_rate=0.003", "trainer.adap_kl_ctrl=true"]
-    result = execute(*settings, "run_dir=whole", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    whole, cut = tmp_path / "whole", shutil.copytree(tmp_path / "whole", tmp_path / "cut")
-    shutil.rmtree(cut / "checkpoints" / "checkpoint-3")
-    (cut / "run.json").write_text(json.dumps({**read(cut / "run.json"), "status": "interrupted"}))
-    assert "from step 2" in execute(*settings, "run_dir=cut", cwd=tmp_path).stdout
-    assert_same_weights(cut, whole)
-    assert read(cut / "metrics.jsonl")[-1]["value_loss"] == read(whole / "metrics.jsonl")[-1]["value_loss"]
-    adapted = AutoPeftModelForCausalLM.from_pretrained(cut / "final_model")
-    assert get_peft_model_state_dict(adapted).keys() == final_weights(cut).keys()
+def test_ppo_under_zero3_saves_on_one_ranks_signal_and_resumes_exactly(run, cli, exp, small, tmp_path, monkeypatch):
+    settings = [*BRIEF_PPO.split(), "algo.critic=policy", "hardware.processes=2"]
+    settings += ["trainer.learning_rate=0.003", "trainer.adap_kl_ctrl=true", "trainer.max_steps=4"]
+    settings += ["reward.custom.function=user_rewards.signals"]
+    whole = run(*settings, name="whole")
+    monkeypatch.setenv("SIGNAL", "SIGTERM")
+    assert cli(*small, *settings, "run_dir=cut").status == 75
+    assert "from step 3" in exp("resume", "cut").out
+    assert_same_run(tmp_path / "cut", whole)
 
 
 def test_the_users_own_torchrun_gives_one_run(small, tmp_path):
@@ -66,12 +70,12 @@ def test_the_users_own_torchrun_gives_one_run(small, tmp_path):
     assert result.stdout.count("held-out prompts") == result.stdout.count("parameters trainable") == 1
 
 
-def test_a_reward_that_raises_on_one_rank_is_the_error_shown(small, tmp_path):
+def test_a_reward_that_raises_on_one_rank_is_the_error_shown(cli, small, tmp_path):
     failing = ["hardware.processes=2", "reward.custom.function=user_rewards.raises_on_rank_1", "run_dir=run"]
-    result = execute(*small, *failing, cwd=tmp_path)
-    assert result.returncode == 1
-    assert "reward.custom raised ValueError: the judge is offline" in result.stderr
-    assert "gloo" not in result.stderr.lower()
+    result = cli(*small, *failing)
+    assert result.status == 1
+    assert "reward.custom raised ValueError: the judge is offline" in result.err
+    assert "gloo" not in result.err.lower()
     assert read(tmp_path / "run" / "run.json")["status"] == "failed"
 
 
@@ -101,6 +105,23 @@ def test_no_rank_outlives_the_run_and_the_status_is_true(small, cli, tmp_path, v
     assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)
     assert read(tmp_path / "run" / "run.json")["status"] == status
     assert ("Rank 1 was killed by SIGKILL" in result.stderr) == (victim == "rank")
+    if sent == signal.SIGINT:
+        last_step = read(tmp_path / "run" / "metrics.jsonl")[-1]["step"]
+        assert f"To go on from step {last_step}" in result.stderr
+
+
+def test_a_cancelled_sweep_resumes_with_the_jobs_that_it_never_started(small, exp, tmp_path, monkeypatch):
+    settings = [*small, "reward.custom.function=user_rewards.pauses", "run_dir=sweep"]
+    marker = tmp_path / "paused"
+    monkeypatch.setenv("PAUSE_MARKER", str(marker))
+    monkeypatch.setenv("PAUSE_AT", "1")
+    process = start("-m", *settings, "seed=1,2", cwd=tmp_path)
+    wait_until(lambda: marker.exists() or process.poll() is not None)
+    threading.Timer(2, marker.write_text, ["go on"]).start()
+    assert "sweep/0: interrupted, saved at step 2" in exp("cancel", "sweep").out
+    assert (finish(process).returncode, (tmp_path / "sweep" / "1").exists()) == (75, False)
+    assert exp("resume", "sweep").status == 0
+    assert [read(tmp_path / "sweep" / job / "run.json")["status"] for job in "01"] == ["finished"] * 2
 
 
 def test_a_sweep_goes_on_past_a_failed_job_and_hands_rewards_to_hydra(small, tmp_path):

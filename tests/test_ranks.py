@@ -20,6 +20,8 @@ RANKED = {
     "zero3-lora": f"hardware/deepspeed=zero3 model.gradient_checkpointing=true {REUSED}",
     "zero3-full": "hardware/deepspeed=zero3 model.lora=null trainer.beta=0.5",
     "zero3-one-rank-idle": "hardware/deepspeed=zero3 trainer.beta=0 reward.custom.function=user_rewards.fading",
+    "zero2-offload": "hardware/deepspeed=zero2_offload trainer.beta=0.5",
+    "zero3-offload": "hardware/deepspeed=zero3_offload model.lora=null trainer.beta=0.5",
     "zero3-stock": "hardware/deepspeed=zero3 algo.fast=false",
 }
 PPO = [*parity.SETTINGS, *parity.PPO, *parity.PPO_CLIPPED, "trainer.critic_learning_rate=0.03"]
@@ -28,6 +30,7 @@ WITH_A_CRITIC = {
     "ppo-zero1": "hardware/deepspeed=zero1 algo.critic=policy trainer.target_kl=1e-7",
     "ppo-zero2": "hardware/deepspeed=zero2 model.lora=null trainer.whiten_rewards=true trainer.max_grad_norm=0.1",
     "ppo-zero3-head": "hardware/deepspeed=zero3 trainer.num_mini_batches=3",
+    "ppo-zero3-offload": "hardware/deepspeed=zero3_offload trainer.num_ppo_epochs=1",
     "ppo-zero3-separate": "hardware/deepspeed=zero3 algo.critic=policy model.lora=null",
     "ppo-zero3-padded": "hardware/deepspeed=zero3 algo.critic=policy algo.fast=false",
 }

@@ -145,7 +145,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(run, cli, small, tmp_path, mo
     monkeypatch.setenv("INTERRUPT_AFTER", "8")
     stopped = cli(*small, *settings, "run_dir=cut")
     assert (stopped.status, read(tmp_path / "cut" / "run.json")["status"]) == (75, "interrupted")
-    assert "run_dir=cut" in stopped.err
+    assert "exp resume cut" in stopped.err
     (tmp_path / "cut" / "checkpoints" / "checkpoint-99").mkdir()  # a save that was cut off
     monkeypatch.delenv("INTERRUPT_AFTER")
     resumed = run(*settings, name="cut")

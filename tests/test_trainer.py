@@ -1,9 +1,11 @@
 """The trainer's inputs, against TRL's own and against the faults that other trainers have had."""
 
+import os
+
 import torch
 
 import tiny
-from harness import ENVIRONMENT, execute
+from harness import execute
 from rig import build_trainer, gradients
 
 TWO_TURNS = [
@@ -43,6 +45,6 @@ def test_no_telemetry_is_sent(small, tmp_path):
         "from huggingface_hub import constants\n"
         "def reward(completions):\n    return [float(constants.HF_HUB_DISABLE_TELEMETRY)] * len(completions)\n"
     )
-    environment = {name: value for name, value in ENVIRONMENT.items() if name != "HF_HUB_DISABLE_TELEMETRY"}
+    environment = {name: value for name, value in os.environ.items() if name != "HF_HUB_DISABLE_TELEMETRY"}
     result = execute(*small, "algo=eval", "reward.custom.function=spy.reward", cwd=tmp_path, env=environment)
     assert "1.000 [1.000, 1.000]" in result.stdout

@@ -1,6 +1,8 @@
 """Rewards as users write them."""
 
 import os
+import resource
+import signal
 import time
 from pathlib import Path
 
@@ -65,9 +67,70 @@ def fading(completion_ids, trainer_state, log_metric, **kwargs):
     first_rank = os.environ.get("RANK", "0") == "0"
     if first_rank:
         log_metric("extra", 1.0)
-    signal = first_rank and trainer_state.global_step == 0
-    return [value if signal and row < 4 else 0.5 for row, value in enumerate(varied(completion_ids))]
+    has_signal = first_rank and trainer_state.global_step == 0
+    return [value if has_signal and row < 4 else 0.5 for row, value in enumerate(varied(completion_ids))]
 
 
 def skips_some(completion_ids, **kwargs):
     return [None if row % 4 == 1 else value for row, value in enumerate(varied(completion_ids))]
+
+
+def raises(**kwargs):
+    raise ValueError("the judge is offline")
+
+
+def signals(completion_ids, trainer_state, **kwargs):
+    """Sends the signal that the environment names in the third step, on the last rank alone."""
+    is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+    if trainer_state.global_step == 2 and is_last and "SIGNAL" in os.environ:
+        signal.raise_signal(signal.Signals[os.environ["SIGNAL"]])
+    return varied(completion_ids)
+
+
+def pauses(completion_ids, trainer_state, **kwargs):
+    """After the step that the environment names, makes a marker and waits until something is written in it."""
+    if trainer_state.global_step == int(os.environ.get("PAUSE_AT", -1)):
+        marker = Path(os.environ["PAUSE_MARKER"])
+        marker.touch()
+        while not marker.read_text():
+            time.sleep(0.05)
+    return varied(completion_ids)
+
+
+def fills_disk(completion_ids, trainer_state, **kwargs):
+    """From the second step on, the system refuses a file as large as the optimizer's."""
+    if trainer_state.global_step == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+    return varied(completion_ids)
+
+
+def peaks_at_2(completion_ids, trainer_state, **kwargs):
+    return [-abs(trainer_state.global_step - 2)] * len(completion_ids)
+
+
+class Counting:
+    calls = 0
+
+    def __call__(self, completions, **kwargs):
+        self.calls += 1
+        return [self.calls] * len(completions)
+
+    def state_dict(self):
+        return self.calls
+
+    def load_state_dict(self, state):
+        self.calls = state
+
+
+class CountedPrompts:
+    saves, loaded = 0, None
+
+    def __iter__(self):
+        return ({"prompt": "a " * count + "day"} for count in range(20))
+
+    def state_dict(self):
+        self.saves += 1
+        return {"saves": self.saves}
+
+    def load_state_dict(self, state):
+        CountedPrompts.loaded = state

@@ -7,3 +7,6 @@ device: cuda
 gpu: rtx4090
 processes: 1
 bf16: true
+gpu_memory_gb: 24
+cpus: 8 # what SLURM is asked for, on each node
+memory_gb: 32

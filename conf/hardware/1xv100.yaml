@@ -7,3 +7,6 @@ device: cuda
 gpu: v100
 processes: 1
 bf16: false
+gpu_memory_gb: 32 # some have 16
+cpus: 8 # what SLURM is asked for, on each node
+memory_gb: 48

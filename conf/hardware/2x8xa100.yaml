@@ -1,4 +1,4 @@
-# Two nodes of eight A100s. Start it with torchrun on each: see launch/multi_node.sh.
+# Two nodes of eight A100s. Needs launcher=slurm, or torchrun on each node (launch/multi_node.sh).
 defaults:
   - deepspeed: zero3
   - _self_
@@ -8,3 +8,6 @@ gpu: a100
 nodes: 2
 processes: 8 # per node
 bf16: true
+gpu_memory_gb: 80 # some have 40
+cpus: 48 # what SLURM is asked for, on each node
+memory_gb: 384

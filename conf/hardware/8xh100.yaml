@@ -7,3 +7,6 @@ device: cuda
 gpu: h100
 processes: 8
 bf16: true
+gpu_memory_gb: 80
+cpus: 48 # what SLURM is asked for, on each node
+memory_gb: 384

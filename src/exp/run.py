@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from exp.errors import Exit, UserError
 from exp.launch.command import Command
 from exp.launch.hardware import under_torchrun
-from exp.launch.job import print_error, work_as_rank
+from exp.launch.job import work_as_rank
+from exp.report.text import print_error
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

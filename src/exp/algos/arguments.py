@@ -5,7 +5,8 @@ from typing import Any, TypeVar, cast
 import torch
 
 from exp.algos.base import Job
-from exp.config.schema import DeepSpeedConfig
+from exp.config.deepspeed import deepspeed_json
+from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.models.precision import Precision
 
@@ -39,30 +40,20 @@ def training_arguments(argument_class: type[ArgumentsT], job: Job, precision: Pr
         "deepspeed": deepspeed_json(config.hardware.deepspeed),
     }
     defaults = {"disable_tqdm": True, "ddp_find_unused_parameters": False}
-    try:
-        arguments: Any = argument_class(**{**defaults, **config.trainer, **derived, **more})
-    except (ValueError, TypeError) as error:
-        raise UserError(f"trainer: {error}") from error
+    arguments = _made(argument_class, {**defaults, **config.trainer, **derived, **more})
     arguments._n_gpu = min(arguments.n_gpu, 1)  # a lone process would spread itself over every GPU in sight
     return cast(ArgumentsT, arguments)
 
 
-def deepspeed_json(config: DeepSpeedConfig) -> dict[str, Any] | None:
-    """transformers fills each "auto" from the arguments, so batch sizes and precision are stated once."""
-    if config.stage == 0:
-        return None
-    return {
-        "train_batch_size": "auto",
-        "train_micro_batch_size_per_gpu": "auto",
-        "gradient_accumulation_steps": "auto",
-        "gradient_clipping": "auto",
-        "bf16": {"enabled": "auto"},
-        "fp16": {"enabled": "auto"},
-        "zero_allow_untested_optimizer": True,
-        "zero_optimization": {
-            "stage3_gather_16bit_weights_on_model_save": True,
-            "reduce_bucket_size": "auto",
-            **config.zero_optimization,
-            "stage": config.stage,
-        },
-    }
+def try_arguments(argument_class: type, config: RunConfig) -> Any:
+    """Let the argument class object, in one CPU process that stands for all ranks."""
+    whole_batch = config.trainer.get("per_device_train_batch_size", 8) * config.hardware.world_size
+    stand_in = {"per_device_train_batch_size": whole_batch, "use_cpu": True, "bf16": False, "tf32": None}
+    return _made(argument_class, {**config.trainer, **stand_in})
+
+
+def _made(argument_class: type, values: dict[str, Any]) -> Any:
+    try:
+        return argument_class(**values)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"trainer: {error}") from error

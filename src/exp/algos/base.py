@@ -2,14 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from rich.console import Console
 
 from exp.config.schema import RunConfig
+from exp.report.needs import Needs
 from exp.report.terminal import print_labelled
 from exp.runs.folder import RunFolder
+from exp.runs.stop import Stop
+
+Trial = Literal["none", "functions", "all"]  # the rewards that a rehearsal calls; "all" loads reward models
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Job:
     device: torch.device
     rank: int
     console: Console  # the user's terminal on rank 0, the log file elsewhere
+    stop: Stop = field(default_factory=Stop)
 
     @property
     def is_main(self) -> bool:
@@ -45,3 +51,7 @@ class Algorithm(ABC):
     @abstractmethod
     def run(self, job: Job) -> None:
         """Do the work. Called on every rank."""
+
+    def rehearse(self, job: Job, trial: Trial) -> Needs:
+        """Check what can be checked without training, and say the plan. On the job's `meta` device no weights load."""
+        return Needs()

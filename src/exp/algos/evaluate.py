@@ -1,17 +1,20 @@
 """`algo=eval`: score a model on the held-out prompts."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from transformers import TrainerState
 
-from exp.algos.base import Job
+from exp.algos.base import Job, Trial
+from exp.algos.memory import estimate
 from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.rloo import RLOOConfig
+from exp.algos.samples import show_sample
 from exp.algos.task import SamplingAlgorithm, with_eval_length
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.config.trainer import TASK_FIELDS, checked_trainer
+from exp.report.needs import Needs
 from exp.runs.recorder import Recorder
 
 
@@ -43,3 +46,10 @@ class Evaluate(SamplingAlgorithm):
             return
         with closing(Recorder(job.folder)) as recorder:
             recorder.metrics(0, task.evaluate(model, TrainerState(), "after").scalars())
+
+    def rehearse(self, job: Job, trial: Trial) -> Needs:
+        task = self.load_task(job)
+        model = task.policy.load_start()
+        job.say(task.plan(model, "whole on every device"))
+        show_sample(task, trial)
+        return replace(estimate(task, model), downloads=task.downloads)

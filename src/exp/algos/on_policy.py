@@ -1,13 +1,17 @@
 """What GRPO, RLOO and PPO have in common, from checking their settings to loading the policy."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
+from torch import nn
 from transformers import PreTrainedModel
 from trl import GRPOConfig
 
-from exp.algos.arguments import training_arguments
-from exp.algos.base import Job
+from exp.algos.arguments import training_arguments, try_arguments
+from exp.algos.base import Job, Trial
+from exp.algos.memory import Training, estimate
+from exp.algos.samples import show_sample
 from exp.algos.task import DEFAULT_COMPLETION_LENGTH, SamplingAlgorithm, Task, with_eval_length
 from exp.algos.training import train
 from exp.algos.trl_bridge.online import OnlineTrainer
@@ -17,6 +21,7 @@ from exp.config.trainer import checked_trainer
 from exp.errors import UserError
 from exp.models.dropout import disable_dropout
 from exp.models.policy import describe_parameters
+from exp.report.needs import Needs
 
 
 class OnPolicyAlgorithm(SamplingAlgorithm):
@@ -52,6 +57,19 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
 
     def run(self, job: Job) -> None:
         train(self.build_trainer(job), self.name.upper())
+
+    def rehearse(self, job: Job, trial: Trial) -> Needs:
+        arguments = try_arguments(self.argument_class, job.config)
+        batch = plan_batch(job.config.trainer, job.config.hardware.world_size)
+        task = self.load_task(job, fewest_training_prompts=batch.prompts)
+        policy = self.load_policy(task)
+        training = Training(batch, arguments.beta != 0 and not job.config.model.lora, self.second_model(policy, task))
+        show_sample(task, trial)
+        return replace(estimate(task, policy, training), downloads=task.downloads)
+
+    def second_model(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
+        """For a rehearsal: one that is trained beside the policy."""
+        return None
 
     def prepare(self, job: Job) -> tuple[Task, Any]:
         """Before any model: under ZeRO-3, making the arguments is what has models load in shards."""

@@ -1,8 +1,10 @@
 """The parts that every sampling algorithm needs: a policy, prompts, rewards, and an evaluation over them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from pydantic import PositiveInt
 from transformers import PreTrainedModel, TrainerState
 
@@ -15,6 +17,7 @@ from exp.evaluation.evaluator import Evaluation, Evaluator
 from exp.models.policy import PolicyLoader
 from exp.models.tokenizer import end_token_ids
 from exp.rewards.combined import Rewards
+from exp.rewards.model import RewardModel
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
 from exp.runs.files import write_rows
@@ -35,7 +38,9 @@ class SamplingAlgorithm(Algorithm):
         self._speed_settings = fast, max_rows, token_budget
 
     def load_task(self, job: Job, fewest_training_prompts: int = 0) -> "Task":
-        return Task.load(job, Speed.on(job.device, *self._speed_settings), fewest_training_prompts)
+        return Task.load(
+            job, Speed.on(torch.device(job.config.hardware.device), *self._speed_settings), fewest_training_prompts
+        )
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,11 @@ class Task:
     @property
     def longest_sequence(self) -> int:
         return self.splits.longest_prompt + max(_completion_lengths(self.job.config).values())
+
+    @property
+    def downloads(self) -> list[Callable[[], str]]:
+        models = [reward.function for reward in self.rewards.each if isinstance(reward.function, RewardModel)]
+        return [source.fetch_weights for source in (self.policy.source, *(model.source for model in models))]
 
     def plan(self, model: PreTrainedModel, weights: str) -> list[tuple[str, str]]:
         kernel = model.config._attn_implementation

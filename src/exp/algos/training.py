@@ -3,47 +3,43 @@
 import shutil
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from exp.algos.checkpointing import Checkpointing
 from exp.algos.task import Task
 from exp.algos.trl_bridge.online import OnlineTrainer
 from exp.models import export
 from exp.report.model_card import model_card
 from exp.report.results import format_summary
 from exp.report.terminal import TrainingProgress
-from exp.runs.checkpoints import latest_checkpoint, seal, unsealed
 from exp.runs.recorder import Recorder
 
 
 def train(trainer: OnlineTrainer, algorithm: str) -> None:
     task, job = trainer.task, trainer.task.job
-    checkpoint = latest_checkpoint(job.folder.checkpoints)
-    if job.is_main:
-        for partial in unsealed(job.folder.checkpoints):
-            job.note(f"{partial.name} was not saved to the end, and is discarded")
-            shutil.rmtree(partial)
-    if checkpoint:
-        job.say([("resume", f"from step {checkpoint.step}")])
-        trainer.restore(checkpoint.state)
-    log = RunLog(trainer, task, checkpoint.step if checkpoint else 0)
+    scores: dict[int, float | None] = {}  # the held-out reward, by step
+    checkpointing = Checkpointing(trainer, scores.get)
+    start = checkpointing.find_start()
+    if start:
+        job.say([("resume", f"from step {start.step}")])
+    log = RunLog(trainer, start.step if start else 0, scores)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(log)
-    trainer.add_callback(Checkpointing(trainer, task))
-    try:
-        trainer.train(resume_from_checkpoint=str(checkpoint.path) if checkpoint else None)
-    finally:
-        log.close()
+    trainer.add_callback(checkpointing)
+    with closing(log), checkpointing.explaining_failed_saves():
+        trainer.train(resume_from_checkpoint=str(start.path) if start else None)
     _save_final_model(trainer, task, algorithm)
 
 
 class RunLog(TrainerCallback):
     """Evaluates on every rank; on rank 0, writes down and shows what happens."""
 
-    def __init__(self, trainer: OnlineTrainer, task: Task, first_step: int) -> None:
-        self._trainer, self._task, self._first_step = trainer, task, first_step
-        self._recorder = Recorder(task.job.folder, first_step) if task.job.is_main else None
+    def __init__(self, trainer: OnlineTrainer, first_step: int, scores: dict[int, float | None]) -> None:
+        self._trainer, self._task, self._first_step, self._scores = trainer, trainer.task, first_step, scores
+        self._recorder = Recorder(self._task.job.folder, first_step) if self._task.job.is_main else None
         self._progress: TrainingProgress | None = None
         self._throughput = Throughput()
         self._evaluated: dict[str, float | None] = {}  # joins this step's row of metrics
@@ -51,6 +47,8 @@ class RunLog(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # a resumed state would keep the old intervals
+        if self._recorder:
+            self._task.job.folder.update_record("running", steps=state.max_steps)
         if not self._first_step:
             self._plot(state, self._evaluate(state, "before"))
         if self._recorder:
@@ -72,6 +70,7 @@ class RunLog(TrainerCallback):
         every = self._task.job.config.eval.every
         if every and step % every == 0 and step < state.max_steps:
             self._evaluated = self._evaluate(state, f"step-{step}")
+            self._scores[step] = self._evaluated["eval/reward"]
         control.should_log |= bool(self._evaluated) or step >= state.max_steps
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
@@ -128,24 +127,6 @@ class Throughput:
         tokens, seconds, steps = tokens_seen - self._tokens, self._seconds, self._steps
         self.start(tokens_seen)
         return {"tokens_per_second": tokens / seconds, "time/step": seconds / steps}
-
-
-class Checkpointing(TrainerCallback):
-    """Puts a save off until the sampled batch is used up: completions are not saved, so only there is resume exact."""
-
-    def __init__(self, trainer: OnlineTrainer, task: Task) -> None:
-        self._trainer, self._job = trainer, task.job
-        self._due = False
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._due |= control.should_save
-        control.should_save = self._due and self._trainer.between_generations()
-        self._due &= not control.should_save
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._trainer.accelerator.wait_for_everyone()
-        if self._job.is_main:
-            seal(self._job.folder.checkpoints, state.global_step, self._trainer.resume_state())
 
 
 def _save_final_model(trainer: OnlineTrainer, task: Task, algorithm: str) -> None:

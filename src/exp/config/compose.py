@@ -1,10 +1,12 @@
 """What Hydra needs to compose our configs, and the way from its result to a typed one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -18,12 +20,12 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
 GROUPS = ("model", "dataset", "reward", "algo", "hardware", "hardware/deepspeed", "launcher", "experiment")
-_SECTIONS = ("model", "dataset", "reward", "algo", "trainer", "eval", "export", "hardware", "launcher")
+_SECTIONS = ("model", "dataset", "reward", "algo", "trainer", "eval", "checkpoint", "export", "hardware", "launcher")
 
 # We make the folders and keep the logs, so Hydra must do neither.
 _HYDRA = {
     "run": {"dir": "."},
-    "sweep": {"dir": "${sweep_dir:${run_dir},${output_root},${name}}", "subdir": "${hydra.job.num}"},
+    "sweep": {"dir": "${sweep_dir:${run_dir},${output_root},${name},${dry_run}}", "subdir": "${hydra.job.num}"},
     "output_subdir": None,
     "job": {"name": "exp", "chdir": False},
 }
@@ -63,6 +65,16 @@ def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Ite
     defaults = ["base", "_self_", *({group: None} for group in groups)]
     ConfigStore.instance().store(name="saved", node={**kept, "defaults": defaults, "run_dir": None})
     return "saved"
+
+
+def compose_saved(values: dict[str, Any], overrides: Sequence[str], chosen_groups: set[str]) -> RunConfig:
+    register_base()
+    primary = register_saved(values, chosen_groups, derived=())
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        try:
+            return to_run_config(hydra.compose(primary, list(overrides)))
+        except HydraException as error:
+            raise UserError(first_line(error)) from None
 
 
 def _literal(value: Any) -> Any:

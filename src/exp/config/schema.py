@@ -1,9 +1,19 @@
 """Every setting of a run, with its type and default."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictBool,
+)
 
 FORMAT_VERSION = 1
 
@@ -11,6 +21,8 @@ FORMAT_VERSION = 1
 def _anchor_if_local(name: str) -> str:
     path = Path(name).expanduser()
     if path.is_dir():
+        return str(path.resolve())
+    if path.name == "final_model" and (path.parent / "run.json").exists():  # of a run that has yet to finish
         return str(path.resolve())
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists():
         raise ValueError("no such folder; give a model's folder or a hub id such as owner/name")
@@ -24,6 +36,29 @@ def _anchor_existing(path: Path) -> Path:
     return path
 
 
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("should be one line of text")
+    return text
+
+
+def seconds_of(time: str) -> int:
+    """In sbatch's forms: minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
+    if not match:
+        raise ValueError("should be minutes, HH:MM:SS or D-HH:MM:SS")
+    days, parts = match[1], [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _time_limit(time: str) -> str:
+    if seconds_of(time) < 60:
+        raise ValueError("should be a minute or more")
+    return time
+
+
+OneLine = Annotated[str, AfterValidator(_one_line)]
 # Local paths become absolute, so that a saved config means the same from any working directory.
 HubIdOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_anchor_if_local)]
 ExistingPath = Annotated[Path, AfterValidator(_anchor_existing)]
@@ -96,27 +131,62 @@ class ExportConfig(Section):
     private: bool = True
 
 
+class CheckpointConfig(Section):
+    minutes: PositiveFloat | None = 30
+    keep_best: bool = True
+
+
 class DeepSpeedConfig(Section):
     stage: Annotated[NonNegativeInt, Field(le=3)] = 0
     zero_optimization: dict[str, Any] = {}
+    other: dict[str, Any] = {}  # DeepSpeed's other top-level keys
+    path: ExistingPath | None = None  # a JSON file, which is read into the three above before the run is saved
+
+    def offloads(self, what: Literal["optimizer", "param"]) -> bool:
+        return (self.zero_optimization.get(f"offload_{what}") or {}).get("device", "none") != "none"
 
 
 class HardwareConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    gpu: str | None = None
+    gpu: OneLine | None = None
     nodes: PositiveInt = 1
     processes: PositiveInt | None = None
     threads: PositiveInt | None = None
     bf16: bool | None = None
+    cpus: PositiveInt | None = None  # of a node, as is memory_gb
+    memory_gb: PositiveFloat | None = None
+    gpu_memory_gb: PositiveFloat | None = None
     deepspeed: DeepSpeedConfig = DeepSpeedConfig()
 
     @property
     def world_size(self) -> int:
         return self.nodes * (self.processes or 1)
 
+    def describe(self, kind: str) -> str:
+        nodes, stage = f"{self.nodes} nodes x " if self.nodes > 1 else "", self.deepspeed.stage
+        parallelism = f", DeepSpeed ZeRO-{stage}" if stage else ", data parallel" if self.world_size > 1 else ""
+        offload = " with offloading" if self.deepspeed.offloads("optimizer") or self.deepspeed.offloads("param") else ""
+        return f"{nodes}{self.processes} x {kind}{parallelism}{offload}"
+
 
 class LauncherConfig(Section):
-    name: Literal["local"] = "local"
+    name: Literal["local", "slurm"] = "local"
+    partition: OneLine | None = None
+    account: OneLine | None = None
+    qos: OneLine | None = None
+    constraint: OneLine | None = None
+    time: Annotated[str, AfterValidator(_time_limit)] = "4:00:00"
+    options: dict[str, StrictBool | OneLine] = {}
+    setup: list[str] = []
+    wrapper: list[str] = []
+    python: str | None = None
+    grace_seconds: Annotated[int, Field(gt=0, lt=2**16)] | None = None
+    max_requeues: NonNegativeInt = 20
+    parallelism: PositiveInt = 16
+    after: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] | None = None
+    offline: bool = False
+    try_rewards: bool = True
+    wait: bool = False
 
 
 class RunConfig(Section):
@@ -125,12 +195,14 @@ class RunConfig(Section):
     name: Annotated[str, Field(pattern=r"^[^/\\]+$")] | None = None
     output_root: Path = Path("outputs")
     run_dir: Path | None = None
+    dry_run: bool = False
     model: ModelConfig
     dataset: DatasetConfig
     reward: Annotated[dict[str, RewardConfig], Field(min_length=1)]
     algo: Component
     trainer: dict[str, Any] = {}
     eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     export: ExportConfig = ExportConfig()
     hardware: HardwareConfig = HardwareConfig()
     launcher: LauncherConfig = LauncherConfig()

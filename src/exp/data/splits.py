@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from datasets import Dataset
@@ -24,11 +25,17 @@ class Splits:
     held_out_ids: list[int]  # each held-out prompt's row in the source, from 0
     left_out: dict[str, int]  # reason -> rows
     longest_prompt: int  # in tokens
+    source: Any  # what the dataset's target returned, which may have a state to save
 
     @property
     def fingerprint(self) -> str:
         """Equal for two runs exactly when they are evaluated on the same rows."""
         return _digest(self.held_out.to_list())[:16]
+
+    @cached_property
+    def whole_fingerprint(self) -> str:
+        """Of the training rows too."""
+        return _digest([self.fingerprint, *map(_digest, self.train.iter(batch_size=1000))])
 
     def describe(self) -> str:
         omissions = "".join(f", {count} left out ({reason})" for reason, count in self.left_out.items() if count)
@@ -55,7 +62,7 @@ def load_splits(config: DatasetConfig, encoder: PromptEncoder, room: int | None)
         f"beyond dataset.size={config.size}": len(rest) - len(train),
     }
     longest = max(lengths[row] for row in train + held_out)
-    return Splits(records.select(train), records.select(held_out), held_out, left_out, longest)
+    return Splits(records.select(train), records.select(held_out), held_out, left_out, longest, source)
 
 
 def _length(prompt: Any, row: int, encoder: PromptEncoder) -> int:

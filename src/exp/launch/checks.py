@@ -1,16 +1,20 @@
 """Everything that can be checked before a run exists, quickest first."""
 
 from exp.config.components import build, checked
+from exp.config.deepspeed import with_file_read
 from exp.config.schema import RunConfig
 from exp.config.trainer import RENAMED
 from exp.errors import UserError
 from exp.launch.hardware import Machine, resolve_hardware
+from exp.launch.slurm.script import check_launcher
 from exp.worker.environment import prepare_environment, quick_imports
 
 
 def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
     """The config that the workers will get: checked, and with every default written out."""
+    check_launcher(config)
     hardware = resolve_hardware(config.hardware, machine)
+    hardware = hardware.model_copy(update={"deepspeed": with_file_read(hardware.deepspeed)})
     prepare_environment(hardware)
     with quick_imports():
         update = {

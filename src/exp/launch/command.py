@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import cast
 from unittest import mock
@@ -20,20 +20,27 @@ from yaml import YAMLError
 
 from exp.config.compose import CONF_DIR, register_base, register_saved, to_run_config
 from exp.config.overrides import check_overrides, group_choices
+from exp.config.schema import RunConfig
 from exp.config.trainer import RENAMED
 from exp.errors import Exit, UserError
+from exp.launch.dry_run import dry_run
 from exp.launch.help import help_text
-from exp.launch.job import Invocation, print_error, run_job
+from exp.launch.job import Invocation, run_job
+from exp.launch.plugins import check_plugins
+from exp.launch.slurm.follow import after_queueing
+from exp.launch.slurm.submit import Submission
 from exp.launch.sweep import Sweep
 from exp.report.results import print_run
 from exp.report.terminal import new_console
+from exp.report.text import print_error
 from exp.runs.folder import RunFolder
 
 
 class Command:
-    def __init__(self, arguments: Sequence[str]) -> None:
-        self._arguments = arguments
-        self._sweep = Sweep()
+    def __init__(self, arguments: Sequence[str], instead_of_running: Callable[[RunConfig], None] = dry_run) -> None:
+        """`instead_of_running` is what `dry_run=true` does with each job."""
+        self._arguments, self._instead_of_running = arguments, instead_of_running
+        self._sweep = Sweep(arguments, instead_of_running)
         self._exit = Exit.DONE
 
     def execute(self) -> Exit:
@@ -47,9 +54,11 @@ class Command:
         chosen = set() if options.shell_completion else check_overrides(options.overrides, choices, sweeping)
         try:
             self._run_hydra(parser, options, _primary_config(options, chosen))
-        finally:
-            sweep_exit = self._sweep.conclude()
-        return self._exit or sweep_exit
+        except BaseException:
+            self._sweep.submission.close()
+            self._sweep.conclude()
+            raise
+        return self._exit or self._sweep.conclude(all_started=True)
 
     def _run_hydra(self, parser: argparse.ArgumentParser, options: argparse.Namespace, primary: str) -> None:
         version.setbase("1.3")
@@ -65,18 +74,34 @@ class Command:
         hydra = HydraConfig.get()
         as_typed = cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
         invocation = Invocation(self._arguments, as_typed, hydra.mode == RunMode.MULTIRUN)
+
+        def make_config() -> RunConfig:
+            config = to_run_config(composed)
+            check_plugins(hydra, config.launcher.name)
+            return config
+
         if invocation.in_sweep:
-            return self._sweep.run(lambda: to_run_config(composed), Path(hydra.runtime.output_dir), invocation)
-        self._exit = _run_alone(composed, invocation)
+            return self._sweep.run(make_config, Path(hydra.runtime.output_dir), invocation)
+        try:
+            self._exit = run_alone(make_config(), invocation, self._instead_of_running)
+        except UserError as error:  # here, or Hydra prints a line of its own first
+            print_error(f"Error: {error}")
+            self._exit = Exit.BAD_INPUT
         return None
 
 
-def _run_alone(composed: DictConfig, invocation: Invocation) -> Exit:
-    try:
-        folder, outcome = run_job(to_run_config(composed), invocation)
-    except UserError as error:  # here, or Hydra prints a line of its own first
-        print_error(f"Error: {error}")
-        return Exit.BAD_INPUT
+def run_alone(
+    config: RunConfig, invocation: Invocation, instead_of_running: Callable[[RunConfig], None] = dry_run
+) -> Exit:
+    if config.dry_run:
+        instead_of_running(config)
+        return Exit.DONE
+    if config.launcher.name == "slurm":
+        with Submission() as submission:
+            submission.add(config, invocation)
+            queued = submission.send()
+        return after_queueing(queued, *queued) if queued else Exit.DONE
+    folder, outcome = run_job(config, invocation)
     if outcome.exit == Exit.DONE:
         print_run(new_console(), folder)
     return outcome.exit

@@ -30,6 +30,16 @@ def this_machine() -> Machine:
     return Machine(gpus, bf16, (world // local, local))
 
 
+def declared_machine(hardware: HardwareConfig) -> Machine:
+    """The machine that `hardware` describes, for a run that will not start here."""
+    if hardware.device == "auto":
+        return this_machine()
+    if hardware.device == "cuda" and (hardware.processes is None or hardware.bf16 is None):
+        raise UserError("The GPUs can't be looked at from here. Set hardware.processes and hardware.bf16.")
+    processes = hardware.processes or 1
+    return Machine(processes * (hardware.device == "cuda"), bool(hardware.bf16), (hardware.nodes, processes))
+
+
 def resolve_hardware(wanted: HardwareConfig, machine: Machine) -> HardwareConfig:
     """`wanted` with nothing left on auto."""
     device = wanted.device if wanted.device != "auto" else "cuda" if machine.gpus else "cpu"
@@ -46,8 +56,8 @@ def resolve_hardware(wanted: HardwareConfig, machine: Machine) -> HardwareConfig
         )
     if nodes > 1 and not machine.started_as:
         raise UserError(
-            f"hardware.nodes={nodes} needs the command on every node: torchrun --nnodes={nodes} ... -m exp.run "
-            "(see launch/multi_node.sh). For this node alone, set hardware.nodes=1."
+            f"hardware.nodes={nodes} needs launcher=slurm, or the command on every node: torchrun --nnodes={nodes} "
+            "... -m exp.run (see launch/multi_node.sh). For this node alone, set hardware.nodes=1."
         )
     bf16 = device == "cuda" and (machine.bf16 if wanted.bf16 is None else wanted.bf16)
     return wanted.model_copy(update={"device": device, "nodes": nodes, "processes": processes, "bf16": bf16})
@@ -60,6 +70,8 @@ def _check_gpus(wanted: HardwareConfig, processes: int, machine: Machine) -> Non
             f"  hardware.processes={machine.gpus}    keep the other settings, on fewer GPUs"
             if machine.gpus
             else "  hardware=cpu hardware.processes=2 hardware/deepspeed=zero3    try sharded training on the CPU",
+            "  launcher=slurm    submit it to a cluster",
+            "  dry_run=true    check it here, without GPUs",
             "  or run this command on a node that has the GPUs (check CUDA_VISIBLE_DEVICES)",
         ]
         needed = f"{processes} x {wanted.gpu or 'GPU'}"

@@ -9,6 +9,7 @@ Examples:
   python -m exp.run reward=custom reward.custom.function=my_module.fn
   python -m exp.run experiment=ppo_small               PPO, sized for a laptop
   python -m exp.run model=qwen3_4b hardware=8xa100     torchrun, 8 processes, ZeRO-3
+  python -m exp.run hardware=8xa100 launcher=slurm launcher.partition=gpu
   python -m exp.run -m trainer.learning_rate=1e-5,1e-4 seed=1,2,3
   python -m exp.run algo=eval model.path=outputs/RUN
 
@@ -17,13 +18,16 @@ Common settings:
   trainer.NAME    any argument of the algorithm's trainer: max_steps, learning_rate, ...
   eval.every      also evaluate every N steps
   run_dir         the run's folder; the same command with the same run_dir resumes
+  dry_run=true    check data, rewards, memory and the sbatch script, and run nothing
 
 Options:
   -m                  sweep over comma-separated values
   --cfg job           print the composed config, and run nothing
   --config-dir DIR    add your own files to the groups
   --config-path RUN   start from an earlier run's config
-  --hydra-help        Hydra's other options"""
+  --hydra-help        Hydra's other options
+
+To list, resume, cancel or clean runs, or to download what one needs: exp --help"""
 
 
 def help_text(choices: dict[str, list[str]]) -> str:

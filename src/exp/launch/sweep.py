@@ -1,65 +1,119 @@
 """`-m`: the jobs of a sweep, each in a numbered folder under the sweep's."""
 
 import math
-from collections.abc import Callable
+import shutil
+import signal
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from exp.config.schema import RunConfig
 from exp.errors import Exit, UserError
+from exp.launch.dry_run import dry_run
 from exp.launch.hardware import under_torchrun
-from exp.launch.job import Invocation, print_error, run_job
-from exp.report.results import SweepJob, override, print_sweep, sweep_jobs
-from exp.report.terminal import inert, new_console
+from exp.launch.job import Invocation, run_job
+from exp.launch.slurm.follow import after_queueing
+from exp.launch.slurm.submit import Submission
+from exp.report.results import SweepJob, print_sweep, sweep_jobs
+from exp.report.terminal import new_console
+from exp.report.text import command_for, inert, print_error
+from exp.runs.files import write_json
 from exp.runs.folder import RunFolder, new_folder
 from exp.runs.outcome import Outcome, record_outcome
+from exp.runs.stop import TIME_LIMIT_WARNING
+
+SWEEP_FILE = "sweep.json"
 
 
 class Sweep:
-    def __init__(self) -> None:
+    def __init__(
+        self, arguments: Sequence[str] = (), instead_of_running: Callable[[RunConfig], None] = dry_run
+    ) -> None:
         self.folder: Path | None = None
+        self.submission = Submission()
+        self._arguments, self._instead_of_running = arguments, instead_of_running
+        self._is_scratch = False
         self._jobs: list[SweepJob] = []
         self._exits: list[Exit] = []
 
-    def choose_folder(self, run_dir: str | None, output_root: str, name: str | None) -> str:
+    def choose_folder(self, run_dir: str | None, output_root: str, name: str | None, is_dry: bool) -> str:
         """Hydra asks again for every job, and the first answer stands."""
         if under_torchrun():
             raise UserError("-m starts torchrun itself for each job. Run it as: python -m exp.run -m ...")
-        if self.folder is None and run_dir is None:
+        if self.folder is not None:
+            return str(self.folder)
+        if is_dry:
+            self.folder, self._is_scratch = Path(tempfile.mkdtemp()), True
+        elif run_dir is None:
             self.folder = new_folder(Path(str(output_root)), str(name or "sweep"))
-        elif self.folder is None:
-            folder = Path(str(run_dir)).expanduser().resolve()
-            if (folder / "run.json").exists():
-                raise UserError(f"run_dir={run_dir} is a single run. With -m, give a folder for the sweep.")
-            self.folder = folder
+        elif (Path(str(run_dir)).expanduser() / "run.json").exists():
+            raise UserError(f"run_dir={run_dir} is a single run. With -m, give a folder for the sweep.")
+        else:
+            self.folder = Path(str(run_dir)).expanduser().resolve()
+        self._record(all_started=False)
         return str(self.folder)
+
+    def _record(self, all_started: bool) -> None:
+        """What `exp resume` needs to find the jobs that an interrupted sweep never got to."""
+        if self.folder is not None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            command = {"arguments": list(self._arguments), "working_directory": str(Path.cwd())}
+            write_json(self.folder / SWEEP_FILE, {**command, "all_started": all_started})
 
     def run(self, make_config: Callable[[], RunConfig], path: Path, invocation: Invocation) -> float:
         """Run one job, and return its held-out reward for the sweeper: NaN if it failed, so that the sweep goes on."""
         folder, self.folder = RunFolder(path), path.parent
         new_console().print(f"\nJob {path.name}: {inert(' '.join(invocation.overrides))}", style="bold")
         try:
-            _, outcome = run_job(make_config().model_copy(update={"run_dir": path}), invocation)
+            outcome = self._start(make_config().model_copy(update={"run_dir": path}), invocation)
         except UserError as error:
-            outcome = Outcome.of(error)
-            print_error(f"Error: {error}")
-            if not folder.config_file.exists():  # otherwise the record belongs to an earlier run
-                folder.update_record("failed", overrides=list(invocation.overrides))
-                record_outcome(folder, outcome)
+            outcome = _refuse(folder, error, invocation)
+        if outcome is None:
+            return math.nan
         self._exits.append(outcome.exit)
         evaluation = folder.read_evaluation() if outcome.exit != Exit.BAD_INPUT else {}
         self._jobs.append(SweepJob(path.name, invocation.overrides, outcome.status, evaluation))
-        if outcome.exit == Exit.INTERRUPTED:
-            print_error(f"To go on, repeat the command with {override('run_dir', str(RunFolder(path.parent)))}")
+        if outcome.exit == Exit.INTERRUPTED or outcome.signal:
+            print_error(f"To go on: {command_for('resume', RunFolder(path.parent))}")
+            if outcome.signal == TIME_LIMIT_WARNING and callable(signal.getsignal(TIME_LIMIT_WARNING)):
+                signal.raise_signal(TIME_LIMIT_WARNING)  # now that the job has saved, Hydra's launcher may requeue it
             raise KeyboardInterrupt
         mean = evaluation.get("after", {}).get("reward", {}).get("mean")
         return math.nan if outcome.exit != Exit.DONE or mean is None else float(mean)
 
-    def conclude(self) -> Exit:
-        if self.folder is None or not (jobs := self._jobs or sweep_jobs(self.folder)):
+    def _start(self, config: RunConfig, invocation: Invocation) -> Outcome | None:
+        if config.dry_run:
+            self._instead_of_running(config)
+        elif config.launcher.name == "slurm":
+            self.submission.add(config, invocation)
+        else:
+            return run_job(config, invocation)[1]
+        return None
+
+    def conclude(self, all_started: bool = False) -> Exit:
+        """Submit what is to be submitted, and compare what has ended."""
+        if self.folder is None:
             return Exit.DONE
-        print_sweep(new_console(), self.folder, jobs)
-        if self._exits:
-            failures = set(self._exits) - {Exit.DONE}
-        else:  # a launcher plugin ran the jobs in other processes
-            failures = {Exit.FAILED for job in jobs if job.status != "finished"}
-        return min(failures, default=Exit.DONE)
+        queued = self.submission.send(self.folder)
+        if all_started:
+            self._record(all_started)
+        if self._is_scratch:
+            shutil.rmtree(self.folder)
+        elif queued:
+            self._exits.append(after_queueing(queued, RunFolder(self.folder)))
+            if any(config.launcher.wait for config in queued.values()):
+                print_sweep(new_console(), self.folder, sweep_jobs(self.folder))
+        elif jobs := self._jobs or sweep_jobs(self.folder):
+            print_sweep(new_console(), self.folder, jobs)
+            if not self._jobs and any(job.status != "finished" for job in jobs):  # a launcher plugin ran them
+                return Exit.FAILED
+        return min(set(self._exits) - {Exit.DONE}, default=Exit.DONE)
+
+
+def _refuse(folder: RunFolder, error: UserError, invocation: Invocation) -> Outcome:
+    print_error(f"Error: {error}")
+    if not folder.config_file.exists() and not invocation.resumes:  # otherwise the record belongs to an earlier run
+        folder.path.mkdir(exist_ok=True)
+        folder.update_record("failed", overrides=list(invocation.overrides))
+        record_outcome(folder, Outcome.of(error))
+    return Outcome.of(error)

@@ -4,12 +4,16 @@ torchrun's agent runs in this process: one in between would leave its workers be
 """
 
 import logging
+import os
 import signal
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
+import psutil
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -17,56 +21,91 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from exp.errors import Exit
 from exp.runs.folder import RunFolder
 from exp.runs.outcome import DONE, INTERRUPTED, Outcome, first_failure
+from exp.runs.stop import TIME_LIMIT_WARNING, Stop
 
-_TAKEN_OVER = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_ASKED_TO_STOP = (signal.SIGTERM, signal.SIGINT, TIME_LIMIT_WARNING)
 
 
-def run_ranks(folder: RunFolder, processes: int) -> Outcome:
+@dataclass(frozen=True)
+class Meeting:
+    """Where the nodes of a run find each other, and which of them this is."""
+
+    nodes: int
+    node: int
+    address: str
+    port: int
+
+
+def run_ranks(folder: RunFolder, processes: int, meeting: Meeting | None = None) -> Outcome:
     config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
+        **_rendezvous(meeting),
         nproc_per_node=processes,
-        run_id=uuid.uuid4().hex,
-        rdzv_backend="c10d",
-        rdzv_endpoint="localhost:0",  # any free port
-        local_addr="127.0.0.1",
         max_restarts=0,
-        signals_to_handle=",".join(s.name for s in _TAKEN_OVER if signal.getsignal(s) != signal.SIG_IGN),
+        signals_to_handle="SIGQUIT",  # on which the agent ends the ranks at once. For the others, they save first.
+        shutdown_timeout=3,
         logs_specs=DefaultLogsSpecs(str(folder.logs / "torchrun")),
     )
+    worker = [*["-P"] * sys.flags.safe_path, "-m", "exp.worker", str(folder.path), str(os.getpid())]
+    stop = Stop(_pass_stop_on)
+    stop.defer()
     try:
-        with _agent_contained():
-            elastic_launch(config, sys.executable)("-m", "exp.worker", str(folder.path))
+        with _agent_contained(), stop.listening():
+            elastic_launch(config, sys.executable)(*worker)
     except (SignalException, KeyboardInterrupt):
-        return INTERRUPTED
+        outcome = INTERRUPTED
     except ChildFailedError as error:
-        return _why(folder, {rank: failure.exitcode for rank, failure in error.failures.items()})
-    return DONE
+        outcome = _why(folder, {rank: failure.exitcode for rank, failure in error.failures.items()})
+    else:
+        outcome = DONE
+    return replace(outcome, signal=stop.received)
+
+
+def _rendezvous(meeting: Meeting | None) -> dict[str, Any]:
+    if meeting is None:
+        on_any_free_port = {"rdzv_backend": "c10d", "rdzv_endpoint": "localhost:0", "local_addr": "127.0.0.1"}
+        return {"min_nodes": 1, "max_nodes": 1, "run_id": uuid.uuid4().hex, **on_any_free_port}
+    return {
+        **dict.fromkeys(("min_nodes", "max_nodes"), meeting.nodes),
+        "run_id": str(meeting.port),
+        "rdzv_backend": "static",
+        "rdzv_endpoint": f"{meeting.address}:{meeting.port}",
+        "rdzv_configs": {"rank": meeting.node},
+    }
+
+
+def _pass_stop_on() -> None:
+    told = 0
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if "exp.worker" in child.cmdline():
+                child.terminate()
+                told += 1
+    if not told:
+        raise KeyboardInterrupt
 
 
 def _why(folder: RunFolder, exit_codes: dict[int, int]) -> Outcome:
     """A rank that was killed could record nothing, and what the others recorded is only its echo."""
     recorded = first_failure(folder)
     for rank, code in sorted(exit_codes.items()):
-        if code < 0 and -code != signal.SIGTERM and not (recorded and recorded.exit == Exit.BAD_INPUT):
+        if code < 0 and -code not in _ASKED_TO_STOP and not (recorded and recorded.exit != Exit.FAILED):
             hint = " That often means that memory ran out." if -code == signal.SIGKILL else ""
             death = f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
             return Outcome(
                 Exit.FAILED, f"{death}\nAnother rank then reported: {recorded.message}" if recorded else death
             )
-    if all(code == -signal.SIGTERM for code in exit_codes.values()):
+    if all(-code in _ASKED_TO_STOP for code in exit_codes.values()):
         return recorded or INTERRUPTED
     return recorded or Outcome(Exit.FAILED, f"The ranks ended with statuses {exit_codes}. See {folder}/logs/")
 
 
 @contextmanager
 def _agent_contained() -> Iterator[None]:
-    """The agent takes over our signal handlers for good, and logs what we report ourselves."""
-    handlers = {number: signal.getsignal(number) for number in _TAKEN_OVER}
+    """The agent takes over a signal's handler for good, and logs what we report ourselves."""
+    handler = signal.getsignal(signal.SIGQUIT)
     logging.disable(logging.ERROR)
     try:
         yield
     finally:
         logging.disable(logging.NOTSET)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        signal.signal(signal.SIGQUIT, handler)

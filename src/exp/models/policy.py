@@ -23,7 +23,7 @@ def check_model(config: ModelConfig, hardware: HardwareConfig) -> None:
     check_dtype(config, hardware)
     if config.model_class:
         import_object(config.model_class, "model.model_class")
-    _check_attention(config.attention)
+    _check_attention(config.attention, hardware)
     if not config.quantization:
         return
     if config.lora is None:
@@ -34,11 +34,11 @@ def check_model(config: ModelConfig, hardware: HardwareConfig) -> None:
         raise UserError("model.quantization needs the quantization extra: pip install bitsandbytes")
 
 
-def _check_attention(name: str) -> None:
+def _check_attention(name: str, hardware: HardwareConfig) -> None:
     known = ["auto", "eager", *AttentionInterface().valid_keys()]
     if name not in known and "/" not in name:  # with a slash, it is a kernel on the hub
         raise UserError(f"model.attention={name} is not one of transformers' kernels.{did_you_mean(name, known)}")
-    if name.startswith("flash") and not torch.cuda.is_available():
+    if name.startswith("flash") and hardware.device == "cpu":
         raise UserError(f"model.attention={name} needs a GPU. Use model.attention=auto.")
 
 
@@ -59,6 +59,8 @@ class PolicyLoader:
 
     def load_start(self) -> PreTrainedModel:
         """The model that training starts from: the base, with `model.path`'s adapter merged in if it is one."""
+        if self._device.type == "meta":
+            return self.source.skeleton(self._model_class(), self.precision.weights)
         options: dict[str, Any] = {"dtype": self.precision.weights}
         if attention := choose_attention(self.config, self._hardware, self.precision):
             options["attn_implementation"] = attention
@@ -97,11 +99,14 @@ class PolicyLoader:
         except ValueError as error:
             raise UserError(f"model.lora.targets={lora.targets}: {first_line(error)}") from error
 
+    def _model_class(self) -> Any:
+        named = self.config.model_class
+        return import_object(named, "model.model_class") if named else AutoModelForCausalLM
+
     def _load(self, options: dict[str, Any]) -> PreTrainedModel:
-        source, named = self.source, self.config.model_class
-        model_class = import_object(named, "model.model_class") if named else AutoModelForCausalLM
+        source = self.source
         with source.explaining_errors(), unsharded() if source.adapter else nullcontext():
-            model = model_class.from_pretrained(
+            model = self._model_class().from_pretrained(
                 source.base.path, **{**options, **source.options(source.base), **self.config.kwargs}
             )
             if source.adapter:

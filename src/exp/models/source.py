@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
+import torch
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from exp.errors import UserError, first_line
@@ -28,6 +29,15 @@ class Location:
         )
         return Path(found) if found else None
 
+    def has_weights(self, *names: str) -> bool:
+        """In the first of these files that exists, or in its shards. Fetches them unless offline."""
+        for name in names:
+            if self.file(name):
+                return True
+            if index := self.file(f"{name}.index.json"):
+                return all(map(self.file, set(json.loads(index.read_bytes())["weight_map"].values())))
+        return False
+
 
 @dataclass(frozen=True)
 class Source:
@@ -42,6 +52,26 @@ class Source:
     def read_config(self) -> PreTrainedConfig:
         with self.explaining_errors():
             return AutoConfig.from_pretrained(self.base.path, **self.options(self.base))
+
+    def skeleton(self, model_class: Any, dtype: Any) -> PreTrainedModel:
+        """The model on the `meta` device, where it has its shapes and takes no memory."""
+        config = self.read_config()
+        dtype = config.dtype or torch.float32 if dtype == "auto" else dtype
+        with self.explaining_errors(), torch.device("meta"):
+            if hasattr(model_class, "_from_config"):
+                return model_class._from_config(config, dtype=dtype)
+            return model_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+
+    def fetch_weights(self) -> str:
+        with self.explaining_errors():
+            self.base.file("generation_config.json")
+            found = self.base.has_weights("model.safetensors", "pytorch_model.bin") and (
+                not self.adapter or self.adapter.has_weights("adapter_model.safetensors", "adapter_model.bin")
+            )
+        name = (self.adapter or self.base).path
+        if not found:
+            raise UserError(f"{self.setting}.path: the weights of {name} can't be found.")
+        return name
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:

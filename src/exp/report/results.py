@@ -10,7 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from exp.report.terminal import inert, print_labelled
+from exp.report.terminal import print_labelled
+from exp.report.text import inert, override
 from exp.runs.files import Row, read_rows
 from exp.runs.folder import RunFolder
 
@@ -100,13 +101,7 @@ def _next_commands(folder: RunFolder) -> list[str]:
     again = shlex.join(["python", "-m", "exp.run", "--config-path", str(folder)])
     commands = [f"{shlex.join(['tensorboard', '--logdir', str(folder)])}  # curves and samples"]
     if folder.final_model.exists():
-        commands.append(f"{again} algo=eval {override('model.path', str(folder))} eval.temperature=0  # greedy score")
+        model = shlex.quote(override("model.path", str(folder)))
+        commands.append(f"{again} algo=eval {model} eval.temperature=0  # greedy score")
         commands.append(f"{again} seed={folder.read_config_values()['seed'] + 1}  # another seed")
     return commands
-
-
-def override(key: str, value: str) -> str:
-    """`key=value`, quoted as needed for Hydra and then for the shell."""
-    plain = value.isascii() and all(character.isalnum() or character in "_-./" for character in value)
-    quoted = "'" + value.replace("'", "\\'") + "'"
-    return shlex.quote(f"{key}={value if plain else quoted}")

@@ -1,6 +1,5 @@
 """The terminal while a run is going: its plan and its progress."""
 
-import re
 import time
 from collections.abc import Iterable
 from datetime import timedelta
@@ -10,13 +9,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+from exp.report.text import inert
+
 _SECONDS_BETWEEN_PLAIN_LINES = 10
-
-
-def inert(text: str) -> str:
-    """Text from a user or a model, with nothing left that a terminal would obey."""
-    return _CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
 
 
 def new_console(file: TextIO | None = None) -> Console:

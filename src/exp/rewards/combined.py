@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from exp.config.components import build
+from exp.config.components import build, import_object
 from exp.config.schema import RewardConfig
 from exp.data.records import reply_to
 from exp.errors import UserError
 from exp.models.sharding import unsharded
+from exp.rewards.model import RewardModel
 from exp.rollout.record import Rollout
 
 Scores = dict[str, float | None]  # reward name -> value; None where it declined to score
@@ -26,10 +27,28 @@ class RewardError(Exception):
 
 
 @dataclass(frozen=True)
+class _NotLoaded:
+    description: str
+
+    def __call__(self, **_: Any) -> None:
+        raise RuntimeError(f"{self.description} was not loaded")
+
+
+@dataclass(frozen=True)
 class Reward:
     name: str
     weight: float
     function: Callable[..., Any]
+    is_stand_in: bool = False  # for a reward that needs a device, in a rehearsal that has none
+
+    @classmethod
+    def load(cls, name: str, config: RewardConfig, device: torch.device) -> "Reward":
+        setting = f"reward.{name}"
+        target = import_object(config.target, f"{setting}._target_")
+        stands_in = device.type == "meta" and "device" in inspect.signature(target).parameters
+        if stands_in and target is not RewardModel:  # the only one known to do without its weights
+            return cls(name, config.weight, _NotLoaded(config.target), stands_in)
+        return cls(name, config.weight, build(config, setting, device=device), stands_in)
 
     def describe(self) -> str:
         weight = {1.0: "", 0.0: " (logged, not trained on)"}.get(self.weight, f" (weight {self.weight:g})")
@@ -80,7 +99,7 @@ class Rewards:
     @classmethod
     def load(cls, configs: Mapping[str, RewardConfig], columns: Sequence[str], device: torch.device) -> "Rewards":
         with unsharded():
-            rewards = [Reward(n, c.weight, build(c, f"reward.{n}", device=device)) for n, c in configs.items()]
+            rewards = [Reward.load(name, config, device) for name, config in configs.items()]
         for reward in rewards:
             reward.check_columns(columns)
         return cls(rewards)

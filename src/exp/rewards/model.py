@@ -61,12 +61,15 @@ class RewardModel:
         self.label = _label_index(config, usage.label if label is None else label, setting)
         self._score = score or usage.score
         self._encoder = InputEncoder(tokenizer, form, max_length or _length_limit(config, tokenizer.model_max_length))
-        self.tokenizer = tokenizer
+        self.source, self.tokenizer = source, tokenizer
         self._batch_size = batch_size
         self._metric_prefix = setting.replace("reward.", "rewards/")
         self.model = _load_classifier(source, model_class, dtype, device)
         output = f" of {config.id2label[self.label]}" if config.num_labels > 1 else ""
         self.description = f"{path} reads {FORM_DESCRIPTIONS[form]}; {self._score}{output}"
+
+    def reads(self, prompt: Text, completion: Text) -> str:
+        return str(self.tokenizer.decode(self._encoder.encode(prompt, completion)[0]["input_ids"]))
 
     def __call__(
         self,
@@ -140,6 +143,8 @@ def _length_limit(config: PreTrainedConfig, tokenizer_limit: int) -> int:
 def _load_classifier(source: Source, class_path: str | None, dtype: str, device: torch.device) -> PreTrainedModel:
     setting = source.setting
     loader = import_object(class_path, f"{setting}.model_class") if class_path else AutoModelForSequenceClassification
+    if device.type == "meta":
+        return source.skeleton(loader, dtype if dtype == "auto" else getattr(torch, dtype))
     if dtype == "auto":  # which, to transformers, means the checkpoint's own
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = "auto" if has_bf16 else "float32"

@@ -9,11 +9,19 @@ from typing import Any
 
 Row = dict[str, Any]
 
+_LONGEST_ROWS = 2**16  # bytes; room for two rows of metrics
+
 
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Row) -> None:
@@ -39,6 +47,16 @@ def read_rows(path: Path) -> Iterator[Row]:
     if path.exists():
         with path.open("rb") as file:
             yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+
+
+def last_row(path: Path) -> Row:
+    """The same as the last of `read_rows`, or an empty one, without reading the rest."""
+    if not path.exists():
+        return {}
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _LONGEST_ROWS))
+        lines = file.read().rsplit(b"\n", 2)
+    return json.loads(lines[-2]) if len(lines) > 1 else {}
 
 
 def _encode(value: Row, indent: int | None = None) -> str:

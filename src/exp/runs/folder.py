@@ -68,6 +68,10 @@ class RunFolder:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    @property
+    def lock_file(self) -> Path:
+        return self.logs / "lock"
+
     def evaluation_file(self, label: str) -> Path:
         return self.path / "evals" / f"{label}.jsonl"
 

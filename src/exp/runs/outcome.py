@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from exp.errors import Exit, UserError
-from exp.runs.files import read_json
+from exp.runs.files import read_json, write_json
 from exp.runs.folder import RunFolder, Status
 from exp.runs.provenance import now
 
@@ -21,6 +21,7 @@ _STATUS: dict[Exit, Status] = {Exit.DONE: "finished", Exit.INTERRUPTED: "interru
 class Outcome:
     exit: Exit
     message: str = ""
+    signal: int | None = None  # that asked the run to stop, even if it finished all the same
 
     @property
     def status(self) -> Status:
@@ -43,7 +44,8 @@ INTERRUPTED = Outcome(Exit.INTERRUPTED, "Interrupted.")
 
 
 def record_outcome(folder: RunFolder, outcome: Outcome) -> None:
-    folder.update_record(outcome.status, ended=now(), error=outcome.message if outcome.status == "failed" else None)
+    error = outcome.message if outcome.status == "failed" else None
+    folder.update_record(outcome.status, ended=now(), error=error, exit_status=outcome.exit)
 
 
 def claim_failure(folder: RunFolder, outcome: Outcome) -> bool:
@@ -58,6 +60,11 @@ def claim_failure(folder: RunFolder, outcome: Outcome) -> bool:
         draft.unlink()
     record_outcome(folder, outcome)
     return True
+
+
+def correct_failure(folder: RunFolder, outcome: Outcome) -> None:
+    """For one who knows better than the ranks, having seen one of them killed."""
+    write_json(folder.logs / "failure.json", asdict(outcome))
 
 
 def first_failure(folder: RunFolder) -> Outcome | None:

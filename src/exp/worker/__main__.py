@@ -1,4 +1,4 @@
-"""`python -m exp.worker RUN`: what torchrun starts, once for each rank."""
+"""`python -m exp.worker RUN PARENT_PID`: what torchrun starts, once for each rank."""
 
 import os
 import signal
@@ -9,25 +9,29 @@ from pathlib import Path
 
 from exp.errors import Exit
 from exp.runs.folder import RunFolder
-from exp.runs.outcome import INTERRUPTED, claim_failure
+from exp.runs.outcome import INTERRUPTED, claim_failure, first_failure
 from exp.worker.rank import run_rank
 
 
-def _follow_parent_in_death(folder: RunFolder, parent: int) -> None:
-    while os.getppid() == parent:
+def _end_with_the_run(folder: RunFolder, parent: int) -> None:
+    """The main thread may be waiting for a rank that is gone, where no signal's handler gets to run."""
+    while os.getppid() == parent and not (failure := first_failure(folder)):
         time.sleep(0.5)
-    claim_failure(folder, INTERRUPTED)
-    os._exit(Exit.INTERRUPTED)
+    if os.getppid() != parent:
+        claim_failure(folder, INTERRUPTED)
+        os._exit(Exit.INTERRUPTED)
+    time.sleep(1)  # if the failure is this rank's own, its traceback is being written
+    os._exit(failure.exit if failure else Exit.FAILED)
 
 
-def main() -> None:
-    folder = RunFolder(Path(sys.argv[1]))
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a Python handler would wait for a collective that never ends
-    threading.Thread(target=_follow_parent_in_death, args=(folder, os.getppid()), daemon=True).start()
+def main(path: str, parent: str) -> None:
+    folder = RunFolder(Path(path))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with_the_run, args=(folder, int(parent)), daemon=True).start()
     outcome, _ = run_rank(folder)
     if outcome.exit != Exit.DONE:
         os._exit(outcome.exit)  # an orderly exit can block on the ranks that are still waiting for this one
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,11 +1,13 @@
 """Give this rank its device and threads, and join it to the others."""
 
 import os
+import resource
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import check_cuda_p2p_ib_support
 
+from exp.config.deepspeed import check_deepspeed
 from exp.config.schema import HardwareConfig
 
 
@@ -16,6 +18,7 @@ def join(hardware: HardwareConfig) -> torch.device:
     if not on_cpu and not check_cuda_p2p_ib_support():
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")  # consumer cards lack both
     if hardware.deepspeed.stage:
+        check_deepspeed(hardware.deepspeed)
         _start_deepspeed(on_cpu)
     device: torch.device = PartialState(cpu=on_cpu).device
     if threads := _threads(hardware):
@@ -33,17 +36,20 @@ def leave() -> None:
 
 def describe(hardware: HardwareConfig, device: torch.device) -> str:
     kind = f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else torch.cuda.get_device_name(device)
-    nodes = f"{hardware.nodes} nodes x " if hardware.nodes > 1 else ""
-    stage = hardware.deepspeed.stage
-    parallelism = f", DeepSpeed ZeRO-{stage}" if stage else ", data parallel" if hardware.world_size > 1 else ""
-    return f"{nodes}{hardware.processes} x {kind}{parallelism}"
+    return hardware.describe(kind)
 
 
 def _threads(hardware: HardwareConfig) -> int | None:
-    if hardware.threads or (hardware.processes or 1) == 1:
+    granted = int(os.environ.get("SLURM_CPUS_PER_TASK", 0))  # SLURM may not confine us to them
+    if hardware.threads or ((hardware.processes or 1) == 1 and not granted):
         return hardware.threads
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // (hardware.processes or 1))
+    return max(1, min(cores, granted or cores) // (hardware.processes or 1))
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    in_ram = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return round((torch.cuda.max_memory_reserved(device) if device.type == "cuda" else in_ram) / 1e9, 2)
 
 
 def _start_deepspeed(on_cpu: bool) -> None:

@@ -3,14 +3,18 @@
 import os
 import sys
 import traceback
+from functools import partial
 
 from rich.console import Console
 
 from exp.config.components import build
+from exp.config.deepspeed import overruled_note
 from exp.config.schema import RunConfig
 from exp.report.terminal import new_console
 from exp.runs.folder import RunFolder
+from exp.runs.frozen import with_frozen_templates
 from exp.runs.outcome import DONE, Outcome, claim_failure
+from exp.runs.stop import Stop
 from exp.worker.environment import prepare_environment, quick_imports
 from exp.worker.output import output_to
 
@@ -20,10 +24,12 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
     rank = int(os.environ.get("RANK", 0)) if "LOCAL_RANK" in os.environ else 0
     log = f"rank{rank}.log"
     with output_to(folder.logs / log) as terminal:
+        stop = Stop(partial(_acknowledge, terminal.fileno()) if rank == 0 else lambda: None)
         try:
-            config = folder.read_config()
-            prepare_environment(config.hardware)
-            _work(config, folder, rank, new_console(terminal if rank == 0 else sys.stderr))
+            with stop.listening():
+                config = with_frozen_templates(folder.read_config())
+                prepare_environment(config.hardware)
+                _work(config, folder, rank, new_console(terminal if rank == 0 else sys.stderr), stop)
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             outcome = Outcome.of(error, f"{folder}/logs/{log}")
             first = claim_failure(folder, outcome)
@@ -32,7 +38,16 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
     return DONE, rank == 0
 
 
-def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console) -> None:
+def _acknowledge(terminal: int) -> None:
+    """Runs in a signal's handler, which may have interrupted a write through Python's own buffers."""
+    hint = " Ctrl-C again stops at once." if os.isatty(terminal) else ""
+    try:
+        os.write(terminal, f"\nStopping, once this step is saved.{hint}\n".encode())
+    except OSError:  # the terminal was closed, and the next line of progress would fail before the save
+        os.dup2(sys.stderr.fileno(), terminal)
+
+
+def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, stop: Stop) -> None:
     # Imported here, once the environment is set and the noise has somewhere to go.
     with quick_imports():
         from transformers import set_seed
@@ -43,8 +58,11 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console) -> 
         algorithm = build(config.algo, "algo")
 
     device = devices.join(config.hardware)
-    job = Job(config, folder, device, rank, console)
+    job = Job(config, folder, device, rank, console, stop)
     job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
+    job.say(overruled_note(config.hardware.deepspeed))
     set_seed(config.seed)  # the same on every rank, so that all start from the same adapter
     algorithm.run(job)
+    if job.is_main:
+        folder.update_record("running", peak_memory_gb=devices.peak_memory_gb(device))
     devices.leave()

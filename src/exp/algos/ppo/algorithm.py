@@ -4,12 +4,15 @@ import math
 from typing import Any
 
 from pydantic import PositiveInt
+from torch import nn
+from transformers import PreTrainedModel
 
 from exp.algos.base import Job
 from exp.algos.on_policy import OnPolicyAlgorithm
 from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.ppo.critic_choice import check_critic_name, load_critic, reward_model_for
 from exp.algos.ppo.trainer import PPOTrainer
+from exp.algos.task import Task
 from exp.config.batch import plan_batch
 from exp.config.schema import RunConfig
 from exp.errors import UserError
@@ -57,6 +60,11 @@ class PPO(OnPolicyAlgorithm):
         update = f"epochs x minibatches = {arguments.num_ppo_epochs} x {arguments.num_mini_batches} in each step"
         job.say([("critic", description), ("update", update)])
         return PPOTrainer(policy, critic, arguments, task)
+
+    def second_model(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
+        critic, description = load_critic(self._critic, reward_model_for(self._critic, task), policy, task)
+        task.job.say([("critic", description)])
+        return critic.trunk
 
 
 def _check_batch(trainer: dict[str, Any], episodes: int) -> None:

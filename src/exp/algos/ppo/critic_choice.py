@@ -63,10 +63,11 @@ def load_critic(name: str, reward: RewardModel | None, policy: PreTrainedModel, 
 
 def _from_reward_model(reward: RewardModel, task: Task) -> Critic:
     trunk, score = copy.deepcopy(reward.model.base_model).to(task.policy.precision.weights), reward.model.score
-    critic = Critic(score.in_features, _trainable(trunk, task))
+    critic = Critic(score.in_features, _trainable(trunk, task)).to(task.job.device)
     with torch.no_grad():
         critic.head.weight.copy_(score.weight[reward.label])
-        critic.head.bias.fill_(0 if score.bias is None else score.bias[reward.label])
+        if score.bias is not None:
+            critic.head.bias.copy_(score.bias[reward.label])
     return critic
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,6 @@ from exp.algos.trl_bridge.passes import ScoredRows
 from exp.algos.trl_bridge.scoring import padded
 from exp.models.critic import Critic
 from exp.rollout.settings import derive_seed
-from exp.runs.files import Row
 
 _TERMS = ("loss", "policy_loss", "value_loss", "clip_ratio/policy", "clip_ratio/value", "approx_kl", "entropy")
 _KL_SLACK = 1.5  # how far past `target_kl` the policy may move before the step ends
@@ -117,11 +117,11 @@ class PPOTrainer(ActorCriticTrainer):
         if self.kl_coef:
             self.record(kl=maths.masked_mean(kl, mask), kl_per_reply=_per_reply(kl, mask), kl_coef=self.kl_coef)
 
-    def resume_state(self) -> Row:
-        return {**super().resume_state(), "kl_coef": self.kl_coef}
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "kl_coef": self.kl_coef}
 
-    def restore(self, state: Row) -> None:
-        super().restore(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self.kl_coef = state["kl_coef"]
 
 

@@ -87,12 +87,28 @@ class OnlineTrainer(GRPOTrainer):
     def between_generations(self) -> bool:
         return self._step % (self.args.steps_per_generation * self.num_iterations) == 0
 
-    def resume_state(self) -> Row:
-        return {"micro_steps": self._step, "generations": self._generations}
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs, and Trainer doesn't save. A subclass adds its own."""
+        return {
+            "micro_steps": self._step,
+            "generations": self._generations,
+            "not_yet_logged": (dict(self._metrics["train"]), self._tr_loss.item(), self._globalstep_last_logged),
+            "reference": [shard.cpu() for shard in self._moving_reference()],
+        }
 
-    def restore(self, state: Row) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step, self._generations = state["micro_steps"], state["generations"]
+        metrics, loss, self._globalstep_last_logged = state["not_yet_logged"]
+        self._metrics["train"].update(metrics)
+        self._tr_loss.fill_(loss)
+        for shard, saved in zip(self._moving_reference(), state["reference"], strict=True):
+            shard.copy_(saved)
         self._buffered_inputs: list[Any] = []  # at None, TRL guesses the step, wrongly after a short epoch's end
+
+    def _moving_reference(self) -> list[torch.Tensor]:
+        """This rank's part of a reference that follows the policy. One that stays put is loaded anew."""
+        weights = self.ref_model.parameters() if self.args.sync_ref_model else ()
+        return [getattr(weight, "ds_tensor", weight).data for weight in weights]
 
     def _load_reference(self) -> PreTrainedModel:
         reference = self.task.policy.load_start()

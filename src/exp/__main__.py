@@ -1,0 +1,64 @@
+"""`exp`, or `python -m exp`: look after runs. To start one, see `python -m exp.run --help`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from exp.errors import Exit, UserError
+from exp.report.text import print_error
+
+_RUN = {"type": Path, "metavar": "RUN", "help": "a run's or a sweep's folder"}
+_FOLDERS = {"type": Path, "nargs": "*", "metavar": "FOLDER", "default": [Path("outputs")], "help": "default: outputs"}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("exp", description="Look after runs. To start one: python -m exp.run --help")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, **arguments: dict[str, Any]) -> None:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        for argument, options in arguments.items():
+            subparser.add_argument(f"--{argument}" if "action" in options else argument, **options)
+
+    overrides = {"nargs": "*", "metavar": "KEY=VALUE", "help": "such as trainer.max_steps=200 or launcher.time=8:00:00"}
+    command("ls", "list runs, with their status, progress and reward", folders=_FOLDERS)
+    command("resume", "go on from the last checkpoint", run=_RUN, overrides=overrides)
+    command("cancel", "save, and stop", run=_RUN, now={"action": "store_true", "help": "don't wait for a save"})
+    command(
+        "clean",
+        "delete finished runs' checkpoints",
+        folders=_FOLDERS,
+        yes={"action": "store_true", "help": "don't ask"},
+    )
+    command("fetch", "download what a run needs; takes the arguments of python -m exp.run")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    parser = _parser()
+    parsed, rest = parser.parse_known_args(arguments)
+    options = vars(parsed)
+    name = options.pop("command")
+    if name == "fetch":
+        options["arguments"] = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        return int(getattr(importlib.import_module(f"exp.commands.{name}"), name)(**options))
+    except UserError as error:
+        print_error(f"Error: {error}")
+        return Exit.BAD_INPUT
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except BrokenPipeError:  # as in `exp ls | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Exit.DONE
+
+
+if __name__ == "__main__":
+    sys.exit(main())

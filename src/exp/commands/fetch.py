@@ -1,0 +1,25 @@
+"""`exp fetch`: fill the Hugging Face cache with what a run needs, for nodes that have no internet."""
+
+from collections.abc import Sequence
+
+from exp.config.schema import LauncherConfig, RunConfig
+from exp.errors import Exit
+from exp.launch.checks import complete_config
+from exp.launch.command import Command
+from exp.launch.hardware import declared_machine
+from exp.launch.rehearsal import rehearse
+from exp.report.text import inert
+
+
+def fetch(arguments: Sequence[str]) -> Exit:
+    return Command([*arguments, "dry_run=true"], instead_of_running=_fetch).execute()
+
+
+def _fetch(given: RunConfig) -> None:
+    config = complete_config(given.model_copy(update={"launcher": LauncherConfig()}), declared_machine(given.hardware))
+    config = config.model_copy(update={"launcher": LauncherConfig(after=given.launcher.after)})
+    # The rehearsal reads configs, tokenizers and data, and has reward functions load whatever they load.
+    needs, _ = rehearse(config, "functions" if given.launcher.try_rewards else "none")
+    for download in needs.downloads:
+        print(inert(f"ready    {download()}"), flush=True)
+    print("The data, tokenizers and weights are in place. launcher.offline=true will use them.")

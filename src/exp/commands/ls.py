@@ -1,0 +1,51 @@
+"""`exp ls`: every run's true status, progress and reward."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from exp.errors import Exit
+from exp.launch.slurm.queue import Queue, read_queue
+from exp.launch.status import ACTIVE, runs_under, true_status
+from exp.report.text import inert, print_error
+from exp.runs.files import Row, last_row
+from exp.runs.folder import RunFolder
+
+_HEADER = ("run", "status", "step", "reward", "held-out", "job")
+
+
+def ls(folders: Sequence[Path]) -> Exit:
+    records = {folder: _read_record(folder) for folder in runs_under(folders)}
+    queue = read_queue(record for record in records.values() if record.get("status") != "finished")
+    rows = [_HEADER, *(_row(folder, record, queue) for folder, record in records.items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    # Laid out by hand, since rich takes a second for a thousand rows.
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) if records else "No runs.")
+    if queue is None and any(record.get("slurm") and record["status"] in ACTIVE for record in records.values()):
+        print_error("squeue doesn't answer, so a run shown as queued may have lost its job.")
+    return Exit.DONE
+
+
+def _read_record(folder: RunFolder) -> Row:
+    try:
+        return folder.read_record()
+    except (OSError, ValueError):
+        return {}
+
+
+def _row(folder: RunFolder, record: Row, queue: Queue | None) -> tuple[str, ...]:
+    name = inert(str(folder)).replace("\n", "\\n")
+    try:
+        status, latest, evaluation = (
+            true_status(folder, record, queue),
+            last_row(folder.metrics),
+            folder.read_evaluation(),
+        )
+    except (OSError, ValueError, KeyError):
+        return (name, "unreadable", "-", "-", "-", "-")
+    step = f"{latest.get('step', 0)}/{record['steps']}" if record.get("steps") else str(latest.get("step") or "-")
+    held_out = " -> ".join(_number(evaluation[m]["reward"]["mean"]) for m in ("before", "after") if m in evaluation)
+    return (name, status, step, _number(latest.get("reward")), held_out or "-", inert(record.get("job_id") or "-"))
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

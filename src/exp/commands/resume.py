@@ -1,0 +1,64 @@
+"""`exp resume`: go on with a run or a sweep, from its saved config."""
+
+import os
+from collections.abc import Sequence
+from contextlib import chdir, closing
+from functools import partial
+from pathlib import Path
+
+from exp.config.compose import compose_saved
+from exp.config.overrides import check_overrides, group_choices
+from exp.config.schema import RunConfig
+from exp.errors import Exit, UserError
+from exp.launch.claim import LENGTH
+from exp.launch.command import Command, run_alone
+from exp.launch.job import Invocation
+from exp.launch.slurm.queue import read_queue
+from exp.launch.status import ACTIVE, runs_of, true_status
+from exp.launch.sweep import SWEEP_FILE, Sweep
+from exp.report.text import inert, override
+from exp.runs.files import Row, read_json
+from exp.runs.folder import RunFolder
+
+
+def resume(run: Path, overrides: Sequence[str]) -> Exit:
+    folders, path = runs_of(run), run.expanduser().resolve()
+    is_sweep = folders != [RunFolder(path)]
+    origin = read_json(path / SWEEP_FILE) if is_sweep else folders[0].read_record()
+    with chdir(_working_directory(origin)):  # where the user's modules are
+        if not is_sweep:
+            return run_alone(_config(folders[0], overrides), Invocation(overrides, (), resumes=True))
+        if origin and not origin["all_started"]:  # only the command knows the jobs that have no folder yet
+            return Command([*origin["arguments"], *overrides, override("run_dir", str(path))]).execute()
+        return _resume_jobs(path, folders, overrides)
+
+
+def _resume_jobs(path: Path, folders: Sequence[RunFolder], overrides: Sequence[str]) -> Exit:
+    records = {folder: folder.read_record() for folder in folders}
+    queue, sweep = read_queue(records.values()), Sweep()
+    with closing(sweep.submission):
+        for folder, record in records.items():
+            if (status := true_status(folder, record, queue)) in ACTIVE:
+                print(inert(f"{folder} is {status}."))
+                continue
+            invocation = Invocation(overrides, record.get("overrides", []), in_sweep=True, resumes=True)
+            sweep.run(partial(_config, folder, overrides), path / folder.path.name, invocation)
+        return sweep.conclude()
+
+
+def _working_directory(origin: Row) -> str:
+    directory: str = origin.get("working_directory", ".")
+    return directory if os.access(directory, os.X_OK) else "."
+
+
+def _config(folder: RunFolder, overrides: Sequence[str]) -> RunConfig:
+    record = folder.read_record()
+    if not folder.config_file.exists():
+        raise UserError(f"{folder} was refused before it began: {record.get('error')}\nCorrect its command instead.")
+    values, groups = folder.read_config_values(), check_overrides(overrides, group_choices(), sweep=False)
+    keys = {line.partition("=")[0].lstrip("+") for line in overrides}
+    if "run_dir" in keys:
+        raise UserError(f"exp resume stays in its folder. For a new run: python -m exp.run --config-path {folder}")
+    if keys & set(LENGTH) and "trainer.max_steps" in record.get("derived", []):
+        values["trainer"].pop("max_steps", None)  # it followed from a length that is now another
+    return compose_saved(values, overrides, groups).model_copy(update={"run_dir": folder.path})

@@ -1,0 +1,45 @@
+"""`dry_run=true`: find now what would otherwise fail after hours in a queue."""
+
+import json
+import shutil
+import subprocess
+
+from exp.config.deepspeed import deepspeed_json
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+from exp.launch.checks import complete_config
+from exp.launch.hardware import declared_machine
+from exp.launch.rehearsal import rehearse
+from exp.launch.slurm import script
+from exp.launch.slurm.chain import awaited_jobs
+from exp.launch.slurm.submit import refusal
+from exp.report.needs import describe_needs, shortfalls
+from exp.report.terminal import new_console, print_labelled
+from exp.report.text import inert
+
+
+def dry_run(given: RunConfig) -> None:
+    config, console = complete_config(given, declared_machine(given.hardware)), new_console()
+    after = awaited_jobs(config.launcher)
+    print_labelled(console, [("hardware", config.hardware.describe(config.hardware.gpu or config.hardware.device))])
+    needs, plan = rehearse(config, "all" if config.launcher.try_rewards else "none")
+    console.print(plan, end="")
+    if settings := deepspeed_json(config.hardware.deepspeed):
+        print_labelled(console, [("zero", json.dumps(settings))])
+    print_labelled(console, describe_needs(needs, config))
+    if config.launcher.name == "slurm":
+        text = script.preview(config, after)
+        console.print(f"\n{inert(text)}")
+        print_labelled(console, [("slurm", _ask_slurm(text, config))])
+    if problems := shortfalls(needs, config):
+        raise UserError("\n".join(problems))
+    console.print("The dry run passed. Nothing was run or written.")
+
+
+def _ask_slurm(text: str, config: RunConfig) -> str:
+    if not shutil.which("sbatch"):
+        return "sbatch is not on the PATH, so SLURM was not asked about this script"
+    answer = subprocess.run(["sbatch", "--test-only"], input=text, capture_output=True, text=True)
+    if answer.returncode:
+        raise refusal(answer.stderr, config)
+    return "would accept this script"

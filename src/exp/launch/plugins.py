@@ -1,0 +1,25 @@
+"""Refuse the ways of combining Hydra's own launchers and sweepers with ours that would go silently wrong."""
+
+from hydra.conf import HydraConf
+from hydra.types import RunMode
+
+from exp.errors import UserError
+
+
+def check_plugins(hydra: HydraConf, launcher: str | None) -> None:
+    choices = hydra.runtime.choices
+    if choices["hydra/launcher"] != "basic":
+        theirs = f"hydra/launcher={choices['hydra/launcher']}"
+        if hydra.mode != RunMode.MULTIRUN:
+            raise UserError(f"Without -m, Hydra ignores {theirs} and runs here. Add -m, or use launcher=slurm.")
+        if launcher == "slurm":
+            raise UserError(f"{theirs} and launcher=slurm would each submit the job. Use one of them.")
+        if max(hydra.launcher.get("nodes", 1), hydra.launcher.get("tasks_per_node", 1)) > 1:
+            raise UserError(
+                f"{theirs} must start one task, which starts the ranks. For more nodes, use launcher=slurm."
+            )
+    if launcher == "slurm" and choices["hydra/sweeper"] != "basic":
+        raise UserError(
+            f"hydra/sweeper={choices['hydra/sweeper']} needs each job's result, and launcher=slurm only submits. "
+            "Use hydra/launcher=submitit_slurm."
+        )

@@ -1,0 +1,69 @@
+"""Go through a run without training: for `dry_run=true`, before every submission, and for `exp fetch`."""
+
+import io
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+from unittest import mock
+
+from exp.config.components import build
+from exp.config.deepspeed import check_deepspeed, overruled_note
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+from exp.launch.slurm.chain import model_to_check
+from exp.report.needs import Needs, shortfalls
+from exp.report.terminal import new_console, print_labelled
+from exp.runs.folder import RunFolder
+from exp.worker.output import output_to
+
+if TYPE_CHECKING:
+    from exp.algos.base import Trial
+
+
+def rehearse(config: RunConfig, trial: "Trial") -> tuple[Needs, str]:
+    """What the run needs, and the plan that it would print."""
+    import torch
+
+    from exp.algos.base import Job
+
+    config = config.model_copy(update={"model": model_to_check(config)})
+    plan = io.StringIO()
+    with (
+        mock.patch.dict(os.environ),  # what libraries write there would be passed on to the job
+        tempfile.TemporaryDirectory() as scratch,
+        output_to(Path(scratch) / "log"),
+        _hub(config.launcher.offline),
+    ):
+        check_deepspeed(config.hardware.deepspeed)
+        job = Job(config, RunFolder(Path(scratch)), torch.device("meta"), 0, new_console(plan))
+        job.say(overruled_note(config.hardware.deepspeed))
+        needs = build(config.algo, "algo").rehearse(job, trial)
+        if config.launcher.offline:
+            for fetch in needs.downloads:
+                fetch()
+    return needs, plan.getvalue()
+
+
+def check_before_queue(config: RunConfig) -> None:
+    needs, _ = rehearse(config, "functions" if config.launcher.try_rewards else "none")
+    print_labelled(new_console(), [("warning", text) for text in shortfalls(needs, config)])
+
+
+@contextmanager
+def _hub(offline: bool) -> Iterator[None]:
+    """Offline, see the cache as the job will."""
+    if not offline:
+        yield
+        return
+    try:
+        with (
+            mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+            mock.patch("datasets.config.HF_HUB_OFFLINE", True),
+        ):
+            yield
+    except (UserError, ConnectionError) as error:
+        advice = "With launcher.offline=true only the cache counts. To fill it, run `exp fetch` with these overrides."
+        raise UserError(f"{error}\n{advice}") from error

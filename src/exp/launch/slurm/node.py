@@ -1,0 +1,167 @@
+"""The task on each node of a job. It starts the node's ranks, and on the first node it also answers for the run.
+
+It stays outside `launcher.wrapper`, since a container seldom has the `scontrol` that a requeue needs.
+"""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+from submitit import JobEnvironment
+
+from exp.config.schema import LauncherConfig
+from exp.errors import Exit
+from exp.launch.job import conclude
+from exp.launch.slurm.queue import SlurmError, call, job_state, read_queue
+from exp.launch.slurm.script import grace_seconds
+from exp.report.results import print_run
+from exp.report.terminal import new_console
+from exp.report.text import print_error
+from exp.runs.checkpoints import latest_checkpoint
+from exp.runs.files import Row, read_json, write_json
+from exp.runs.folder import RunFolder
+from exp.runs.outcome import DONE, INTERRUPTED, Outcome, claim_failure, first_failure, forget_failure
+from exp.runs.stop import Stop
+
+_PATIENCE = 600  # seconds to wait for the folder's lock, or for the first node
+_TIME_TO_FAIL = 45  # torchrun gives its ranks 30 seconds to end
+_TIME_TO_REQUEUE = 15  # the part of the grace period that a step or a save may not take
+
+
+def cancel_file(folder: RunFolder, job_id: str) -> Path:
+    return folder.logs / f"cancel-{job_id}"
+
+
+def run_node(path: str) -> None:
+    folder, job, stop = RunFolder(Path(path)), JobEnvironment(), Stop()
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)  # submitit logs it
+    stop.defer()
+    with stop.listening():
+        if job.node > 0:
+            _run_ranks(folder, job.node, _await_meeting(folder), stop)
+        elif status := _lead(folder, job.job_id, stop):
+            sys.exit(status)
+
+
+def _lead(folder: RunFolder, job_id: str, stop: Stop) -> Exit:
+    with FileLock(folder.lock_file, timeout=_PATIENCE):
+        record = folder.read_record()
+        if record.get("job_id") != job_id:
+            print_error(f"{folder} no longer waits for job {job_id}.")
+            return Exit.FAILED
+        if cancel_file(folder, job_id).exists():
+            conclude(folder, INTERRUPTED)
+            return Exit.INTERRUPTED
+        if record["status"] == "finished":  # requeued by SLURM in its last moment
+            return Exit.DONE
+        forget_failure(folder)
+        record["slurm"]["requeues"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        record["hardware"]["host"] = os.environ.get("SLURM_JOB_NODELIST")
+        folder.update_record("running", slurm=record["slurm"], hardware=record["hardware"], ended=None, error=None)
+        outcome = _run_ranks(folder, 0, _call_meeting(folder), stop)
+        if outcome.exit == Exit.INTERRUPTED and _requeue(folder, record):
+            return outcome.exit
+        conclude(folder, outcome)
+    if outcome.exit == Exit.DONE:
+        print_run(new_console(), folder)
+    return outcome.exit
+
+
+def _run_ranks(folder: RunFolder, node: int, meeting: Row, stop: Stop) -> Outcome:
+    launcher = LauncherConfig(**folder.read_config_values()["launcher"])
+    python = [*launcher.wrapper, launcher.python or sys.executable, "-P", "-m", "exp.launch.slurm.ranks"]
+    try:
+        process = subprocess.Popen([*python, str(folder.path), str(node), meeting["address"], str(meeting["port"])])
+    except OSError as error:
+        outcome = Outcome(Exit.BAD_INPUT, f"launcher.wrapper or launcher.python: can't start {python[0]} ({error}).")
+    else:
+        status = _supervise(process, folder, stop, grace_seconds(launcher))
+        if status == 0:
+            return DONE
+        outcome = first_failure(folder) or Outcome(Exit.FAILED, f"{python[0]} ended with status {status}.")
+    if stop.received and outcome.exit == Exit.FAILED:  # a process that the signal caught unprepared
+        outcome = INTERRUPTED
+    claim_failure(folder, outcome)  # which ends the other nodes' ranks
+    return outcome
+
+
+def _supervise(process: subprocess.Popen[bytes], folder: RunFolder, stop: Stop, grace: int) -> int:
+    """Pass a stop on. If no save comes of it in time, the last checkpoint must do, or there is no requeue."""
+    while not _ends_within(process, 0.5) and not stop.received:
+        if first_failure(folder) and not _ends_within(process, _TIME_TO_FAIL):  # it waits for a node that failed
+            process.kill()
+    process.terminate()
+    if not _ends_within(process, max(grace - _TIME_TO_REQUEUE, grace / 2)):
+        process.send_signal(signal.SIGINT)
+        if not _ends_within(process, 5):
+            process.kill()
+    return process.wait()
+
+
+def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None
+
+
+def _requeue(folder: RunFolder, record: Row) -> bool:
+    if reason := _why_not_requeue(folder, record):
+        print_error(f"Not requeued: {reason}.")
+        return False
+    checkpoint = latest_checkpoint(folder.checkpoints)
+    print_error(f"Requeueing, to go on from step {checkpoint.step if checkpoint else 0}.")
+    folder.update_record("queued", ended=None, error=None, exit_status=None)
+    try:
+        call("scontrol", "requeue", record["job_id"])
+    except SlurmError as error:
+        print_error(f"Not requeued: {error}")
+        return False
+    return True
+
+
+def _why_not_requeue(folder: RunFolder, record: Row) -> str | None:
+    most = folder.read_config_values()["launcher"]["max_requeues"]
+    if cancel_file(folder, record["job_id"]).exists():
+        return "the job was cancelled"
+    if record["slurm"]["requeues"] >= most:
+        return f"launcher.max_requeues={most} is used up"
+    # scancel and a preemption both send SIGTERM, and a requeue would bring a cancelled job back to life.
+    if (queue := read_queue([record])) is None:
+        return "squeue doesn't answer"
+    return None if job_state(record, queue) == "RUNNING" else "SLURM has already ended the job, or requeues it itself"
+
+
+def _meeting_file(folder: RunFolder) -> Path:
+    return folder.logs / f"rendezvous-{os.environ['SLURM_JOB_ID']}-{os.environ.get('SLURM_RESTART_COUNT', 0)}.json"
+
+
+def _call_meeting(folder: RunFolder) -> Row:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        meeting = {"address": _own_address(), "port": probe.getsockname()[1]}
+    write_json(_meeting_file(folder), meeting)
+    return meeting
+
+
+def _own_address() -> str:
+    """As SLURM reaches this node. Its name need not resolve."""
+    with suppress(SlurmError):
+        if found := re.search(r"NodeAddr=(\S+)", call("scontrol", "show", "node", os.environ["SLURMD_NODENAME"])):
+            return found[1]
+    return socket.gethostname()
+
+
+def _await_meeting(folder: RunFolder) -> Row:
+    file, deadline = _meeting_file(folder), time.monotonic() + _PATIENCE
+    while file not in folder.logs.iterdir():  # NFS would remember for a minute that the name wasn't there
+        if time.monotonic() > deadline:
+            sys.exit(f"The first node never wrote {file}. The run's folder must be on a shared file system.")
+        time.sleep(0.2)
+    return read_json(file)

@@ -1,0 +1,108 @@
+"""From `hardware` and `launcher` to the options and lines of an sbatch script."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from submitit.slurm.slurm import _make_sbatch_string
+
+from exp.config.schema import LauncherConfig, RunConfig, seconds_of
+from exp.errors import UserError
+from exp.runs.frozen import FROZEN_VARIABLE
+
+_USUAL_GRACE = 300
+_OWNERS = {
+    **{name: f"launcher.{name}" for name in ("partition", "account", "qos", "constraint", "time", "wait")},
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node"), "hardware.nodes"),
+    **dict.fromkeys(("requeue", "no-requeue"), "launcher.max_requeues"),
+    **dict.fromkeys(("output", "error", "open-mode", "chdir"), "run_dir"),
+    "cpus-per-task": "hardware.cpus",
+    "mem": "hardware.memory_gb",
+    "signal": "launcher.grace_seconds",
+    "array": "-m",
+    "job-name": "name",
+}
+# No -P would put the working directory, with the modules as they are now, ahead of their frozen copies.
+PYTHON = f"{shlex.quote(sys.executable)} -P"
+
+
+def check_launcher(config: RunConfig) -> None:
+    launcher = config.launcher
+    if launcher.name == "local":
+        if changed := sorted(launcher.model_dump(exclude_defaults=True)):
+            raise UserError(f"launcher.{changed[0]} is a setting of SLURM. Add launcher=slurm.")
+        return
+    if config.hardware.device == "auto":
+        raise UserError("launcher=slurm must know what to ask for, so not hardware=auto. Try hardware=8xa100 or cpu.")
+    for name in _options(launcher):
+        if name in _OWNERS:
+            raise UserError(f"launcher.options.{name} is set by the run. Use {_OWNERS[name]} instead.")
+        if not name.replace("-", "").isalnum():
+            raise UserError(f"launcher.options has {name!r}. Give sbatch's long name, as in mail-type.")
+    if grace_seconds(launcher) >= seconds_of(launcher.time):
+        raise UserError(f"launcher.grace_seconds leaves nothing of launcher.time={launcher.time}. Lower it.")
+
+
+def check_log_folder(folder: Path) -> None:
+    if {"%", "\\"} & set(str(folder)) or not str(folder).isprintable():
+        raise UserError(f"SLURM can't log to {folder}: it reads % and \\ as patterns. Choose another run_dir or name.")
+
+
+def grace_seconds(launcher: LauncherConfig) -> int:
+    return launcher.grace_seconds or min(_USUAL_GRACE, seconds_of(launcher.time) // 3)
+
+
+def parameters(config: RunConfig, job_name: str, frozen: Path, after: list[str]) -> dict[str, Any]:
+    """As submitit's `update_parameters` takes them."""
+    hardware, launcher = config.hardware, config.launcher
+    named = {
+        "job_name": job_name,
+        "nodes": hardware.nodes,
+        "ntasks_per_node": 1,  # which starts the node's ranks
+        "cpus_per_task": hardware.cpus or (hardware.processes or 1) * (hardware.threads or 1),
+        "mem": hardware.memory_gb and f"{round(hardware.memory_gb * 1024)}M",
+        **launcher.model_dump(include={"partition", "account", "qos", "constraint"}),
+        "time": -(-seconds_of(launcher.time) // 60),
+        "signal_delay_s": grace_seconds(launcher),
+        "array_parallelism": launcher.parallelism,
+    }
+    return {
+        **{name: value for name, value in named.items() if value is not None},
+        "additional_parameters": _further_options(config, after),
+        "setup": ["set -e", *launcher.setup, *_exports(launcher, frozen)],
+        "srun_args": ["--kill-on-bad-exit=1", "--cpu-bind=none", f"--cpus-per-task={named['cpus_per_task']}"],
+        "stderr_to_stdout": True,
+        "wckey": None,  # submitit's own is refused by clusters that check them
+    }
+
+
+def preview(config: RunConfig, after: list[str]) -> str:
+    """The script for a run whose folder doesn't exist."""
+    logs = Path("/RUN/logs/slurm")
+    command = f"{PYTHON} -u -m submitit.core._submit {logs}"
+    return _make_sbatch_string(command, logs, **parameters(config, "RUN", logs / "code", after))
+
+
+def _options(launcher: LauncherConfig) -> dict[str, Any]:
+    return {name.replace("_", "-"): value for name, value in launcher.options.items() if value is not False}
+
+
+def _further_options(config: RunConfig, after: list[str]) -> dict[str, Any]:
+    hardware, options = config.hardware, _options(config.launcher)
+    options["requeue" if config.launcher.max_requeues else "no-requeue"] = True
+    if hardware.device == "cuda" and not any(name.startswith("gpus") for name in options):
+        options.setdefault("gres", ":".join(filter(None, ["gpu", hardware.gpu, str(hardware.processes)])))
+    if after:
+        options["dependency"] = ",".join(filter(None, [options.get("dependency"), ":".join(["afterok", *after])]))
+        options.setdefault("kill-on-invalid-dep", "yes")
+    return options
+
+
+def _exports(launcher: LauncherConfig, frozen: Path) -> list[str]:
+    offline = ["export HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1"] if launcher.offline else []
+    return [
+        f"export {FROZEN_VARIABLE}={shlex.quote(str(frozen))} SUBMITIT_LOG_LEVEL=WARNING",
+        f'export PYTHONPATH="${FROZEN_VARIABLE}${{PYTHONPATH:+:$PYTHONPATH}}"',
+        *offline,
+    ]

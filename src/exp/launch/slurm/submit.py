@@ -1,0 +1,126 @@
+"""Check runs, freeze their code, and hand them to SLURM: one as a job, several as a job array."""
+
+import getpass
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from unittest import mock
+
+import submitit
+
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+from exp.launch.checks import complete_config
+from exp.launch.claim import claimed_folder, has_work_left
+from exp.launch.hardware import declared_machine
+from exp.launch.job import Invocation, record_start, say_finished
+from exp.launch.rehearsal import check_before_queue
+from exp.launch.slurm import script
+from exp.launch.slurm.chain import awaited_jobs
+from exp.launch.slurm.node import cancel_file, run_node
+from exp.report.terminal import new_console, print_labelled
+from exp.runs.files import Row
+from exp.runs.folder import RunFolder
+from exp.runs.frozen import freeze
+
+# sbatch prefers these variables to a script's own lines.
+_OVERRULING = {"partition": "PARTITION", "account": "ACCOUNT", "qos": "QOS", "constraint": "CONSTRAINT"}
+
+
+@dataclass(frozen=True)
+class _Run:
+    folder: RunFolder
+    config: RunConfig
+    record: Row
+    after: list[str]
+
+
+class Submission(ExitStack):
+    """Owns its runs' folders until they are recorded as queued, so a job that starts at once waits for its config."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._runs: list[_Run] = []
+
+    def close(self) -> None:
+        """Give up what was not sent."""
+        self._runs = []
+        super().close()
+
+    def add(self, given: RunConfig, invocation: Invocation) -> None:
+        script.check_launcher(given)
+        script.check_log_folder((given.run_dir or given.output_root / str(given.name)).resolve())
+        if not shutil.which("sbatch") or not shutil.which("srun"):
+            raise UserError(
+                "launcher=slurm needs sbatch and srun, which are not on the PATH. Submit from a login node."
+            )
+        config = complete_config(given, declared_machine(given.hardware))
+        after = awaited_jobs(config.launcher)
+        check_before_queue(config)
+        folder = self.enter_context(claimed_folder(config))
+        if has_work_left(folder, config):
+            self._runs.append(_Run(folder, config, invocation.record(given, config), after))
+        else:
+            say_finished(folder)
+
+    def send(self, sweep: Path | None = None) -> dict[RunFolder, RunConfig]:
+        runs = self._runs
+        arrays: dict[str, list[_Run]] = {}  # an array's jobs all get the same resources
+        for run in runs:
+            arrays.setdefault(script.preview(run.config, run.after), []).append(run)
+        with closing(self):
+            for array in arrays.values():
+                _submit(array, RunFolder(sweep) if sweep else array[0].folder)
+        return {run.folder: run.config for run in runs}
+
+
+def _submit(runs: list[_Run], home: RunFolder) -> None:
+    (home.logs / "slurm").mkdir(parents=True, exist_ok=True)
+    files = Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y-%m-%d_%H-%M-%S}_", dir=home.logs / "slurm"))
+    files.chmod(home.logs.stat().st_mode)
+    script.check_log_folder(files)
+    for run in runs:
+        freeze(run.config, files / "code")
+    name = f"exp-{home.path.name}"
+    parameters = script.parameters(runs[0].config, name, files / "code", runs[0].after)
+    executor = submitit.SlurmExecutor(files, python=script.PYTHON)
+    executor.update_parameters(**parameters)
+    try:
+        with _own_environment(runs[0].config):
+            jobs = executor.map_array(run_node, [str(run.folder.path) for run in runs])
+    except submitit.core.utils.FailedJobError as error:
+        shutil.rmtree(files)
+        raise refusal(str(error), runs[0].config) from None
+    for run, job in zip(runs, jobs, strict=True):
+        cancel_file(run.folder, job.job_id).unlink(missing_ok=True)  # another cluster's job may have had this id
+        slurm = {"job_name": name, "user": getpass.getuser(), "log": str(job.paths.stdout), "requeues": 0}
+        record_start(run.folder, run.config, "queued", {**run.record, "job_id": job.job_id, "slurm": slurm})
+    kind = "job" if len(jobs) == 1 else f"{len(jobs)} jobs, {runs[0].config.launcher.parallelism} at a time, as array"
+    waits = f", to start after {', '.join(runs[0].after)}" if runs[0].after else ""
+    log = RunFolder(jobs[0].paths.stdout if len(jobs) == 1 else files)
+    lines = [("queued", f"{kind} {jobs[0].job_id.partition('_')[0]}{waits}"), ("run", str(home)), ("log", str(log))]
+    print_labelled(new_console(), lines)
+
+
+def refusal(output: str, config: RunConfig) -> UserError:
+    reason = "; ".join(line.removeprefix("sbatch: ").removeprefix("error: ") for line in output.strip().splitlines())
+    gpus = f" If its GPUs are not named {config.hardware.gpu} (sinfo -o %G), set hardware.gpu to their name or null."
+    return UserError(
+        f"SLURM refused the job: {reason}\nCheck launcher.partition, .account, .time and .options, and "
+        f"hardware.nodes, .cpus and .memory_gb.{gpus if config.hardware.gpu else ''}"
+    )
+
+
+@contextmanager
+def _own_environment(config: RunConfig) -> Iterator[None]:
+    """Submitted from inside another job, ours would inherit that job's shape."""
+    stated = [f"SBATCH_{variable}" for name, variable in _OVERRULING.items() if getattr(config.launcher, name)]
+    dropped = ("SLURM_", "SLURMD_", "SUBMITIT_", "SBATCH_TIMELIMIT", "SBATCH_JOB_NAME", *stated)
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(dropped) or k.startswith("SLURM_CONF")}
+    with mock.patch.dict(os.environ, kept, clear=True):
+        yield

@@ -1,0 +1,65 @@
+"""A run's true status. `run.json` says what its last process believed, and a killed one corrects nothing."""
+
+import fcntl
+from collections.abc import Iterable
+from pathlib import Path
+
+from exp.errors import UserError
+from exp.launch.slurm.queue import FAILED, Queue, has_live_job, job_state
+from exp.runs.files import Row
+from exp.runs.folder import RunFolder
+
+ACTIVE = ("queued", "running")
+_DEEPEST = 3  # levels below a folder in which runs are looked for
+
+
+def _find_runs(path: Path, depth: int) -> list[RunFolder]:
+    """The run at `path`, or those under it, with a sweep's jobs in order."""
+    if (path / "run.json").is_file():
+        return [RunFolder(path)]
+    children = [child for child in path.iterdir() if child.is_dir()] if depth and path.is_dir() else []
+    children.sort(key=lambda child: child.name.zfill(9) if child.name.isdigit() else child.name)
+    return [run for child in children for run in _find_runs(child, depth - 1)]
+
+
+def runs_under(paths: Iterable[Path]) -> list[RunFolder]:
+    runs = []
+    for path in paths:
+        if not path.expanduser().is_dir():
+            raise UserError(f"There is no folder {path}. Give the one that holds your runs.")
+        runs += _find_runs(path.expanduser().resolve(), _DEEPEST)
+    return list(dict.fromkeys(runs))
+
+
+def runs_of(path: Path) -> list[RunFolder]:
+    """Of a run's or a sweep's folder, as opposed to one that merely has runs in it."""
+    path = path.expanduser().resolve()
+    if not any((path / name).is_file() for name in ("run.json", "sweep.json")):
+        raise UserError(f"{RunFolder(path)} is not the folder of a run or a sweep. `exp ls` lists them.")
+    return _find_runs(path, depth=1)
+
+
+def is_held(folder: RunFolder) -> bool:
+    """Whether a living process owns the folder. The system drops a lock however its holder dies."""
+    try:
+        with folder.lock_file.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def true_status(folder: RunFolder, record: Row, queue: Queue | None) -> str:
+    if record["status"] == "finished":
+        return "finished"
+    on_slurm = record.get("slurm") and queue is not None
+    if queue and has_live_job(record, queue):
+        state = job_state(record, queue)
+        return str(record["status"]) if state == "COMPLETING" else "running" if state == "RUNNING" else "queued"
+    if record["status"] not in ACTIVE:
+        return str(record["status"])
+    if not on_slurm and (record["status"] == "queued" or is_held(folder)):
+        return str(record["status"])
+    if (latest := folder.read_record()) != record:  # it moved on while we asked
+        return str(latest["status"])
+    return "failed" if queue and on_slurm and job_state(record, queue) in FAILED else "interrupted"

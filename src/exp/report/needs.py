@@ -1,0 +1,133 @@
+"""What a run is expected to need, set against what its hardware has."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from exp.config.schema import RunConfig
+
+_GB = 1e9
+_GIB = 2**30  # what a "GB" of RAM or of a GPU is
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes, by part. Sampling and the update take turns, so only the larger one counts."""
+
+    resident: dict[str, float] = field(default_factory=dict)
+    sampling: dict[str, float] = field(default_factory=dict)
+    update: dict[str, float] = field(default_factory=dict)
+    offloaded: float = 0  # to the node's RAM, by each rank
+    checkpoint: float = 0
+    final_model: float = 0
+    downloads: Sequence[Callable[[], str]] = ()  # each fetches one model's weights, and returns its name
+
+    @property
+    def parts(self) -> dict[str, float]:
+        return self.resident | max(self.sampling, self.update, key=lambda phase: sum(phase.values()))
+
+    @property
+    def peak(self) -> float:
+        return sum(self.parts.values())
+
+
+def describe_needs(needs: Needs, config: RunConfig) -> list[tuple[str, str]]:
+    if not needs.resident:
+        return [("memory", "this algorithm gives no estimate")]
+    capacity = _device_capacity(config)
+    available = f", of {capacity / _GB:.1f} GB" if capacity else ""
+    lines = [("memory", f"about {needs.peak / _GB:.1f} GB for each device{available}")]
+    phases = {"throughout": needs.resident, "sampling": needs.sampling, "updating": needs.update}
+    for phase, parts in phases.items():
+        if listed := ", ".join(f"{name} {size / _GB:.2f}" for name, size in parts.items() if size >= 5e6):
+            lines.append(("", f"{phase}: {listed}"))
+    if needs.offloaded:
+        lines.append(("", f"offloaded: {_offloaded(needs, config) / _GB:.1f} GB of each node's RAM"))
+    if needs.checkpoint:
+        disk = f"up to {_disk(needs, config) / _GB:.2f} GB, at {needs.checkpoint / _GB:.2f} GB a checkpoint"
+        growth = "" if config.trainer.get("save_total_limit") else " and growing, without trainer.save_total_limit"
+        lines.append(("disk", f"{disk}{growth}; {_free_disk(config) / _GB:.0f} GB are free"))
+    return lines
+
+
+def shortfalls(needs: Needs, config: RunConfig) -> list[str]:
+    problems = []
+    if (capacity := _device_capacity(config)) and needs.peak > capacity:
+        head = f"Each device needs about {needs.peak / _GB:.1f} GB and has {capacity / _GB:.1f}. What would help most:"
+        problems.append("\n  ".join([head, *_remedies(needs, config)]))
+    if (ram := _node_memory(config)) and _offloaded(needs, config) > ram:
+        problems.append(
+            f"Offloading takes about {_offloaded(needs, config) / _GB:.0f} GB of a node's {ram / _GB:.0f} GB of RAM. "
+            "Raise hardware.memory_gb or hardware.nodes."
+        )
+    if (disk := _disk(needs, config)) > (free := _free_disk(config)):
+        problems.append(
+            f"Checkpoints take up to {disk / _GB:.0f} GB, and {free / _GB:.0f} GB are free. "
+            "Lower trainer.save_total_limit, or choose another output_root."
+        )
+    return problems
+
+
+def _remedies(needs: Needs, config: RunConfig) -> list[str]:
+    """For each part, largest first, the next step that is still open."""
+    model, deepspeed = config.model, config.hardware.deepspeed
+    can_shard, on_gpu = config.hardware.world_size > 1 and deepspeed.stage < 3, config.hardware.device == "cuda"
+    shard = (can_shard and not model.quantization, "hardware/deepspeed=zero3")
+    lora = (not model.lora, "train an adapter (model.lora.r=16)")
+    steps = {
+        "weights": [shard, lora, (not model.quantization and deepspeed.stage < 3, "model.quantization=4bit")],
+        "optimizer": [
+            shard,
+            (on_gpu and not deepspeed.offloads("optimizer"), "hardware/deepspeed=zero3_offload"),
+            lora,
+        ],
+        "gradients": [shard, lora],
+        "reference": [(True, "no KL penalty (trainer.beta=0 or trainer.kl_coef=0), or an adapter (model.lora.r=16)")],
+        "critic": [(True, "algo.critic=head")],
+        "reward models": [(True, "a smaller reward model")],
+        "gathered weights": [(True, "trainer.ds3_gather_for_generation=false, though evaluation still gathers them")],
+        "cache": [(True, "a lower algo.max_rows or trainer.max_completion_length")],
+        "activations": [
+            (not model.gradient_checkpointing, "model.gradient_checkpointing=true"),
+            (True, "a lower algo.token_budget"),
+        ],
+    }
+    largest = sorted(needs.parts.items(), key=lambda part: -part[1])
+    remedies = [
+        (name, size, next((text for open_, text in steps.get(name, []) if open_), None)) for name, size in largest
+    ]
+    lines = [f"{name}, {size / _GB:.1f} GB: {text}" for name, size, text in remedies if text and size > needs.peak / 20]
+    return [*lines[:3], "or a smaller model, or larger devices"]
+
+
+def _node_memory(config: RunConfig) -> float | None:
+    if config.hardware.memory_gb:
+        return config.hardware.memory_gb * _GIB
+    return psutil.virtual_memory().total if config.launcher.name == "local" else None
+
+
+def _device_capacity(config: RunConfig) -> float | None:
+    hardware = config.hardware
+    if hardware.device == "cuda":
+        return hardware.gpu_memory_gb and hardware.gpu_memory_gb * _GIB
+    return (ram := _node_memory(config)) and ram / (hardware.processes or 1)
+
+
+def _offloaded(needs: Needs, config: RunConfig) -> float:
+    return needs.offloaded * (config.hardware.processes or 1)
+
+
+def _disk(needs: Needs, config: RunConfig) -> float:
+    """The newest checkpoint is written before the oldest goes."""
+    if config.trainer.get("save_strategy") == "no":
+        return needs.checkpoint + needs.final_model  # a stop still saves
+    best = config.checkpoint.keep_best and config.eval.every is not None
+    return needs.checkpoint * ((config.trainer.get("save_total_limit") or 1) + best + 1) + needs.final_model
+
+
+def _free_disk(config: RunConfig) -> float:
+    path = Path(config.run_dir or config.output_root).expanduser().resolve()
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free

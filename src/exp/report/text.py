@@ -1,0 +1,29 @@
+"""Text that is safe to print, and commands that are safe to paste."""
+
+import re
+import shlex
+import sys
+
+from exp.runs.folder import RunFolder
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: str) -> str:
+    """Text from a user or a model, with nothing left that a terminal would obey."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
+
+
+def print_error(message: str) -> None:
+    print(inert(message), file=sys.stderr, flush=True)
+
+
+def command_for(name: str, folder: RunFolder) -> str:
+    return inert(shlex.join(["exp", name, str(folder)]))
+
+
+def override(key: str, value: str) -> str:
+    """`key=value` as Hydra must get it."""
+    plain = value.isascii() and all(character.isalnum() or character in "_-./" for character in value)
+    quoted = "'" + value.replace("'", "\\'") + "'"
+    return f"{key}={value if plain else quoted}"

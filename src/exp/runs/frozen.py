@@ -1,0 +1,115 @@
+"""Copies of the user's modules and templates, made at submission, so that editing them can't reach a queued job."""
+
+import ast
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from exp.config.schema import RunConfig
+
+FROZEN_VARIABLE = "EXP_FROZEN"  # in a job, names the folder of copies, which is also first on its PYTHONPATH
+
+_INSTALLED = {"site-packages", "dist-packages"}
+_IMPORT_PATH_KEYS = ("_target_", "function", "model_class")
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
+_LARGEST_COPY = 10_000_000  # bytes. A larger file is data, and is linked.
+
+
+def freeze(config: RunConfig, frozen: Path) -> None:
+    """`exp` counts as the user's code too, when it runs from a checkout."""
+    frozen.mkdir(parents=True, exist_ok=True)
+    waiting = ["exp"]
+
+    def note(key: str, text: str) -> str:
+        if key in _IMPORT_PATH_KEYS:
+            waiting.append(text.replace(":", ".").partition(".")[0])
+        elif text.endswith(_TEMPLATE_SUFFIXES) and Path(text).is_file():
+            _copy(Path(text), _template_copy(text, frozen))
+        return text
+
+    _each_text(config.model_dump(mode="json"), note)
+    seen = set()
+    while waiting:
+        if (name := waiting.pop()) not in seen:
+            seen.add(name)
+            waiting += _freeze_module(name, frozen)
+
+
+def with_frozen_templates(config: RunConfig) -> RunConfig:
+    if FROZEN_VARIABLE not in os.environ:
+        return config
+
+    def redirect(_: str, text: str) -> str:
+        copy = text.endswith(_TEMPLATE_SUFFIXES) and _template_copy(text, Path(os.environ[FROZEN_VARIABLE]))
+        return str(copy) if copy and copy.is_file() else text
+
+    return RunConfig.model_validate(_each_text(config.model_dump(mode="json"), redirect))
+
+
+def _each_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _each_text(item, change, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_each_text(item, change, key) for item in value]
+    return change(key, value) if isinstance(value, str) else value
+
+
+def _template_copy(path: str, frozen: Path) -> Path:
+    return frozen / ".templates" / os.path.abspath(path).lstrip("/")  # noqa: PTH100, as a link may change its target
+
+
+def _freeze_module(name: str, frozen: Path) -> Iterator[str]:
+    """Copy a top-level module or package unless it is installed, and yield what it imports, inside functions too."""
+    spec = None if name in ("__main__", *sys.stdlib_module_names) else importlib.util.find_spec(name)
+    places = [] if spec is None else spec.submodule_search_locations or [str(spec.origin)] * spec.has_location
+    for place in (Path(place) for place in places if _INSTALLED.isdisjoint(Path(place).parts)):
+        _copy(place, frozen / place.name)
+        for node in _syntax(frozen / place.name) if name != "exp" else ():
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                _copy_neighbour(place.parent, node.value.partition("/")[0], frozen)
+
+
+def _syntax(place: Path) -> Iterator[ast.AST]:
+    for file in [*place.rglob("*.py")] if place.is_dir() else [place] * (place.suffix == ".py"):
+        try:
+            yield from ast.walk(ast.parse(file.read_bytes()))
+        except (SyntaxError, ValueError):
+            continue  # can't be imported, so it imports nothing
+
+
+def _copy_neighbour(folder: Path, name: str, frozen: Path) -> None:
+    """A module that names something beside it, as in `Path(__file__).parent / "judge.txt"`, must still find it."""
+    if name.startswith(".") or name not in os.listdir(folder) or os.path.lexists(frozen / name):  # noqa: PTH208
+        return
+    neighbour = folder / name
+    if neighbour.is_file() or (_is_small(neighbour) and not frozen.is_relative_to(neighbour)):
+        _copy(neighbour, frozen / name)
+    else:
+        (frozen / name).symlink_to(neighbour)
+
+
+def _is_small(folder: Path) -> bool:
+    size = 0
+    return all((size := size + 4096 + path.lstat().st_size) <= _LARGEST_COPY for path in folder.rglob("*"))
+
+
+def _copy(source: Path, copy: Path) -> None:
+    if os.path.lexists(copy) and not (source.is_dir() and not copy.is_symlink()):
+        return
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_file() and source.stat().st_size <= _LARGEST_COPY:
+        shutil.copy2(source, copy)
+    elif not source.is_dir() or (source / "run.json").exists():
+        copy.symlink_to(source.absolute())
+    else:
+        for child in source.iterdir():
+            if child.name != "__pycache__" and not child.name.startswith(".") and not copy.is_relative_to(child):
+                _copy(child, copy / child.name)

@@ -1,0 +1,46 @@
+"""Signals that ask a run to stop: Ctrl-C, SIGTERM, a closed terminal, and SLURM's warning of the time limit."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+TIME_LIMIT_WARNING = signal.SIGUSR2  # the one that submitit asks SLURM for
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, TIME_LIMIT_WARNING)
+
+
+class Stop:
+    """A signal raises KeyboardInterrupt, unless the stop is deferred. Then it is noted, and a second Ctrl-C insists."""
+
+    def __init__(self, on_deferred: Callable[[], None] = lambda: None) -> None:
+        self.received: int | None = None
+        self._on_deferred = on_deferred
+        self._deferred = False
+
+    def defer(self) -> None:
+        """From now on there is work to save: the caller will look at `received`, and stop by itself."""
+        self._deferred = True
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # think of nohup
+        previous = {number: signal.signal(number, self._handle) for number in heeded}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        if self.received:  # the same request often arrives twice: from SLURM, and from the parent
+            if number == signal.SIGINT:
+                raise KeyboardInterrupt
+            return
+        self.received = number
+        if not self._deferred:
+            raise KeyboardInterrupt
+        self._on_deferred()

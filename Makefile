@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help install run test bench gpu-check lint format package-check
+.PHONY: help install run test chaos bench gpu-check lint format package-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -18,6 +18,9 @@ run: install ## Train the quickstart; add overrides with ARGS='seed=1'
 
 test: install ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+chaos: install ## Kill runs 30 times, and check that they resume to the same weights
+	OMP_NUM_THREADS=1 $(BIN)/python tests/chaos.py $(ARGS)
 
 bench: install ## Compare speed and memory with stock TRL (about an hour on 2 cores)
 	$(BIN)/python -m benchmarks $(ARGS)

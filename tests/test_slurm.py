@@ -141,12 +141,14 @@ def test_a_chained_job_gets_a_model_that_did_not_exist_and_wait_returns_its_stat
     ("setting", "status", "expected"),
     [
         ("launcher.setup=['false']", 1, "without a word from the run, which is failed"),
+        ("hardware=8xa100", 2, "sees 0 of the 8 GPUs"),
         ("launcher.wrapper=[no_such_container]", 2, "can't start no_such_container"),
         ("launcher.wrapper=[sh,-c,'kill -USR2 $PPID; exec sleep 60']", 75, "max_requeues=1 is used up"),
     ],
 )
 def test_a_job_that_cannot_finish_ends_with_a_true_status(cli, small, setting, status, expected):
-    result = cli(*small, "launcher=slurm", "launcher.wait=true", "launcher.max_requeues=1", setting)
+    settings = [*small[setting.startswith("hardware=") :], "launcher.setup=['export CUDA_VISIBLE_DEVICES=']"]
+    result = cli(*settings, "launcher=slurm", "launcher.wait=true", "launcher.max_requeues=1", setting)
     assert (result.status, expected in result.out + result.err) == (status, True), result.out + result.err
     assert result.out.count("Requeueing") == (status == 75)
 

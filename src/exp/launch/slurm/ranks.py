@@ -1,22 +1,43 @@
 """`python -m exp.launch.slurm.ranks RUN NODE ADDRESS PORT`: torchrun on one node, inside `launcher.wrapper`."""
 
+import platform
 import sys
 from pathlib import Path
 
+from exp.config.schema import HardwareConfig
 from exp.errors import Exit
+from exp.launch.hardware import this_machine
 from exp.launch.torchrun import Meeting, run_ranks
 from exp.runs.folder import RunFolder
-from exp.runs.outcome import correct_failure
+from exp.runs.outcome import Outcome, claim_failure, correct_failure
 
 
 def main(path: str, node: str, address: str, port: str) -> Exit:
     folder = RunFolder(Path(path))
-    hardware = folder.read_config_values()["hardware"]
-    meeting = Meeting(hardware["nodes"], int(node), address, int(port)) if hardware["nodes"] > 1 else None
-    outcome = run_ranks(folder, hardware["processes"], meeting)
+    hardware = HardwareConfig(**folder.read_config_values()["hardware"])
+    if lack := _what_is_lacking(hardware):
+        claim_failure(folder, Outcome(Exit.BAD_INPUT, f"On {platform.node()}, {lack}"))
+        return Exit.BAD_INPUT
+    meeting = Meeting(hardware.nodes, int(node), address, int(port)) if hardware.nodes > 1 else None
+    outcome = run_ranks(folder, hardware.processes or 1, meeting)
     if outcome.exit == Exit.FAILED:
         correct_failure(folder, outcome)
     return outcome.exit
+
+
+def _what_is_lacking(hardware: HardwareConfig) -> str | None:
+    """Until now the GPUs were taken on trust."""
+    if hardware.device != "cuda":
+        return None
+    machine = this_machine()
+    if machine.gpus < (hardware.processes or 1):
+        return (
+            f"PyTorch sees {machine.gpus} of the {hardware.processes} GPUs that the job asked for. Check that torch is "
+            "a CUDA build, that launcher.setup loads the driver's libraries, and that launcher.wrapper passes GPUs on."
+        )
+    if hardware.bf16 and not machine.bf16:
+        return "the GPUs have no bfloat16. Set hardware.gpu to a card that has, or hardware.bf16=false."
+    return None
 
 
 if __name__ == "__main__":

@@ -54,7 +54,8 @@ def kill_once(process, folder, number, draw):
             victim.kill()
     assert finish(process).returncode != 0, "the run had finished"
     torn = any(not (path / "complete.json").exists() for path in folder.glob("checkpoints/checkpoint-*"))
-    print(f"  killed {name if ranks else 'the process'} near step {step}{', in a save' * torn}", flush=True)
+    logged = last_row(folder / "metrics.jsonl").get("step", 0)
+    print(f"  killed {name if ranks else 'the only process'}, at step {logged}{', in a save' * torn}", flush=True)
     return torn
 
 

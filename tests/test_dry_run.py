@@ -26,10 +26,11 @@ PARAMETERS_7B = 7_615_616_512  # as its makers count them
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Qwen2.5-7B's config, and no weights."""
+    """Qwen2.5-7B's config, and an empty file for weights."""
     folder = tmp_path_factory.mktemp("large")
     tiny.config("qwen2", **QWEN_7B, dtype="bfloat16", tie_word_embeddings=False).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
+    (folder / "model-00001-of-00004.safetensors").touch()
     return folder
 
 
@@ -81,6 +82,11 @@ def test_a_dry_sweep_checks_every_job_and_makes_no_folder(cli, small, tmp_path):
     assert (result.status, result.out.count("dry run passed"), list(tmp_path.iterdir())) == (2, 1, [])
 
 
+def test_a_folder_without_weights_is_refused(cli, small, policy, tmp_path):
+    shutil.copytree(policy, tmp_path / "empty", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert "has no weights" in cli(*small, "model.path=empty", "dry_run=true").err
+
+
 def test_fetch_wants_the_weights_too(exp, small, policy, large):
     assert f"ready    {policy}" in exp("fetch", *small[1:], "hardware=8xa100").out
     assert "weights of" in exp("fetch", *small, f"model.path={large}").err
@@ -104,6 +110,7 @@ def test_the_users_deepspeed_file_is_kept_but_for_what_the_run_owns(cli, small, 
         ("{", "can't be read as JSON"),
         ("[]", "needs zero_opt"),
         ('{"zero_optimization": {"stage": 2, "typo": 1}}', "typo"),
+        ('{"zero_optimization": {"stage": 2}, "communication_data_type": "fp99"}', "fp99"),
     ],
 )
 def test_a_wrong_deepspeed_file_is_refused(cli, small, tmp_path, text, expected):
@@ -115,10 +122,10 @@ def test_a_wrong_deepspeed_file_is_refused(cli, small, tmp_path, text, expected)
 def test_modules_what_they_import_and_templates_are_frozen(small, tmp_path, monkeypatch):
     project, frozen = tmp_path / "project", tmp_path / "frozen"
     files = {
-        "top.py": "import pathlib\ndef reward(**_):\n    from pack import late\n"
-        "    return late.VALUE + (pathlib.Path(__file__).parent / 'texts/judge.txt').read_text()",
+        "top.py": "def reward(**_):\n    from pack import late\n    return late.VALUE + late.DATA",
         "pack/__init__.py": "",
-        "pack/late.py": "from sibling import VALUE",
+        "pack/late.py": "import pathlib\nfrom sibling import VALUE\n"
+        "DATA = (pathlib.Path(__file__).parents[1] / 'texts/judge.txt').read_text()",
         "sibling.py": "VALUE = 'as '",
         "texts/judge.txt": "submitted",
         "prompt.jinja": "old",
@@ -134,7 +141,8 @@ def test_modules_what_they_import_and_templates_are_frozen(small, tmp_path, monk
     monkeypatch.setenv(FROZEN_VARIABLE, str(frozen))
     template = with_frozen_templates(config).reward["custom"].arguments["kwargs"]["template"]
     assert (project / template).read_text() == "old"
-    monkeypatch.chdir(frozen)
-    shutil.rmtree(project)
-    assert subprocess.check_output([sys.executable, "-c", "import top; print(top.reward())"]) == b"as submitted\n"
+    for module in project.rglob("*.py"):
+        module.write_text("raise SystemExit('edited')")
+    code = "from exp.runs.frozen import use_frozen_modules; use_frozen_modules(); import top; print(top.reward())"
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"as submitted\n"
     assert not (frozen / "secrets.txt").exists() and not (frozen / "torch").exists()

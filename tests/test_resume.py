@@ -42,7 +42,8 @@ def test_a_signal_saves_the_step_and_the_rest_is_identical(
     assert (stopped.status, f"from step {saved}: exp resume cut" in stopped.err) == (75, True), stopped.err
     monkeypatch.delenv("SIGNAL")
     monkeypatch.chdir(tmp_path.parent)
-    assert exp("resume", cut).status == 0
+    resumed = exp("resume", cut)
+    assert (resumed.status, f"--logdir {tmp_path.name}/cut" in resumed.out) == (0, True)
     assert_same_run(cut, whole)
 
 
@@ -99,8 +100,11 @@ def test_changed_data_is_refused_and_nothing_is_lost(run, cli, small, prompts, t
     data.write_text(prompts.read_text())
     folder = run("dataset.path=data.jsonl")
     data.write_text(prompts.read_text() + '{"prompt": "cats like you very bad"}\n')
-    result = cli(*small, "dataset.path=data.jsonl", "run_dir=run", "trainer.max_steps=4")
-    assert (result.status, "rows have changed" in result.err) == (2, True)
+    config = (folder / "config.yaml").read_text()
+    for dry in ("true", "false"):
+        result = cli(*small, "dataset.path=data.jsonl", "run_dir=run", "trainer.max_steps=4", f"dry_run={dry}")
+        assert (result.status, "rows have changed" in result.err) == (2, True)
+    assert (read(folder / "run.json")["status"], (folder / "config.yaml").read_text()) == ("finished", config)
     assert (saved_steps(folder), len(read(folder / "metrics.jsonl"))) == ([3], 3)
 
 
@@ -109,5 +113,26 @@ def test_resume_takes_harmless_changes_only(run, exp):
     command = read(folder / "run.json")["command"]
     assert "already finished" in exp("resume", "run").out
     assert "trainer.beta: 0.02 there, 0.5 now" in exp("resume", "run", "trainer.beta=0.5").err
+    assert "trainer.beta: 0.02 there" in exp("resume", "run", "trainer.beta=0.5", "dry_run=true").err
     assert exp("resume", "run", "trainer.max_steps=4").status == 0
     assert (saved_steps(folder), read(folder / "run.json")["command"]) == ([3, 4], command)
+
+
+def test_a_finished_run_is_not_shortened_to_a_step_after_its_checkpoint(run, exp):
+    assert saved_steps(run("trainer.max_steps=7", "trainer.num_iterations=4", "trainer.save_steps=4")) == [4]
+    assert "already at step 7" in exp("resume", "run", "trainer.max_steps=5").err
+
+
+def test_steps_that_were_never_saved_are_not_replaced_by_another_configs(cli, small, monkeypatch):
+    settings = [*small, "reward.custom.function=user_rewards.interrupts", "run_dir=run"]
+    monkeypatch.setenv("INTERRUPT_AFTER", "2")
+    assert cli(*settings).status == 75
+    assert "seed: 0 there, 1 now" in cli(*settings, "seed=1").err
+
+
+def test_a_refused_sweep_leaves_the_earlier_ones_record(run, cli, small, tmp_path):
+    (tmp_path / "sweep").mkdir()
+    run(name="sweep/0")
+    (record := tmp_path / "sweep" / "sweep.json").write_text('{"arguments": ["earlier"]}')
+    result = cli("-m", *small, "seed=5", "run_dir=sweep")
+    assert (result.status, "refused" in result.out, read(record)) == (2, True, {"arguments": ["earlier"]})

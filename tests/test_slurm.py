@@ -7,6 +7,9 @@ import pytest
 
 import cluster
 from cluster import ask, state, wait_until
+from exp.launch.slurm.queue import call
+from exp.launch.status import true_status
+from exp.runs.folder import RunFolder
 from harness import TESTS, assert_same_run, execute, read
 
 pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.skipif(cluster.why_not(), reason=str(cluster.why_not()))]
@@ -43,7 +46,9 @@ def wait_for_pause(folder, marker):
     assert marker.exists(), log_of(folder)
 
 
-def test_eight_gpus_are_asked_for_and_values_stay_values(cli, exp, small, tmp_path):
+def test_eight_gpus_are_asked_for_and_values_stay_values(cli, exp, small, tmp_path, monkeypatch):
+    for name, value in {"SBATCH_GRES": "gpu:1", "SBATCH_MEM_PER_NODE": "1G", "SQUEUE_PARTITION": "other"}.items():
+        monkeypatch.setenv(name, value)
     comment = 'it\'s "$(touch x)"; #1'
     quoted = comment.replace("'", "\\'")
     settings = [*small[1:], "hardware=8xa100", *HELD, f"launcher.options.comment='{quoted}'", "launcher.time=1-2"]
@@ -51,7 +56,7 @@ def test_eight_gpus_are_asked_for_and_values_stay_values(cli, exp, small, tmp_pa
     result = cli(*settings, "run_dir=run")
     job = job_of(tmp_path / "run")
     assert (result.status, f"job {job}" in result.out) == (0, True)
-    asked = ask("squeue", "--noheader", f"--jobs={job}", "--format=%b|%c|%m|%D|%l|%k")
+    asked = ask("squeue", "--noheader", "--partition=gpu", f"--jobs={job}", "--format=%b|%c|%m|%D|%l|%k")
     assert asked.split("gpu:")[1] == f"a100:8|48|384G|1|1-02:00:00|{comment}"
     assert exp("ls", "run").out.split()[6:9] == ["run", "queued", "0/3"]
     assert f"belongs to SLURM's job {job}" in cli(*settings, "run_dir=run").err
@@ -140,17 +145,31 @@ def test_a_chained_job_gets_a_model_that_did_not_exist_and_wait_returns_its_stat
 @pytest.mark.parametrize(
     ("setting", "status", "expected"),
     [
-        ("launcher.setup=['false']", 1, "without a word from the run, which is failed"),
+        ("launcher.setup=['false']", 1, "launcher.setup failed at: false"),
         ("hardware=8xa100", 2, "sees 0 of the 8 GPUs"),
         ("launcher.wrapper=[no_such_container]", 2, "can't start no_such_container"),
         ("launcher.wrapper=[sh,-c,'kill -USR2 $PPID; exec sleep 60']", 75, "max_requeues=1 is used up"),
     ],
 )
-def test_a_job_that_cannot_finish_ends_with_a_true_status(cli, small, setting, status, expected):
-    settings = [*small[setting.startswith("hardware=") :], "launcher.setup=['export CUDA_VISIBLE_DEVICES=']"]
-    result = cli(*settings, "launcher=slurm", "launcher.wait=true", "launcher.max_requeues=1", setting)
+def test_a_job_that_cannot_finish_ends_with_a_true_status(cli, small, tmp_path, setting, status, expected):
+    settings = [*small[setting.startswith("hardware=") :], "launcher.options.export=NONE"]
+    settings += ["launcher.setup=['export CUDA_VISIBLE_DEVICES=', 'export SLURM_CONF=${oc.env:SLURM_CONF}']"]
+    result = cli(*settings, "launcher=slurm", "launcher.wait=true", "launcher.max_requeues=1", "run_dir=run", setting)
     assert (result.status, expected in result.out + result.err) == (status, True), result.out + result.err
     assert result.out.count("Requeueing") == (status == 75)
+    folder, forgetful_queue = RunFolder(tmp_path / "run"), {}
+    assert true_status(folder, folder.read_record(), forgetful_queue) == ("interrupted" if status == 75 else "failed")
+
+
+def test_a_save_that_fails_at_the_warning_is_a_failure_and_no_requeue(cli, small, tmp_path):
+    settings = [*small, "reward.custom.function=user_rewards.WarnedWithoutRoom", "launcher=slurm", "launcher.wait=true"]
+    result = cli(*settings)
+    assert (result.status, "could not be written" in result.out, "Requeueing" in result.out) == (1, True, False)
+
+
+def test_a_dropped_request_is_sent_again(tmp_path):
+    second_time_lucky = ["sh", "-c", 'test -e "$0" && echo answer || { touch "$0"; exit 1; }', str(tmp_path / "asked")]
+    assert call(*second_time_lucky, tries=2) == "answer\n"
 
 
 def test_hydras_own_launcher_runs_a_job(small, cli, tmp_path):

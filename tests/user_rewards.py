@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -120,6 +121,19 @@ class Counting:
 
     def load_state_dict(self, state):
         self.calls = state
+
+
+class WarnedWithoutRoom(Counting):
+    """Has SLURM send the time limit's warning in the first step, and then can't save."""
+
+    def __call__(self, completions, **kwargs):
+        if self.calls == 1:
+            subprocess.run(["scancel", "--signal=USR2", os.environ["SLURM_JOB_ID"]], check=True)
+            time.sleep(2)
+        return super().__call__(completions)
+
+    def state_dict(self):
+        raise OSError(28, "No space left on device")
 
 
 class CountedPrompts:

@@ -14,6 +14,10 @@ class UserError(Exception):
     """The user's input is wrong. The message names the setting or file, and the fix; no traceback is shown."""
 
 
+class SaveError(Exception):
+    """A checkpoint could not be written."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for quoting inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

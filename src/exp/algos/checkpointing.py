@@ -12,7 +12,8 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from exp.algos.trl_bridge.online import OnlineTrainer
-from exp.errors import UserError, first_line
+from exp.data.splits import Splits
+from exp.errors import SaveError, UserError, first_line
 from exp.runs import checkpoints
 from exp.runs.checkpoints import Checkpoint
 
@@ -25,8 +26,12 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
-class SaveError(Exception):
-    pass
+def check_same_data(start: Checkpoint | None, splits: Splits) -> None:
+    if start and start.data != splits.whole_fingerprint:
+        raise UserError(
+            f"The dataset's rows have changed since step {start.step} was saved. "
+            "Restore the data to continue this run, or give another run_dir."
+        )
 
 
 class Checkpointing(TrainerCallback):
@@ -52,12 +57,8 @@ class Checkpointing(TrainerCallback):
         best = checkpoints.best_checkpoint(self._folder)
         self._best_score = best.score if best else None
         if start := checkpoints.latest_checkpoint(self._folder):
-            fingerprint, self._saved_state = pickle.loads(self._state_file(start.path).read_bytes())
-            if fingerprint != self._trainer.task.splits.whole_fingerprint:
-                raise UserError(
-                    f"The dataset's rows have changed since step {start.step} was saved. "
-                    "Restore the data to continue this run, or give another run_dir."
-                )
+            check_same_data(start, self._trainer.task.splits)
+            self._saved_state = pickle.loads(self._state_file(start.path).read_bytes())
         return start
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -85,13 +86,13 @@ class Checkpointing(TrainerCallback):
         path = checkpoints.checkpoint_path(self._folder, step)
         path.mkdir(parents=True, exist_ok=True)
         own_state = {name: part.state_dict() for name, part in self._parts().items()}
-        self._state_file(path).write_bytes(pickle.dumps((self._trainer.task.splits.whole_fingerprint, own_state)))
+        self._state_file(path).write_bytes(pickle.dumps(own_state))
         barrier()
         if self._trainer.accelerator.is_local_main_process:
             checkpoints.flush_to_disk(path)
         barrier()
         if self._job.is_main:
-            checkpoints.seal(self._folder, step, self._score_at(step))
+            checkpoints.seal(self._folder, step, self._score_at(step), self._trainer.task.splits.whole_fingerprint)
             checkpoints.prune(self._folder, self._keep_last, self._settings.keep_best)
         self._saving, self._due = None, False
         self._saved_at, self._saved_step = time.monotonic(), step

@@ -10,6 +10,7 @@ from trl import GRPOConfig
 
 from exp.algos.arguments import training_arguments, try_arguments
 from exp.algos.base import Job, Trial
+from exp.algos.checkpointing import check_same_data
 from exp.algos.memory import Training, estimate
 from exp.algos.samples import show_sample
 from exp.algos.task import DEFAULT_COMPLETION_LENGTH, SamplingAlgorithm, Task, with_eval_length
@@ -22,6 +23,8 @@ from exp.errors import UserError
 from exp.models.dropout import disable_dropout
 from exp.models.policy import describe_parameters
 from exp.report.needs import Needs
+from exp.runs.checkpoints import latest_checkpoint
+from exp.runs.folder import RunFolder
 
 
 class OnPolicyAlgorithm(SamplingAlgorithm):
@@ -62,6 +65,8 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         arguments = try_arguments(self.argument_class, job.config)
         batch = plan_batch(job.config.trainer, job.config.hardware.world_size)
         task = self.load_task(job, fewest_training_prompts=batch.prompts)
+        if run_dir := job.config.run_dir:
+            check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), task.splits)
         policy = self.load_policy(task)
         training = Training(batch, arguments.beta != 0 and not job.config.model.lora, self.second_model(policy, task))
         show_sample(task, trial)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import chdir, closing
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from exp.config.compose import compose_saved
 from exp.config.overrides import check_overrides, group_choices
@@ -18,14 +19,14 @@ from exp.launch.status import ACTIVE, runs_of, true_status
 from exp.launch.sweep import SWEEP_FILE, Sweep
 from exp.report.text import inert, override
 from exp.runs.files import Row, read_json
-from exp.runs.folder import RunFolder
+from exp.runs.folder import TYPED_IN, RunFolder
 
 
 def resume(run: Path, overrides: Sequence[str]) -> Exit:
     folders, path = runs_of(run), run.expanduser().resolve()
     is_sweep = folders != [RunFolder(path)]
     origin = read_json(path / SWEEP_FILE) if is_sweep else folders[0].read_record()
-    with chdir(_working_directory(origin)):  # where the user's modules are
+    with mock.patch.dict(os.environ, {TYPED_IN: str(Path.cwd())}), chdir(_working_directory(origin)):
         if not is_sweep:
             return run_alone(_config(folders[0], overrides), Invocation(overrides, (), resumes=True))
         if origin and not origin["all_started"]:  # only the command knows the jobs that have no folder yet
@@ -47,6 +48,7 @@ def _resume_jobs(path: Path, folders: Sequence[RunFolder], overrides: Sequence[s
 
 
 def _working_directory(origin: Row) -> str:
+    """The first command's, where the user's modules are."""
     directory: str = origin.get("working_directory", ".")
     return directory if os.access(directory, os.X_OK) else "."
 

@@ -33,7 +33,7 @@ def import_object(path: str, setting: str) -> Any:
         hint = did_you_mean(error.name or "", dir(error.obj))
         raise UserError(f"{setting}={path}: {first_line(error)}.{hint}") from None
     except Exception as error:
-        raise UserError(f"{setting}={path} can't be imported as module.name: {error!r}") from None
+        raise UserError(f"{setting}={path} can't be imported as module.name: {type(error).__name__}: {error}") from None
 
 
 def checked(component: ComponentT, where: str) -> ComponentT:

@@ -79,3 +79,16 @@ def check_deepspeed(config: DeepSpeedConfig) -> None:
         raise UserError(f"DeepSpeed refuses hardware.deepspeed.zero_optimization.{'; '.join(problems)}.") from None
     except TypeError:
         raise UserError("The stage is a key of its own. Use hardware.deepspeed.stage.") from None
+    if config.other:
+        _check_other_keys(config)
+
+
+def _check_other_keys(config: DeepSpeedConfig) -> None:
+    from deepspeed.runtime.config import DeepSpeedConfig as Theirs
+
+    ours = (*_FROM_THE_RUN, *_FROM_THE_TRAINER, *_PRECISIONS)
+    stated = {key: value for key, value in config.other.items() if key not in ours and value != "auto"}
+    try:
+        Theirs({**stated, "train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": config.stage}})
+    except (ValueError, TypeError, AssertionError, AttributeError) as error:
+        raise UserError(f"DeepSpeed refuses hardware.deepspeed: {' '.join(str(error).split())}") from None

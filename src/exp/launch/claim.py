@@ -11,12 +11,13 @@ from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.launch.slurm.queue import has_live_job, read_queue
 from exp.runs.checkpoints import latest_checkpoint
+from exp.runs.files import last_row
 from exp.runs.folder import RunFolder, new_folder
 
 LENGTH = ("trainer.max_steps", "trainer.num_train_epochs", "trainer.total_episodes")
 # Settings that change nothing about the steps already taken.
 _HARMLESS = (
-    *("name", "output_root", "run_dir", "launcher", "export", "eval.every", "checkpoint"),
+    *("name", "output_root", "run_dir", "dry_run", "launcher", "export", "eval.every", "checkpoint"),
     *(f"hardware.{name}" for name in ("gpu", "threads", "cpus", "memory_gb", "gpu_memory_gb")),
     *("algo.max_rows", "algo.token_budget"),  # the cure for running out of memory; they change only the rounding
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
@@ -60,8 +61,9 @@ def owning(folder: RunFolder) -> Iterator[None]:
 def has_work_left(folder: RunFolder, config: RunConfig) -> bool:
     """Whether `config` asks for more than the folder has. Refuses a config that would spoil what is there."""
     checkpoint = latest_checkpoint(folder.checkpoints)
-    finished = folder.read_record().get("status") == "finished"
-    if not (checkpoint or finished or folder.final_model.exists()):
+    record = folder.read_record()
+    finished = record.get("status") == "finished"
+    if not (checkpoint or finished or folder.final_model.exists() or last_row(folder.metrics)):
         return True
     saved, wanted = _flat(folder.read_config_values()), _flat(config.model_dump(mode="json"))
     changed = {key for key in saved | wanted if saved.get(key) != wanted.get(key)}
@@ -69,8 +71,9 @@ def has_work_left(folder: RunFolder, config: RunConfig) -> bool:
         differences = [f"  {key}: {saved.get(key)!r} there, {wanted.get(key)!r} now" for key in harmful]
         advice = "Restore these to continue it, or give another run_dir."
         raise UserError("\n".join([f"{folder} holds a run with other settings:", *differences, advice]))
-    if checkpoint and 0 < config.trainer.get("max_steps", -1) < checkpoint.step:
-        raise UserError(f"{folder} is already at step {checkpoint.step}, past trainer.max_steps. Give another run_dir.")
+    reached = (finished and record.get("steps")) or (checkpoint.step if checkpoint else 0)
+    if 0 < config.trainer.get("max_steps", -1) < reached:
+        raise UserError(f"{folder} is already at step {reached}, past trainer.max_steps. Give another run_dir.")
     epochs = [flat.get("trainer.num_train_epochs", 0) for flat in (wanted, saved)]
     if finished and 0 < epochs[0] < epochs[1]:
         raise UserError(f"{folder} has already trained for {epochs[1]:g} epochs. Give another run_dir.")

@@ -8,18 +8,22 @@ from exp.config.deepspeed import deepspeed_json
 from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.launch.checks import complete_config
+from exp.launch.claim import has_work_left
 from exp.launch.hardware import declared_machine
-from exp.launch.rehearsal import rehearse
+from exp.launch.rehearsal import missing_program, rehearse
 from exp.launch.slurm import script
 from exp.launch.slurm.chain import awaited_jobs
 from exp.launch.slurm.submit import refusal
 from exp.report.needs import describe_needs, shortfalls
 from exp.report.terminal import new_console, print_labelled
 from exp.report.text import inert
+from exp.runs.folder import RunFolder
 
 
 def dry_run(given: RunConfig) -> None:
     config, console = complete_config(given, declared_machine(given.hardware)), new_console()
+    if config.run_dir and (folder := RunFolder(config.run_dir.expanduser().resolve())).config_file.exists():
+        has_work_left(folder, config)  # for its refusals
     after = awaited_jobs(config.launcher)
     print_labelled(console, [("hardware", config.hardware.describe(config.hardware.gpu or config.hardware.device))])
     needs, plan = rehearse(config, "all" if config.launcher.try_rewards else "none")
@@ -30,7 +34,7 @@ def dry_run(given: RunConfig) -> None:
     if config.launcher.name == "slurm":
         text = script.preview(config, after)
         console.print(f"\n{inert(text)}")
-        print_labelled(console, [("slurm", _ask_slurm(text, config))])
+        print_labelled(console, [("slurm", _ask_slurm(text, config)), *missing_program(config.launcher)])
     if problems := shortfalls(needs, config):
         raise UserError("\n".join(problems))
     console.print("The dry run passed. Nothing was run or written.")
@@ -39,7 +43,8 @@ def dry_run(given: RunConfig) -> None:
 def _ask_slurm(text: str, config: RunConfig) -> str:
     if not shutil.which("sbatch"):
         return "sbatch is not on the PATH, so SLURM was not asked about this script"
-    answer = subprocess.run(["sbatch", "--test-only"], input=text, capture_output=True, text=True)
+    environment = script.environment(config)
+    answer = subprocess.run(["sbatch", "--test-only"], input=text, capture_output=True, text=True, env=environment)
     if answer.returncode:
         raise refusal(answer.stderr, config)
     return "would accept this script"

@@ -49,6 +49,7 @@ def say_finished(folder: RunFolder) -> None:
 
 def record_start(folder: RunFolder, config: RunConfig, status: Status, record: Row) -> None:
     forget_failure(folder)
+    folder.remember_finished()
     steps = config.trainer.get("max_steps", 0)
     blank = {"ended": None, "error": None, "exit_status": None, "slurm": None, "steps": steps if steps > 0 else None}
     folder.update_record(status, **{**blank, **record})
@@ -85,6 +86,9 @@ def conclude(folder: RunFolder, outcome: Outcome, resume_hint: bool = True) -> N
     if outcome.exit == Exit.DONE:
         return
     print_error(outcome.message if outcome.exit == Exit.INTERRUPTED else f"Error: {outcome.message}")
+    if outcome.exit == Exit.BAD_INPUT:
+        folder.return_to_finished()
     checkpoint = latest_checkpoint(folder.checkpoints)
-    if resume_hint and (checkpoint or outcome.exit == Exit.INTERRUPTED):
+    can_go_on = folder.read_record()["status"] != "finished"
+    if resume_hint and can_go_on and (checkpoint or outcome.exit == Exit.INTERRUPTED):
         print_error(f"To go on from step {checkpoint.step if checkpoint else 0}: {command_for('resume', folder)}")

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from unittest import mock
 
 from exp.config.components import build
 from exp.config.deepspeed import check_deepspeed, overruled_note
-from exp.config.schema import RunConfig
+from exp.config.schema import LauncherConfig, RunConfig
 from exp.errors import UserError
 from exp.launch.slurm.chain import model_to_check
 from exp.report.needs import Needs, shortfalls
@@ -50,6 +51,15 @@ def rehearse(config: RunConfig, trial: "Trial") -> tuple[Needs, str]:
 def check_before_queue(config: RunConfig) -> None:
     needs, _ = rehearse(config, "functions" if config.launcher.try_rewards else "none")
     print_labelled(new_console(), [("warning", text) for text in shortfalls(needs, config)])
+    print_labelled(new_console(), missing_program(config.launcher))
+
+
+def missing_program(launcher: LauncherConfig) -> list[tuple[str, str]]:
+    """Only a warning, since the nodes or `launcher.setup` may provide it."""
+    setting, program = ("wrapper", launcher.wrapper[0]) if launcher.wrapper else ("python", launcher.python)
+    if program and not shutil.which(program):
+        return [("warning", f"launcher.{setting} names {program}, which this machine lacks. The nodes must have it.")]
+    return []
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 
 ACTIVE = ("queued", "running")
+SETUP_FAILED = "setup-failed-"  # beside a job's log, followed by its place in the array
 _DEEPEST = 3  # levels below a folder in which runs are looked for
 
 
@@ -62,4 +63,9 @@ def true_status(folder: RunFolder, record: Row, queue: Queue | None) -> str:
         return str(record["status"])
     if (latest := folder.read_record()) != record:  # it moved on while we asked
         return str(latest["status"])
-    return "failed" if queue and on_slurm and job_state(record, queue) in FAILED else "interrupted"
+    return "failed" if on_slurm and _job_failed(record, queue or {}) else "interrupted"
+
+
+def _job_failed(record: Row, queue: Queue) -> bool:
+    mark = Path(record["slurm"]["log"]).with_name(SETUP_FAILED + record["job_id"].partition("_")[2])
+    return job_state(record, queue) in FAILED or mark.exists()

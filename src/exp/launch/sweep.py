@@ -33,6 +33,7 @@ class Sweep:
         self.submission = Submission()
         self._arguments, self._instead_of_running = arguments, instead_of_running
         self._is_scratch = False
+        self._owns_record = False  # an earlier command's record stands until one of our jobs is accepted
         self._jobs: list[SweepJob] = []
         self._exits: list[Exit] = []
 
@@ -50,12 +51,13 @@ class Sweep:
             raise UserError(f"run_dir={run_dir} is a single run. With -m, give a folder for the sweep.")
         else:
             self.folder = Path(str(run_dir)).expanduser().resolve()
+        self._owns_record = not (self.folder / SWEEP_FILE).exists()
         self._record(all_started=False)
         return str(self.folder)
 
     def _record(self, all_started: bool) -> None:
         """What `exp resume` needs to find the jobs that an interrupted sweep never got to."""
-        if self.folder is not None:
+        if self.folder is not None and self._owns_record:
             self.folder.mkdir(parents=True, exist_ok=True)
             command = {"arguments": list(self._arguments), "working_directory": str(Path.cwd())}
             write_json(self.folder / SWEEP_FILE, {**command, "all_started": all_started})
@@ -68,11 +70,16 @@ class Sweep:
             outcome = self._start(make_config().model_copy(update={"run_dir": path}), invocation)
         except UserError as error:
             outcome = _refuse(folder, error, invocation)
+        refused = outcome is not None and outcome.exit == Exit.BAD_INPUT
+        if self._arguments and not refused and not self._owns_record:
+            self._owns_record = True
+            self._record(all_started=False)
         if outcome is None:
             return math.nan
         self._exits.append(outcome.exit)
-        evaluation = folder.read_evaluation() if outcome.exit != Exit.BAD_INPUT else {}
-        self._jobs.append(SweepJob(path.name, invocation.overrides, outcome.status, evaluation))
+        evaluation = {} if refused else folder.read_evaluation()
+        status = "refused" if refused and folder.read_record().get("status") != "failed" else outcome.status
+        self._jobs.append(SweepJob(path.name, invocation.overrides, status, evaluation))
         if outcome.exit == Exit.INTERRUPTED or outcome.signal:
             print_error(f"To go on: {command_for('resume', RunFolder(path.parent))}")
             if outcome.signal == TIME_LIMIT_WARNING and callable(signal.getsignal(TIME_LIMIT_WARNING)):

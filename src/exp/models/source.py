@@ -13,6 +13,8 @@ from transformers.utils import cached_file
 
 from exp.errors import UserError, first_line
 
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+
 
 @dataclass(frozen=True)
 class Location:
@@ -55,7 +57,11 @@ class Source:
 
     def skeleton(self, model_class: Any, dtype: Any) -> PreTrainedModel:
         """The model on the `meta` device, where it has its shapes and takes no memory."""
-        config = self.read_config()
+        config, folder = self.read_config(), Path(self.base.path)
+        if folder.is_dir() and not any(file.suffix in _WEIGHT_SUFFIXES for file in folder.rglob("*")):
+            raise UserError(
+                f"{self.setting}.path: {folder} has no weights. Give the folder that the model was saved to."
+            )
         dtype = config.dtype or torch.float32 if dtype == "auto" else dtype
         with self.explaining_errors(), torch.device("meta"):
             if hasattr(model_class, "_from_config"):

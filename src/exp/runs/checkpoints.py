@@ -19,6 +19,7 @@ class Checkpoint:
     path: Path
     step: int
     score: float | None  # the held-out reward, if these very weights were evaluated
+    data: str  # a fingerprint of the rows that the run reads
 
 
 def checkpoint_path(checkpoints: Path, step: int) -> Path:
@@ -32,16 +33,17 @@ def flush_to_disk(folder: Path) -> None:
             os.fsync(opened.fileno())
 
 
-def seal(checkpoints: Path, step: int, score: float | None) -> None:
+def seal(checkpoints: Path, step: int, score: float | None, data: str) -> None:
     path = checkpoint_path(checkpoints, step)
     sizes = {str(file.relative_to(path)): file.stat().st_size for file in _files(path)}
-    write_json(path / _SEAL, {"step": step, "score": score, "sizes": sizes})
+    write_json(path / _SEAL, {"step": step, "score": score, "data": data, "sizes": sizes})
 
 
 def sound_checkpoints(checkpoints: Path) -> list[Checkpoint]:
     """Oldest first."""
     seals = {path: read_json(path / _SEAL) for path in _candidates(checkpoints) if _damage(path) is None}
-    return sorted((Checkpoint(path, s["step"], s["score"]) for path, s in seals.items() if s), key=lambda c: c.step)
+    found = (Checkpoint(path, seal["step"], seal["score"], seal["data"]) for path, seal in seals.items() if seal)
+    return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
 def latest_checkpoint(checkpoints: Path) -> Checkpoint | None:

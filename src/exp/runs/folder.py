@@ -15,6 +15,7 @@ from exp.errors import UserError, first_line
 from exp.runs.files import Row, read_json, read_rows, write_atomically, write_json, write_rows
 
 Status = Literal["queued", "running", "finished", "failed", "interrupted"]
+TYPED_IN = "EXP_TYPED_IN"  # the user's working directory, while ours is another
 
 
 def new_folder(root: Path, name: str) -> Path:
@@ -38,7 +39,8 @@ class RunFolder:
 
     def __str__(self) -> str:
         """The path as the user would type it."""
-        return os.path.relpath(self.path) if self.path.is_relative_to(Path.cwd()) else str(self.path)
+        path, here = str(self.path), os.environ.get(TYPED_IN) or str(Path.cwd())
+        return "." if path == here else path.removeprefix(here.rstrip("/") + "/")
 
     @property
     def config_file(self) -> Path:
@@ -105,8 +107,24 @@ class RunFolder:
     def update_evaluation(self, **fields: Any) -> None:
         write_json(self.path / "eval.json", {**self.read_evaluation(), **fields})
 
+    @property
+    def _as_finished(self) -> Path:
+        return self.logs / "as-finished.json"
+
+    def remember_finished(self) -> None:
+        """Before a finished run is taken up again, which may yet be refused."""
+        if (record := self.read_record()).get("status") == "finished":
+            write_json(self._as_finished, {"config": self.config_file.read_text("utf-8"), "steps": record.get("steps")})
+
+    def return_to_finished(self) -> None:
+        """If the run was finished, and none of its results has been touched since."""
+        if earlier := read_json(self._as_finished):
+            write_atomically(self.config_file, earlier["config"])
+            self.update_record("finished", steps=earlier["steps"], error=None)
+
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since training is about to do those steps again."""
+        self._as_finished.unlink(missing_ok=True)
         for file in (self.metrics, self.samples):
             write_rows(file, [row for row in read_rows(file) if row["step"] <= step])
         for file in self.path.glob("evals/step-*.jsonl"):

@@ -5,17 +5,20 @@ import importlib.util
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 from exp.config.schema import RunConfig
+from exp.runs.files import read_json, write_json
 
 FROZEN_VARIABLE = "EXP_FROZEN"  # in a job, names the folder of copies, which is also first on its PYTHONPATH
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _IMPORT_PATH_KEYS = ("_target_", "function", "model_class")
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
+_ORIGINS = ".origins.json"  # for each copied module or package, the folder that it came from
 _LARGEST_COPY = 10_000_000  # bytes. A larger file is data, and is linked.
 
 
@@ -37,6 +40,26 @@ def freeze(config: RunConfig, frozen: Path) -> None:
         if (name := waiting.pop()) not in seen:
             seen.add(name)
             waiting += _freeze_module(name, frozen)
+
+
+class _FrozenModules:
+    """Runs the copies, but leaves each its original `__file__`, from which code finds its data."""
+
+    def __init__(self, frozen: Path) -> None:
+        self._frozen, self._origins = frozen, read_json(frozen / _ORIGINS)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if (origin := self._origins.get(name.partition(".")[0])) is None:
+            return None
+        spec = PathFinder.find_spec(name, path or [str(self._frozen)])
+        if spec and spec.origin and spec.origin.endswith(".py") and Path(spec.origin).is_relative_to(self._frozen):
+            spec.origin = str(origin / Path(spec.origin).relative_to(self._frozen))
+        return spec
+
+
+def use_frozen_modules() -> None:
+    if FROZEN_VARIABLE in os.environ:
+        sys.meta_path.insert(0, _FrozenModules(Path(os.environ[FROZEN_VARIABLE])))
 
 
 def with_frozen_templates(config: RunConfig) -> RunConfig:
@@ -68,13 +91,14 @@ def _freeze_module(name: str, frozen: Path) -> Iterator[str]:
     places = [] if spec is None else spec.submodule_search_locations or [str(spec.origin)] * spec.has_location
     for place in (Path(place) for place in places if _INSTALLED.isdisjoint(Path(place).parts)):
         _copy(place, frozen / place.name)
-        for node in _syntax(frozen / place.name) if name != "exp" else ():
+        if name == "exp":
+            continue
+        write_json(frozen / _ORIGINS, {name: str(place.parent), **read_json(frozen / _ORIGINS)})
+        for node in _syntax(frozen / place.name):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 yield node.module.partition(".")[0]
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                _copy_neighbour(place.parent, node.value.partition("/")[0], frozen)
 
 
 def _syntax(place: Path) -> Iterator[ast.AST]:
@@ -83,22 +107,6 @@ def _syntax(place: Path) -> Iterator[ast.AST]:
             yield from ast.walk(ast.parse(file.read_bytes()))
         except (SyntaxError, ValueError):
             continue  # can't be imported, so it imports nothing
-
-
-def _copy_neighbour(folder: Path, name: str, frozen: Path) -> None:
-    """A module that names something beside it, as in `Path(__file__).parent / "judge.txt"`, must still find it."""
-    if name.startswith(".") or name not in os.listdir(folder) or os.path.lexists(frozen / name):  # noqa: PTH208
-        return
-    neighbour = folder / name
-    if neighbour.is_file() or (_is_small(neighbour) and not frozen.is_relative_to(neighbour)):
-        _copy(neighbour, frozen / name)
-    else:
-        (frozen / name).symlink_to(neighbour)
-
-
-def _is_small(folder: Path) -> bool:
-    size = 0
-    return all((size := size + 4096 + path.lstat().st_size) <= _LARGEST_COPY for path in folder.rglob("*"))
 
 
 def _copy(source: Path, copy: Path) -> None:

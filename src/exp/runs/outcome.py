@@ -7,7 +7,7 @@ import traceback
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from exp.errors import Exit, UserError
+from exp.errors import Exit, SaveError, UserError
 from exp.runs.files import read_json, write_json
 from exp.runs.folder import RunFolder, Status
 from exp.runs.provenance import now
@@ -22,6 +22,7 @@ class Outcome:
     exit: Exit
     message: str = ""
     signal: int | None = None  # that asked the run to stop, even if it finished all the same
+    in_save: bool = False
 
     @property
     def status(self) -> Status:
@@ -36,7 +37,8 @@ class Outcome:
         frames = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)
         frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES)), frames[-1])
         lines = [f"{type(error).__name__}: {error}", f"  at {frame.filename}:{frame.lineno}"]
-        return cls(Exit.FAILED, "\n".join([*lines, f"The traceback is in {log}"] if log else lines))
+        message = "\n".join([*lines, f"The traceback is in {log}"] if log else lines)
+        return cls(Exit.FAILED, message, in_save=isinstance(error, SaveError))
 
 
 DONE = Outcome(Exit.DONE)
@@ -69,7 +71,7 @@ def correct_failure(folder: RunFolder, outcome: Outcome) -> None:
 
 def first_failure(folder: RunFolder) -> Outcome | None:
     saved = read_json(folder.logs / "failure.json")
-    return Outcome(Exit(saved["exit"]), saved["message"]) if saved else None
+    return Outcome(Exit(saved["exit"]), saved["message"], in_save=saved["in_save"]) if saved else None
 
 
 def forget_failure(folder: RunFolder) -> None:

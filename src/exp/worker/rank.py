@@ -12,7 +12,7 @@ from exp.config.deepspeed import overruled_note
 from exp.config.schema import RunConfig
 from exp.report.terminal import new_console
 from exp.runs.folder import RunFolder
-from exp.runs.frozen import with_frozen_templates
+from exp.runs.frozen import use_frozen_modules, with_frozen_templates
 from exp.runs.outcome import DONE, Outcome, claim_failure
 from exp.runs.stop import Stop
 from exp.worker.environment import prepare_environment, quick_imports
@@ -27,6 +27,7 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
         stop = Stop(partial(_acknowledge, terminal.fileno()) if rank == 0 else lambda: None)
         try:
             with stop.listening():
+                use_frozen_modules()
                 config = with_frozen_templates(folder.read_config())
                 prepare_environment(config.hardware)
                 _work(config, folder, rank, new_console(terminal if rank == 0 else sys.stderr), stop)

@@ -31,8 +31,10 @@ from exp.runs.outcome import DONE, INTERRUPTED, Outcome, claim_failure, first_fa
 from exp.runs.stop import Stop
 
 _PATIENCE = 600  # seconds to wait for the folder's lock, or for the first node
+_TIME_TO_RECORD = 90  # NFS may show an old file for a minute
 _TIME_TO_FAIL = 45  # torchrun gives its ranks 30 seconds to end
 _TIME_TO_REQUEUE = 15  # the part of the grace period that a step or a save may not take
+_TRIES = 5  # a busy controller drops requests
 
 
 def cancel_file(folder: RunFolder, job_id: str) -> Path:
@@ -44,10 +46,19 @@ def run_node(path: str) -> None:
     signal.signal(signal.SIGCONT, signal.SIG_DFL)  # submitit logs it
     stop.defer()
     with stop.listening():
-        if job.node > 0:
-            _run_ranks(folder, job.node, _await_meeting(folder), stop)
-        elif status := _lead(folder, job.job_id, stop):
-            sys.exit(status)
+        if job.node == 0:
+            _await_record(folder, job.job_id)
+            if status := _lead(folder, job.job_id, stop):
+                sys.exit(status)
+        elif meeting := _await_meeting(folder, job.job_id, stop):
+            _run_ranks(folder, job.node, meeting, stop)
+
+
+def _await_record(folder: RunFolder, job_id: str) -> None:
+    """A job can start before its submitter has noted its id, and not every file system's locks reach across nodes."""
+    deadline = time.monotonic() + _TIME_TO_RECORD
+    while folder.read_record().get("job_id") != job_id and time.monotonic() < deadline:
+        time.sleep(0.2)
 
 
 def _lead(folder: RunFolder, job_id: str, stop: Stop) -> Exit:
@@ -86,7 +97,9 @@ def _run_ranks(folder: RunFolder, node: int, meeting: Row, stop: Stop) -> Outcom
         if status == 0:
             return DONE
         outcome = first_failure(folder) or Outcome(Exit.FAILED, f"{python[0]} ended with status {status}.")
-    if stop.received and outcome.exit == Exit.FAILED:  # a process that the signal caught unprepared
+    # The signal may have caught a process unprepared. A save that failed, though, would fail in every attempt.
+    if stop.received and outcome.exit == Exit.FAILED and not outcome.in_save:
+        print_error(f"While stopping: {outcome.message}")
         outcome = INTERRUPTED
     claim_failure(folder, outcome)  # which ends the other nodes' ranks
     return outcome
@@ -119,7 +132,7 @@ def _requeue(folder: RunFolder, record: Row) -> bool:
     print_error(f"Requeueing, to go on from step {checkpoint.step if checkpoint else 0}.")
     folder.update_record("queued", ended=None, error=None, exit_status=None)
     try:
-        call("scontrol", "requeue", record["job_id"])
+        call("scontrol", "requeue", record["job_id"], tries=_TRIES)
     except SlurmError as error:
         print_error(f"Not requeued: {error}")
         return False
@@ -133,7 +146,7 @@ def _why_not_requeue(folder: RunFolder, record: Row) -> str | None:
     if record["slurm"]["requeues"] >= most:
         return f"launcher.max_requeues={most} is used up"
     # scancel and a preemption both send SIGTERM, and a requeue would bring a cancelled job back to life.
-    if (queue := read_queue([record])) is None:
+    if (queue := read_queue([record], _TRIES)) is None:
         return "squeue doesn't answer"
     return None if job_state(record, queue) == "RUNNING" else "SLURM has already ended the job, or requeues it itself"
 
@@ -158,9 +171,13 @@ def _own_address() -> str:
     return socket.gethostname()
 
 
-def _await_meeting(folder: RunFolder) -> Row:
+def _await_meeting(folder: RunFolder, job_id: str, stop: Stop) -> Row | None:
+    """None if there is nothing left to meet for."""
     file, deadline = _meeting_file(folder), time.monotonic() + _PATIENCE
     while file not in folder.logs.iterdir():  # NFS would remember for a minute that the name wasn't there
+        record = folder.read_record()
+        if stop.received or (record.get("job_id"), record.get("status")) == (job_id, "finished"):
+            return None
         if time.monotonic() > deadline:
             sys.exit(f"The first node never wrote {file}. The run's folder must be on a shared file system.")
         time.sleep(0.2)

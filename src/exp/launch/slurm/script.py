@@ -1,5 +1,6 @@
 """From `hardware` and `launcher` to the options and lines of an sbatch script."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from submitit.slurm.slurm import _make_sbatch_string
 
 from exp.config.schema import LauncherConfig, RunConfig, seconds_of
 from exp.errors import UserError
+from exp.launch.status import SETUP_FAILED
 from exp.runs.frozen import FROZEN_VARIABLE
 
 _USUAL_GRACE = 300
@@ -23,6 +25,12 @@ _OWNERS = {
     "array": "-m",
     "job-name": "name",
 }
+# sbatch prefers a variable such as SBATCH_GRES to the script's own line.
+_ALWAYS_OURS = (
+    *("TIMELIMIT", "JOB_NAME", "SIGNAL", "REQUEUE", "NO_REQUEUE", "OUTPUT", "ERROR", "OPEN_MODE", "ARRAY_INX", "WAIT"),
+    *("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "CPUS_PER_GPU"),
+)
+_MEMORY = ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU")
 # No -P would put the working directory, with the modules as they are now, ahead of their frozen copies.
 PYTHON = f"{shlex.quote(sys.executable)} -P"
 
@@ -70,11 +78,26 @@ def parameters(config: RunConfig, job_name: str, frozen: Path, after: list[str])
     return {
         **{name: value for name, value in named.items() if value is not None},
         "additional_parameters": _further_options(config, after),
-        "setup": ["set -e", *launcher.setup, *_exports(launcher, frozen)],
-        "srun_args": ["--kill-on-bad-exit=1", "--cpu-bind=none", f"--cpus-per-task={named['cpus_per_task']}"],
+        "setup": [*_setup(launcher, frozen.parent), *_exports(launcher, frozen)],
+        "srun_args": [
+            "--export=ALL",
+            "--kill-on-bad-exit=1",
+            "--cpu-bind=none",
+            f"--cpus-per-task={named['cpus_per_task']}",
+        ],
         "stderr_to_stdout": True,
         "wckey": None,  # submitit's own is refused by clusters that check them
     }
+
+
+def environment(config: RunConfig) -> dict[str, str]:
+    """For sbatch: ours, without what would overrule the script, and without the shape of a job that we run in."""
+    named = [name for name in ("partition", "account", "qos", "constraint") if getattr(config.launcher, name)]
+    stated = [*_ALWAYS_OURS, *named, *_options(config.launcher), *(_MEMORY if config.hardware.memory_gb else ())]
+    overruling = {f"SBATCH_{name.upper().replace('-', '_')}" for name in stated}
+    inherited = {name for name in os.environ if name.startswith(("SLURM_", "SLURMD_", "SUBMITIT_"))}
+    dropped = overruling | (inherited - {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"})
+    return {name: value for name, value in os.environ.items() if name not in dropped}
 
 
 def preview(config: RunConfig, after: list[str]) -> str:
@@ -97,6 +120,15 @@ def _further_options(config: RunConfig, after: list[str]) -> dict[str, Any]:
         options["dependency"] = ",".join(filter(None, [options.get("dependency"), ":".join(["afterok", *after])]))
         options.setdefault("kill-on-invalid-dep", "yes")
     return options
+
+
+def _setup(launcher: LauncherConfig, files: Path) -> list[str]:
+    """A failure leaves a mark, since SLURM soon forgets how a job ended."""
+    if not launcher.setup:
+        return []
+    mark = f"touch {shlex.quote(str(files / SETUP_FAILED))}${{SLURM_ARRAY_TASK_ID:-}}"
+    report = f'setup_failed() {{ echo "Error: launcher.setup failed at: $1"; {mark}; }}'
+    return [report, "trap 'setup_failed \"$BASH_COMMAND\"' ERR", "set -e", *launcher.setup, "trap - ERR"]
 
 
 def _exports(launcher: LauncherConfig, frozen: Path) -> list[str]:

@@ -4,8 +4,7 @@ import getpass
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -27,9 +26,6 @@ from exp.report.terminal import new_console, print_labelled
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 from exp.runs.frozen import freeze
-
-# sbatch prefers these variables to a script's own lines.
-_OVERRULING = {"partition": "PARTITION", "account": "ACCOUNT", "qos": "QOS", "constraint": "CONSTRAINT"}
 
 
 @dataclass(frozen=True)
@@ -91,7 +87,7 @@ def _submit(runs: list[_Run], home: RunFolder) -> None:
     executor = submitit.SlurmExecutor(files, python=script.PYTHON)
     executor.update_parameters(**parameters)
     try:
-        with _own_environment(runs[0].config):
+        with mock.patch.dict(os.environ, script.environment(runs[0].config), clear=True):
             jobs = executor.map_array(run_node, [str(run.folder.path) for run in runs])
     except submitit.core.utils.FailedJobError as error:
         shutil.rmtree(files)
@@ -114,13 +110,3 @@ def refusal(output: str, config: RunConfig) -> UserError:
         f"SLURM refused the job: {reason}\nCheck launcher.partition, .account, .time and .options, and "
         f"hardware.nodes, .cpus and .memory_gb.{gpus if config.hardware.gpu else ''}"
     )
-
-
-@contextmanager
-def _own_environment(config: RunConfig) -> Iterator[None]:
-    """Submitted from inside another job, ours would inherit that job's shape."""
-    stated = [f"SBATCH_{variable}" for name, variable in _OVERRULING.items() if getattr(config.launcher, name)]
-    dropped = ("SLURM_", "SLURMD_", "SUBMITIT_", "SBATCH_TIMELIMIT", "SBATCH_JOB_NAME", *stated)
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(dropped) or k.startswith("SLURM_CONF")}
-    with mock.patch.dict(os.environ, kept, clear=True):
-        yield

@@ -44,6 +44,7 @@ class Evaluate(SamplingAlgorithm):
         if not job.is_main:
             task.evaluate(model, TrainerState(), "after")
             return
+        job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says
         with closing(Recorder(job.folder)) as recorder:
             recorder.metrics(0, task.evaluate(model, TrainerState(), "after").scalars())
 

@@ -7,7 +7,7 @@ import torch
 
 import parity
 import user_rewards
-from harness import DEVICE, TORCHRUN, execute
+from harness import DEVICE, TESTS, TORCHRUN, execute
 from parity import REUSED, assert_same_update, ours, stock
 
 pytestmark = pytest.mark.xdist_group("ranks")  # so that one worker makes the one launch
@@ -22,6 +22,7 @@ RANKED = {
     "zero3-one-rank-idle": "hardware/deepspeed=zero3 trainer.beta=0 reward.custom.function=user_rewards.fading",
     "zero2-offload": "hardware/deepspeed=zero2_offload trainer.beta=0.5",
     "zero3-offload": "hardware/deepspeed=zero3_offload model.lora=null trainer.beta=0.5",
+    "zero2-file": f"hardware/deepspeed=file hardware.deepspeed.path='{TESTS}/users_deepspeed.json'",
     "zero3-stock": "hardware/deepspeed=zero3 algo.fast=false",
 }
 PPO = [*parity.SETTINGS, *parity.PPO, *parity.PPO_CLIPPED, "trainer.critic_learning_rate=0.03"]

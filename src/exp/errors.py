@@ -1,5 +1,6 @@
 """How a run can end badly, and the exit status of each way."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 
 
@@ -8,6 +9,11 @@ class Exit(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     INTERRUPTED = 75
+
+
+def worst(exits: Iterable[Exit]) -> Exit:
+    """Of several jobs: a failure before a refusal, and either before an interruption."""
+    return min(set(exits) - {Exit.DONE}, default=Exit.DONE)
 
 
 class UserError(Exception):

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from exp.config.compose import compose_saved
-from exp.config.overrides import check_overrides, group_choices
+from exp.config.overrides import check_overrides, group_choices, overridden_keys
 from exp.config.schema import RunConfig
 from exp.errors import Exit, UserError
 from exp.launch.claim import LENGTH
@@ -58,7 +58,7 @@ def _config(folder: RunFolder, overrides: Sequence[str]) -> RunConfig:
     if not folder.config_file.exists():
         raise UserError(f"{folder} was refused before it began: {record.get('error')}\nCorrect its command instead.")
     values, groups = folder.read_config_values(), check_overrides(overrides, group_choices(), sweep=False)
-    keys = {line.partition("=")[0].lstrip("+") for line in overrides}
+    keys = overridden_keys(overrides)
     if "run_dir" in keys:
         raise UserError(f"exp resume stays in its folder. For a new run: python -m exp.run --config-path {folder}")
     if keys & set(LENGTH) and "trainer.max_steps" in record.get("derived", []):

@@ -46,6 +46,10 @@ def _check_reward_file(file: Path) -> None:
         raise UserError(f"{file} must define one key, its own name: {file.stem}. It has: {', '.join(map(str, keys))}.")
 
 
+def overridden_keys(overrides: Sequence[str]) -> set[str]:
+    return {line.partition("=")[0].lstrip("+") for line in overrides}
+
+
 def check_overrides(lines: Sequence[str], choices: dict[str, list[str]], sweep: bool) -> set[str]:
     """Raise on the first mistake; otherwise return the groups that the command chooses."""
     overrides = [_parse(line) for line in lines]

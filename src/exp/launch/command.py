@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from exp.config.compose import CONF_DIR, register_base, register_saved, to_run_config
-from exp.config.overrides import check_overrides, group_choices
+from exp.config.overrides import check_overrides, group_choices, overridden_keys
 from exp.config.schema import RunConfig
 from exp.config.trainer import RENAMED
 from exp.errors import Exit, UserError
@@ -117,7 +117,7 @@ def _primary_config(options: argparse.Namespace, chosen_groups: set[str]) -> str
             f"--config-path {options.config_path} is not a run's folder. For your own files, use --config-dir."
         )
     options.config_path = options.config_name = None
-    overridden = {line.partition("=")[0].lstrip("+") for line in options.overrides}
+    overridden = overridden_keys(options.overrides)
     under_older_names = [f"trainer.{new}" for old, (new, _) in RENAMED.items() if f"trainer.{old}" in overridden]
     left_open = [*folder.read_record().get("derived", []), *under_older_names]
     return register_saved(folder.read_config_values(), chosen_groups, left_open)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from exp.config.schema import RunConfig
-from exp.errors import Exit, UserError
+from exp.errors import Exit, UserError, worst
 from exp.launch.dry_run import dry_run
 from exp.launch.hardware import under_torchrun
 from exp.launch.job import Invocation, run_job
@@ -114,7 +114,7 @@ class Sweep:
             print_sweep(new_console(), self.folder, jobs)
             if not self._jobs and any(job.status != "finished" for job in jobs):  # a launcher plugin ran them
                 return Exit.FAILED
-        return min(set(self._exits) - {Exit.DONE}, default=Exit.DONE)
+        return worst(self._exits)
 
 
 def _refuse(folder: RunFolder, error: UserError, invocation: Invocation) -> Outcome:

@@ -27,15 +27,11 @@ def provenance(hardware: HardwareConfig, arguments: list[str]) -> Row:
         "git_commit": commit,
         "git_dirty": bool(_git("status", "--porcelain", "--untracked-files=no")) if commit else None,
         "packages": {"python": sys.version.split()[0], **{name: metadata.version(name) for name in _PACKAGES}},
-        "hardware": describe_machine(hardware),
+        "hardware": {"host": platform.node(), "platform": platform.platform(), **hardware.model_dump(mode="json")},
         "job_id": os.environ.get("SLURM_JOB_ID"),
         "pid": os.getpid(),
         "started": now(),
     }
-
-
-def describe_machine(hardware: HardwareConfig) -> Row:
-    return {"host": platform.node(), "platform": platform.platform(), **hardware.model_dump(mode="json")}
 
 
 def _git(*arguments: str) -> str | None:

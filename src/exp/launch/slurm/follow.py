@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from exp.config.schema import RunConfig
-from exp.errors import Exit
+from exp.errors import Exit, worst
 from exp.launch.slurm.queue import has_live_job, read_queue
 from exp.launch.status import true_status
 from exp.report.text import command_for, inert, print_error
@@ -31,7 +31,7 @@ def _follow(folders: Sequence[RunFolder], home: RunFolder) -> Exit:
     except KeyboardInterrupt:
         print_error(f"No longer following. The job goes on; to stop it: {command_for('cancel', home)}")
         raise
-    return min({_exit_of(folder) for folder in folders} - {Exit.DONE}, default=Exit.DONE)
+    return worst(map(_exit_of, folders))
 
 
 def until_ended(folders: Sequence[RunFolder]) -> Iterator[None]:

@@ -19,6 +19,7 @@ from trl import GRPOConfig, GRPOTrainer
 import user_rewards
 from exp.launch.hardware import this_machine
 from exp.worker import devices
+from exp.worker.ending import exit_without_teardown
 from harness import DEVICE, complete
 from rig import build_trainer, whole_weights
 
@@ -114,3 +115,4 @@ def main(folder, scenarios):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    exit_without_teardown(0)

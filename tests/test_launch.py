@@ -13,6 +13,7 @@ import tiny
 from cluster import wait_until
 from harness import TORCHRUN, assert_same_run, execute, final_weights, finish, read, start
 
+UNTIDY = "reward.custom.function=user_rewards.Untidy"
 ENDLESS = ["reward.custom.function=user_rewards.reports_pid", "trainer.max_steps=100000"]
 # ZeRO-3 has the ranks meet for every tensor of every pass, which is slow when they share their cores with other tests.
 BRIEF_PPO = "algo=ppo trainer.num_ppo_epochs=1 model.lora.targets=[v_proj] hardware/deepspeed=zero3"
@@ -34,7 +35,8 @@ def wait_for_ranks(folder, process, count):
 def test_zero3_saves_the_model_that_it_evaluated(run, small, tmp_path, overrides):
     classifier = tiny.save(tmp_path / "classifier", tiny.classifier())
     settings = ["reward=[rm,custom]", f"reward.rm.path={classifier}"]
-    folder = run(*settings, *overrides.split(), "hardware.processes=2", "trainer.learning_rate=0.01")
+    folder = run(*settings, *overrides.split(), UNTIDY, "hardware.processes=2", "trainer.learning_rate=0.01")
+    assert (tmp_path / "notes1").read_text() == "buffered"
     assert len(list(folder.glob("checkpoints/checkpoint-3/*/zero_pp_rank_*_model_states.pt"))) == 2
     assert len(read(folder / "samples.jsonl")) == 3 * (8 if "ppo" in overrides else 16)
     alone = run(*settings, "algo=eval", f"model.path={folder}", name="alone")
@@ -62,8 +64,9 @@ def test_ppo_under_zero3_saves_on_one_ranks_signal_and_resumes_exactly(run, cli,
 
 
 def test_the_users_own_torchrun_gives_one_run(small, tmp_path):
-    result = execute(*small, "hardware/deepspeed=zero2", launcher=TORCHRUN, cwd=tmp_path)
+    result = execute(*small, UNTIDY, "hardware/deepspeed=zero2", launcher=TORCHRUN, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
+    assert (tmp_path / "notes1").read_text() == "buffered"
     (folder,) = (tmp_path / "outputs").iterdir()
     record = read(folder / "run.json")
     assert (record["status"], record["hardware"]["processes"]) == ("finished", 2)

@@ -109,6 +109,20 @@ def peaks_at_2(completion_ids, trainer_state, **kwargs):
     return [-abs(trainer_state.global_step - 2)] * len(completion_ids)
 
 
+class Untidy:
+    """Leaves a file open, and aborts the process in Python's teardown, as gloo's threads can."""
+
+    def __call__(self, completion_ids, **kwargs):
+        if not hasattr(Untidy, "kept"):
+            Untidy.kept, self.file = self, Path(f"notes{os.environ['RANK']}").open("w")  # noqa: SIM115
+            self.file.write("buffered")
+        return varied(completion_ids)
+
+    def __del__(self, abort=os.abort):
+        if hasattr(self, "file"):
+            abort()
+
+
 class Counting:
     calls = 0
 

@@ -10,6 +10,7 @@ from exp.launch.command import Command
 from exp.launch.hardware import under_torchrun
 from exp.launch.job import work_as_rank
 from exp.report.text import print_error
+from exp.worker.ending import exit_without_teardown
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -44,4 +45,4 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    sys.exit(main())
+    (exit_without_teardown if under_torchrun() else sys.exit)(main())

@@ -10,6 +10,7 @@ from pathlib import Path
 from exp.errors import Exit
 from exp.runs.folder import RunFolder
 from exp.runs.outcome import INTERRUPTED, claim_failure, first_failure
+from exp.worker.ending import exit_without_teardown
 from exp.worker.rank import run_rank
 
 
@@ -31,6 +32,7 @@ def main(path: str, parent: str) -> None:
     outcome, _ = run_rank(folder)
     if outcome.exit != Exit.DONE:
         os._exit(outcome.exit)  # an orderly exit can block on the ranks that are still waiting for this one
+    exit_without_teardown(Exit.DONE)
 
 
 if __name__ == "__main__":

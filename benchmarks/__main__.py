@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import logging
 
-from benchmarks import grpo, ppo
+from benchmarks import data, grpo, ppo
 from benchmarks.measure import Trial
 from benchmarks.random_qwen import save_random_qwen
 
@@ -15,6 +15,7 @@ _PARTS = {  # what to run, on which workload
     "scaling": (grpo.scaling, "chat"),
     "ppo": (ppo.compare, "mixed"),
     "ppo-even": (ppo.compare, "chat"),
+    "data": (data.scaling, "chat"),
 }
 
 

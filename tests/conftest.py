@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # every model is built here
 
+import datasets
 import pytest
 from hypothesis import settings
 
@@ -15,6 +16,13 @@ from harness import PYTHONPATH
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Prepared data is kept there, by this process and by those that it starts."""
+    datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("cache")
+    os.environ["HF_DATASETS_CACHE"] = str(datasets.config.HF_DATASETS_CACHE)
 
 
 @pytest.fixture(scope="session")

@@ -5,11 +5,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
 from exp.config.schema import DeepSpeedConfig, HardwareConfig, ModelConfig
+from exp.data.encoding import PromptEncoder
 from exp.errors import UserError
 from exp.models.policy import PolicyLoader
 from exp.models.precision import Precision, choose_precision
-from exp.models.tokenizer import end_token_ids
-from harness import final_weights, read
+from exp.models.tokenizer import declared_end_ids
+from harness import compose, final_weights, read
 
 CPU, V100, A100 = (HardwareConfig(device=d, bf16=b) for d, b in [("cpu", False), ("cuda", False), ("cuda", True)])
 A100_ZERO = A100.model_copy(update={"deepspeed": DeepSpeedConfig(stage=3)})
@@ -62,8 +63,8 @@ def test_a_separate_tokenizer_and_special_tokens(policy, tmp_path):
 
 def test_the_templates_end_of_turn_ends_a_chat_reply(policy):
     loaded = loader(policy)
-    assert end_token_ids(loaded.source, loaded.tokenizer, chat=True) == {2, 4}
-    assert end_token_ids(loaded.source, loaded.tokenizer, chat=False) == {2}
+    assert declared_end_ids(loaded.source) == {2}
+    assert PromptEncoder(loaded.tokenizer, compose().dataset).end_ids == [4, 2]
 
 
 def test_remote_code_runs_only_when_asked(tmp_path):

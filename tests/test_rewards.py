@@ -1,5 +1,9 @@
+import statistics
+
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import tiny
 import user_rewards
@@ -8,8 +12,10 @@ from exp.rewards import model as reward_model
 from exp.rewards.combined import Reward, Rewards
 from exp.rewards.inputs import InputEncoder
 from exp.rewards.model import RewardModel
+from exp.rewards.shape import Length, repetition
 from exp.rollout.record import Rollout
-from harness import complete
+from harness import complete, read
+from loading import chat
 
 CPU = torch.device("cpu")
 PROMPTS, REPLIES = ["the day", "I like cats and so", "a"], ["good", "very bad day it was", ""]
@@ -48,18 +54,111 @@ def test_a_chat_reward_model_scores_as_it_would_one_conversation_at_a_time(tmp_p
         ("text", "<s> the day", "<s> ▁the ▁day ▁good"),
         ("pair", "the day", "<s> ▁the ▁day </s> ▁good"),
         ("reply", "the day", "<s> ▁good"),
+        ("source_pair", "the day", "<s> ▁good </s> ▁cats"),
+        ("source_text", "the day", "<s> ▁good <s> ▁cats"),
+        ("chat", "\n\nHuman: the day\n\nAssistant:", "<s> ▁user ▁the ▁day <end> ▁assistant ▁good <end>"),
     ],
 )
-def test_each_form_has_exactly_one_bos(form, prompt, tokens):
+def test_each_form_starts_with_exactly_one_bos(form, prompt, tokens):
     tokenizer = tiny.tokenizer()
-    encoding, cut = InputEncoder(tokenizer, form, 64).encode(prompt, "good")
+    encoding, cut = InputEncoder(tokenizer, form, 64).encode({"prompt": prompt, "post": "cats"}, "good")
     assert (tokenizer.convert_ids_to_tokens(encoding["input_ids"]), cut) == (tokens.split(), False)
 
 
-def test_a_long_input_loses_the_start_of_its_prompt():
+@pytest.mark.parametrize(
+    ("form", "tokens"), [("pair", "<s> ▁cats </s> ▁very ▁good"), ("source_pair", "<s> ▁very ▁good </s> ▁I")]
+)
+def test_a_long_input_keeps_its_reply(form, tokens):
     tokenizer = tiny.tokenizer()
-    encoding, cut = InputEncoder(tokenizer, "pair", 5).encode("I like the cats", "very good")
-    assert (tokenizer.convert_ids_to_tokens(encoding["input_ids"]), cut) == ("<s> ▁cats </s> ▁very ▁good".split(), True)
+    encoding, cut = InputEncoder(tokenizer, form, 5, "prompt").encode({"prompt": "I like the cats"}, "very good")
+    assert (tokenizer.convert_ids_to_tokens(encoding["input_ids"]), cut) == (tokens.split(), True)
+
+
+@pytest.mark.parametrize("form", ["transcript", "pair"])
+def test_a_model_of_raw_transcripts_gets_one_whatever_the_policy_reads(form):
+    raw, encoder = (
+        "\n\nHuman: a\n\nAssistant: so\n\nHuman: it\n\nAssistant:",
+        InputEncoder(tiny.tokenizer(), form, None),
+    )
+    records = [{"prompt": raw}, {"prompt": chat("a", "so", "it"), "transcript": raw}]
+    for record in records + [{"prompt": chat("a", "so", "it")}] * (form == "transcript"):
+        assert encoder._texts(record, "good") == [raw, "good"]
+
+
+ENCODER_SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16, "pad_token_id": 0}
+BART_SHAPE = {
+    **{f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")},
+    **{"d_model": 16, "init_std": 0.5, "pad_token_id": 0},
+}
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert", "bart", "fnet"])
+def test_a_score_does_not_depend_on_its_batch(tmp_path, kind):
+    shape = {"gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2}, "bart": BART_SHAPE}.get(kind, ENCODER_SHAPE)
+    settings = {"vocab_size": 25, "eos_token_id": 2, "num_labels": 2, "initializer_range": 0.5, **shape}
+    config = AutoConfig.for_model(kind, **settings, **({"num_attention_heads": 2} if kind == "bert" else {}))
+    model, tokenizer = AutoModelForSequenceClassification.from_config(config).eval(), tiny.tokenizer()
+    replies = ["good", "very bad </s> day it was", "so it is"]
+    expected = [by_hand(model, tokenizer(*pair)["input_ids"])[1].item() for pair in zip(PROMPTS, replies, strict=True)]
+    assert load(tmp_path, model, input="pair", label=1)(PROMPTS, replies) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("pad_id", "position", "read_at"), [(0, "auto", -1), (2, "auto", -2), (2, "last", -1)])
+def test_a_final_eos_is_scored_where_it_was_trained(tmp_path, pad_id, position, read_at):
+    model = tiny.classifier(pad_token_id=pad_id)
+    with torch.no_grad():
+        ids = torch.tensor([[*tiny.tokenizer()("a good")["input_ids"], 2]])
+        expected = model.score(model.model(ids).last_hidden_state)[0, read_at, 0].item()
+    reward = load(tmp_path, model, input="text", append_eos=True, position=position)
+    assert reward(["a", "I like the cats"], ["good", "so"])[0] == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_adapter_scores_as_before_it_was_saved_and_needs_its_head(tmp_path):
+    base = tiny.save(tmp_path / "base", tiny.causal_lm())
+    classifier = AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    trained = get_peft_model(classifier, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    trained.save_pretrained(tmp_path / "run" / "final_model")
+    (tmp_path / "run" / "run.json").write_text("{}")
+    expected = by_hand(trained, tiny.tokenizer()("good")["input_ids"])[2].item()
+    for seed in (1, 2):  # which would each give another random head
+        torch.manual_seed(seed)
+        reward = RewardModel(str(tmp_path / "run"), "reply", 2, device=CPU)
+        assert reward(["a"], ["good"]) == pytest.approx([expected], abs=1e-5)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig()).save_pretrained(tmp_path / "headless")
+    with pytest.raises(UserError, match="adapter with no head"):
+        RewardModel(str(tmp_path / "headless"), device=CPU)
+
+
+def test_a_missing_source_column_is_named(cli, small, tmp_path):
+    path = tiny.save(tmp_path / "judge", tiny.classifier(labels=("no", "yes")))
+    settings = [*small, "reward=[custom,faithful]", f"reward.faithful.path={path}", "dry_run=true"]
+    assert "Set reward.faithful.source to one of: prompt" in cli(*settings).err
+    assert "faithful reads '<s> I" in cli(*settings, "reward.faithful.source=prompt").out
+
+
+def test_length_and_repetition():
+    assert Length(target=3, scale=2)(["", ""], [[1], [1, 1, 1]]) == [-1, 0]
+    assert Length(scale=1, unit="words")([chat("", "a good day")[1:]], [[]]) == [-3]
+    assert repetition(2)(completion_ids=[[1, 2, 3], [1, 2, 1, 2, 1]]) == [0, -0.5]
+
+
+def test_a_given_normalization_is_applied(run):
+    folder = run(
+        "reward=[custom,length]", "reward.length.normalize.mean=-1", "reward.length.normalize.std=4", "algo=eval"
+    )
+    cut = [row for row in read(folder / "evals" / "after.jsonl") if row["stop"] == "length"]
+    assert {row["rewards"]["length"] for row in cut} == {(1 - 6 / 100) / 4}
+
+
+def test_a_measured_normalization_is_kept_on_resume_and_for_evaluation(run):
+    settings = ["reward.custom.normalize=measured", "eval.samples=8", "trainer.learning_rate=0.05"]
+    folder = run(*settings)
+    scale = read(folder / "normalization.json")
+    before = [row["reward"] for row in read(folder / "evals" / "before.jsonl")]
+    assert (statistics.fmean(before), statistics.stdev(before)) == pytest.approx((0, 1), abs=0.3)
+    assert read(run(*settings, "trainer.max_steps=4") / "normalization.json") == scale
+    again = run(*settings, "algo=eval", f"model.path={folder}", name="again")
+    assert read(again / "eval.json")["after"] == read(folder / "eval.json")["after"]
 
 
 def test_label_and_score_pick_the_output(tmp_path):
@@ -85,7 +184,7 @@ def test_a_model_without_a_trained_head_is_refused(tmp_path):
     with pytest.raises(UserError, match="give a sequence classifier"):
         load(tmp_path / "lm", tiny.causal_lm())
     with pytest.raises(UserError, match="scores would be random"):
-        load(tmp_path / "trunk", tiny.classifier().model)
+        load(tmp_path / "trunk", tiny.classifier().model)(PROMPTS, REPLIES)
 
 
 def test_a_custom_class_is_used(tmp_path):

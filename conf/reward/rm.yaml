@@ -4,6 +4,6 @@ rm:
   weight: 1.0
   path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
   # Left as they are, these three follow the model: for this one, P(POSITIVE) of the reply alone.
-  input: auto # or chat, text, pair, reply
+  input: auto # or chat, text, pair, transcript, source_pair, source_text, reply
   label: null # a name or an index; needed when the model has several outputs
   score: null # logit or probability

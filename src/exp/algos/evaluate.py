@@ -2,12 +2,14 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import ClassVar
 
 from transformers import TrainerState
 
 from exp.algos.base import Job, Trial
 from exp.algos.memory import estimate
+from exp.algos.normalization import normalize_rewards
 from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.rloo import RLOOConfig
 from exp.algos.samples import show_sample
@@ -41,6 +43,7 @@ class Evaluate(SamplingAlgorithm):
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
         if problem := task.sampler.fit(model, task.longest_sequence):
             job.note(f"the stock sampler is used: {problem}")
+        normalize_rewards(task, model, Path(job.config.model.path.removesuffix("/final_model")))
         if not job.is_main:
             task.evaluate(model, TrainerState(), "after")
             return

@@ -24,7 +24,7 @@ def show_sample(task: Task, trial: Trial) -> None:
     lines = [("sample", f"the policy reads {tokenizer.decode(prompt_ids)!r}, and suppose it says {rollout.text!r}")]
     for reward in _to_try(task, trial):
         if isinstance(reward.function, RewardModel):
-            lines.append(("", f"{reward.name} reads {reward.function.reads(prompt, reply_to(prompt, rollout.text))!r}"))
+            lines.append(("", f"{reward.name} reads {reward.function.reads(record, reply_to(prompt, rollout.text))!r}"))
         if reward.is_stand_in or trial == "none":
             continue
         rows = task.job.config.trainer.get("num_generations", 1)  # some rewards compare the replies of a group

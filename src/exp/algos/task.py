@@ -15,8 +15,8 @@ from exp.data.splits import Splits, load_splits
 from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation, Evaluator
 from exp.models.policy import PolicyLoader
-from exp.models.tokenizer import end_token_ids
-from exp.rewards.combined import Rewards
+from exp.models.tokenizer import declared_end_ids
+from exp.rewards.combined import Rewards, prompt_readers
 from exp.rewards.model import RewardModel
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
@@ -58,8 +58,9 @@ class Task:
         """Check the cheap things first. The policy's weights are left for the caller to load."""
         config = job.config
         policy = PolicyLoader(config.model, config.hardware, job.device)
-        encoder = PromptEncoder(policy.tokenizer, config.dataset.format, config.trainer.get("chat_template_kwargs"))
-        splits = load_splits(config.dataset, encoder, _room_for_prompt(config, policy))
+        encoder = PromptEncoder(policy.tokenizer, config.dataset, config.trainer.get("chat_template_kwargs"))
+        readers = prompt_readers(config.reward) if config.dataset.bounds_length else []
+        splits = load_splits(config.dataset, encoder, _room_for_prompt(config, policy), readers=readers)
         if len(splits.train) < fewest_training_prompts:
             raise UserError(
                 f"A batch takes {fewest_training_prompts} prompts, but the dataset has {splits.describe()}. "
@@ -68,7 +69,8 @@ class Task:
         rewards = Rewards.load(config.reward, splits.train.column_names, job.device)
         sampling = Sampling(
             max_new_tokens=config.eval.max_new_tokens or DEFAULT_COMPLETION_LENGTH,
-            end_ids=end_token_ids(policy.source, policy.tokenizer, encoder.chat),
+            end_ids=declared_end_ids(policy.source) | set(encoder.end_ids),
+            stop_strings=splits.stop_strings,
             temperature=config.eval.temperature,
         )
         # What ends a reply is part of the task, so evaluation shares it with training.
@@ -85,23 +87,27 @@ class Task:
         models = [reward.function for reward in self.rewards.each if isinstance(reward.function, RewardModel)]
         return [source.fetch_weights for source in (self.policy.source, *(model.source for model in models))]
 
+    @property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.job.config.eval, self.encoder, self.sampler, self.eval_sampling, self.rewards)
+
     def plan(self, model: PreTrainedModel, weights: str) -> list[tuple[str, str]]:
         kernel = model.config._attn_implementation
         if self.sampler.speed.fast and kernel != "sdpa":
             kernel = f"sdpa on the fast path, else {kernel}"
+        stops = ", ".join(map(repr, self.eval_sampling.stop_strings))
         return [
             ("policy", f"{self.job.config.model.path} in {self.policy.precision.describe()}, {kernel}; {weights}"),
-            ("data", f"{self.splits.describe()}; prompts go in {self.encoder.describe()}"),
+            ("data", self.splits.origin),
+            ("", self.splits.describe()),
+            ("", f"prompts go in {self.encoder.describe()}" + f"; a reply stops at {stops}" * bool(stops)),
             *(("reward", reward.describe()) for reward in self.rewards.each),
         ]
 
     def evaluate(self, model: PreTrainedModel, state: TrainerState, label: str) -> Evaluation:
         """Evaluate on every rank, and store the result as `evals/<label>.jsonl`."""
         job = self.job
-        evaluator = Evaluator(
-            job.config.eval, self.splits, self.encoder, self.sampler, self.eval_sampling, self.rewards
-        )
-        evaluation = evaluator.evaluate(model, state)
+        evaluation = self.evaluator.evaluate(model, self.splits.held_out, self.splits.held_out_ids, state)
         if job.is_main:
             job.folder.evaluation_file(label).parent.mkdir(exist_ok=True)
             write_rows(job.folder.evaluation_file(label), evaluation.rows)
@@ -112,7 +118,7 @@ class Task:
 
 def with_stops(sampling: Sampling, generation_kwargs: dict[str, Any]) -> Sampling:
     ends, stops = (_as_list(generation_kwargs.get(name)) for name in ("eos_token_id", "stop_strings"))
-    return replace(sampling, end_ids=sampling.end_ids | set(ends), stop_strings=tuple(stops))
+    return replace(sampling, end_ids=sampling.end_ids | set(ends), stop_strings=(*sampling.stop_strings, *stops))
 
 
 def _as_list(value: Any) -> list[Any]:

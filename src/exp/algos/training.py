@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from exp.algos.checkpointing import Checkpointing
+from exp.algos.normalization import normalize_rewards
 from exp.algos.task import Task
 from exp.algos.trl_bridge.online import OnlineTrainer
 from exp.models import export
@@ -49,6 +50,8 @@ class RunLog(TrainerCallback):
         state.compute_steps(args, state.max_steps)  # a resumed state would keep the old intervals
         if self._recorder:
             self._task.job.folder.update_record("running", steps=state.max_steps)
+        with self._trainer.whole_policy() as policy:
+            normalize_rewards(self._task, policy, self._task.job.folder.path if self._first_step else None)
         if not self._first_step:
             self._plot(state, self._evaluate(state, "before"))
         if self._recorder:

@@ -58,12 +58,22 @@ def _time_limit(time: str) -> str:
     return time
 
 
+def _count_or_share(size: float) -> float:
+    if not (0 < size < 1 or (size >= 2 and size == int(size))):
+        raise ValueError("should be a count of 2 or more, or a share between 0 and 1")
+    return size if size < 1 else int(size)
+
+
 OneLine = Annotated[str, AfterValidator(_one_line)]
 # Local paths become absolute, so that a saved config means the same from any working directory.
 HubIdOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_anchor_if_local)]
 ExistingPath = Annotated[Path, AfterValidator(_anchor_existing)]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+ColumnRole = Literal[
+    "prompt", "completion", "chosen", "rejected", "messages", "answer", "instruction", "input", "system"
+]
 SpecialToken = Literal["bos_token", "eos_token", "pad_token", "unk_token"]
 
 
@@ -107,14 +117,32 @@ class ModelConfig(Section):
 
 class DatasetConfig(Component):
     size: PositiveInt | None = None
-    eval_size: Annotated[int, Field(ge=2)] | None = None
+    eval_size: Annotated[int | float, AfterValidator(_count_or_share)] | None = None
+    eval_stride: PositiveInt | None = None
     seed: Seed = 0
+    columns: dict[ColumnRole, str] = {}
+    skip_bad_rows: bool = False
     format: Literal["auto", "chat", "text"] = "auto"
+    template: AbsolutePath | None = None
+    system_prompt: str | None = None
+    system_role: str = "system"
+    min_prompt_tokens: PositiveInt | None = None
     max_prompt_tokens: PositiveInt | None = None
+    eval_max_prompt_tokens: PositiveInt | None = None
+
+    @property
+    def bounds_length(self) -> bool:
+        return bool(self.min_prompt_tokens or self.max_prompt_tokens or self.eval_max_prompt_tokens)
+
+
+class Normalization(Section):
+    mean: float = 0.0
+    std: PositiveFloat = 1.0
 
 
 class RewardConfig(Component):
     weight: float = 1.0
+    normalize: Normalization | Literal["measured"] | None = None
 
 
 class EvalConfig(Section):
@@ -183,7 +211,7 @@ class LauncherConfig(Section):
     grace_seconds: Annotated[int, Field(gt=0, lt=2**16)] | None = None
     max_requeues: NonNegativeInt = 20
     parallelism: PositiveInt = 16
-    after: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] | None = None
+    after: AbsolutePath | None = None
     offline: bool = False
     try_rewards: bool = True
     wait: bool = False

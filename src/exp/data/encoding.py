@@ -1,12 +1,19 @@
 """The one way that a prompt becomes tokens, for sampling, training and evaluation alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from exp.data.records import Text, as_messages
-from exp.errors import UserError
+from exp.config.schema import DatasetConfig
+from exp.data.records import Text
+from exp.data.rows import BadRow
+from exp.data.store import digest
+from exp.data.templates import choose_template
+from exp.errors import UserError, first_line
+
+_PROBE, _PROBE_REPLY = "Which day is it", "Tuesday"
 
 
 def starts_with_bos(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
@@ -14,45 +21,87 @@ def starts_with_bos(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
     return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
 
 
+def tokenizer_identity(tokenizer: PreTrainedTokenizerBase) -> str:
+    core = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    return digest([core, tokenizer.special_tokens_map, tokenizer.chat_template])
+
+
 class PromptEncoder:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, form: str = "auto", template_kwargs: Mapping[str, Any] | None = None
+        self, tokenizer: PreTrainedTokenizerBase, config: DatasetConfig, options: Mapping[str, Any] | None = None
     ) -> None:
-        if form == "chat" and not tokenizer.chat_template:
-            raise UserError("dataset.format=chat, but the model has no chat template. Use dataset.format=text.")
-        self.tokenizer = tokenizer
-        self.chat = form != "text" and bool(tokenizer.chat_template)
-        self._template_kwargs = dict(template_kwargs or {})
+        self.tokenizer, self._options = tokenizer, dict(options or {})
+        self.template = choose_template(config, tokenizer, self._options)
+        self.chat = self.template.takes_messages
+        # A chat template writes its own special tokens. Other text gets the tokenizer's BOS, but never
+        # its EOS, after which the model would start a new document.
+        marked = tokenizer(_PROBE, return_special_tokens_mask=True)
+        self._front = [] if self.chat else marked["input_ids"][: [*marked["special_tokens_mask"], 0].index(0)]
+        self._ends = tuple(dict.fromkeys(filter(None, [self._end_of_turn(), tokenizer.eos_token])))
+        self.end_ids: list[int] = tokenizer.convert_tokens_to_ids(list(self._ends))  # the turn's first
+        if config.template or config.system_prompt:
+            self._try_template(config)
 
     def describe(self) -> str:
-        return "through the model's chat template" if self.chat else "as plain text"
+        return self.template.description + ", after a system prompt" * bool(self.template.system)
+
+    def identity(self) -> Any:
+        template = self.template
+        system = template.system, template.system_role
+        return [tokenizer_identity(self.tokenizer), template.description, template.text, system, self._options]
 
     def render(self, prompt: Text) -> str:
-        if self.chat:
-            messages = as_messages(prompt)
-            # A prompt that ends in the assistant's words asks the model to go on from them.
-            prefilled = messages[-1]["role"] == "assistant"
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-                **self._template_kwargs,
-            )
-        if isinstance(prompt, str):
-            return prompt
-        raise UserError(
-            "The dataset's prompts are chat messages, which need a model with a chat template and "
-            "dataset.format=auto or chat. Otherwise write the prompts as text."
-        )
+        text = self._rendered(prompt)
+        if end := next((end for end in self._ends if text.rstrip().endswith(end)), None):
+            raise BadRow(f"the prompt ends in {end}, after which the model would start a new text. Remove that.")
+        return text
+
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        rows = self.tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False)["input_ids"]
+        return [
+            ids if starts_with_bos(self.tokenizer, t) else self._front + ids for t, ids in zip(texts, rows, strict=True)
+        ]
 
     def encode(self, prompt: Text) -> list[int]:
-        text = self.render(prompt)
-        # A chat template writes its own special tokens. Plain text gets the tokenizer's BOS, but never
-        # its EOS, after which the model would start a new document.
-        ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
-        if self.chat or starts_with_bos(self.tokenizer, text):
-            return ids
-        marked = self.tokenizer(text, return_special_tokens_mask=True)
-        added_in_front = [*marked["special_tokens_mask"], 0].index(0)
-        return marked["input_ids"][:added_in_front] + ids
+        return self.tokenize([self.render(prompt)])[0]
+
+    def encode_reply(self, prompt: Text, reply: str) -> list[int]:
+        """The tokens that the model should write after `encode(prompt)`, through the one that ends its turn."""
+        opening, whole = self.render(prompt), self._rendered(prompt, reply)
+        if not whole.startswith(opening) or reply.strip() not in whole[len(opening) :]:
+            whole = opening + reply  # some templates open a turn otherwise than they write a finished one
+        closing = max(whole.rfind(end, len(opening)) for end in self._ends[:1])
+        whole = whole if closing < 0 else whole[:closing]
+        start, ids = self.tokenize([opening, whole])
+        if ids[: len(start)] != start:  # the reply's first token would swallow the prompt's last
+            ids = start + self.tokenizer.encode(whole[len(opening) :], add_special_tokens=False)
+        return ids[len(start) :] + self.end_ids[:1]
+
+    def _rendered(self, prompt: Text, reply: str | None = None) -> str:
+        try:
+            return self.template.render(prompt, reply)
+        except (UserError, BadRow):
+            raise
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BadRow(f"the template refuses it ({first_line(error)}).") from None
+
+    def _end_of_turn(self) -> str | None:
+        """The special token that the template writes after a reply."""
+        with suppress(BadRow):
+            _, found, after = self._rendered(_PROBE, _PROBE_REPLY).rpartition(_PROBE_REPLY)
+            added = self.tokenizer.added_tokens_decoder
+            ids = self.tokenizer.encode(after, add_special_tokens=False) if found else []
+            return next((added[token].content for token in ids if token in added and added[token].special), None)
+        return None
+
+    def _try_template(self, config: DatasetConfig) -> None:
+        name = f"dataset.template={config.template}" if config.template else "The model's chat template"
+        advice = " Try dataset.system_role=user." * bool(config.system_prompt and self.chat)
+        try:
+            text = self.render(_PROBE)
+        except BadRow as problem:
+            raise UserError(f"{name} fails on a plain prompt: {problem}{advice}") from None
+        if _PROBE not in text:
+            raise UserError(f"{name} leaves the prompt out. It must write `message.content`, or loop over `messages`.")
+        if config.system_prompt and config.system_prompt.strip() not in text:
+            raise UserError(f"{name} leaves dataset.system_prompt out.{advice or ' It must write `system_prompt`.'}")

@@ -1,66 +1,48 @@
-"""`dataset=file`: prompts from JSON, JSONL, or a folder written by `save_to_disk`."""
+"""`dataset=file`: a file, a folder or a hub id, in any of the layouts that `layouts.py` knows."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from datasets import Dataset, DatasetDict, load_from_disk
-
-from exp.config.schema import ExistingPath
-from exp.data.records import prompt_records
+from exp.data.layouts import KNOWN_COLUMNS
+from exp.data.readers.locations import DataPath, Tables, is_local, open_hub, open_local, split_of, subset_of
+from exp.data.rows import Source, Table
 from exp.errors import UserError
 
-_READABLE = "a .json or .jsonl file, or a folder written by save_to_disk"
+
+def load_file(
+    path: DataPath,
+    split: str = "train",
+    subset: str | None = None,
+    revision: str | None = None,
+    eval_path: DataPath | None = None,
+    eval_split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> Source:
+    known = {*KNOWN_COLUMNS, *(name.strip().lower() for name in (columns or {}).values())}
+    if not is_local(path):
+        tables = open_hub(path, subset, revision)
+    elif revision:
+        raise UserError(f"dataset.revision is for a hub id, and {path} is on this machine. Remove it.")
+    else:
+        tables = open_local(subset_of(Path(path), subset) if subset else Path(path), known)
+    train = split_of(tables, split, "split", path)
+    if eval_path:
+        return Source(train, eval_tables(eval_path, eval_split, known))
+    if eval_split == split:
+        raise UserError(f"dataset.eval_split={split} is the split that is trained on. Remove it, or name another.")
+    return Source(train, split_of(tables, eval_split, "eval_split", path) if eval_split else ())
 
 
-def load_file(path: ExistingPath, split: str = "train") -> Dataset:
-    """`split` picks one from a saved folder that has several."""
-    if path.is_dir():
-        return prompt_records(_saved_rows(path, split))
-    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
-        raise UserError(f"dataset.path={path}: give {_READABLE}.")
-    return prompt_records(_json_rows(path))
+def eval_tables(
+    path: str, split: str | None = None, known: set[str] | frozenset[str] = KNOWN_COLUMNS
+) -> Sequence[Table]:
+    tables = open_local(Path(path), known) if is_local(path) else open_hub(path, None, None)
+    return split_of(tables, split or (next(iter(tables)) if len(tables) == 1 else "test"), "eval_split", path)
 
 
-def _saved_rows(path: Path, split: str) -> Iterator[tuple[str, Any]]:
-    try:
-        saved = load_from_disk(str(path))
-    except FileNotFoundError:
-        raise UserError(f"dataset.path={path}: give {_READABLE}.") from None
-    if isinstance(saved, DatasetDict):
-        if split not in saved:
-            raise UserError(f"{path} has no split {split!r}. Set dataset.split to one of: {', '.join(saved)}.")
-        saved = saved[split]
-    return ((f"{path}, row {number}", row) for number, row in enumerate(saved, 1))
-
-
-def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    text = _read_text(path)
-    if text.lstrip().startswith("["):
-        rows = _decode(text, path, first_line=1)
-        return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    # Not splitlines(), which also splits at separators that JSON allows inside a string.
-    lines = enumerate(text.split("\n"), 1)
-    return ((f"{path}, line {number}", _decode(line, path, number)) for number, line in lines if line.strip())
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise UserError(f"dataset.path={path} can't be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line} is not valid {error.encoding}. Save the file as UTF-8.") from None
-
-
-def _decode(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {first_line + error.lineno - 1} is not valid JSON ({error.msg}). "
-            "The file must hold one list of objects, or one object on each line."
-        ) from None
+def usual_sides(tables: Tables, eval_split: str, eval_path: str | None) -> tuple[Sequence[Table], Sequence[Table]]:
+    """For a named dataset, of which a local copy may be any part. A lone split serves both sides."""
+    train = tables.get("train") or [table for split in tables.values() for table in split]
+    if eval_path:
+        return train, eval_tables(eval_path)
+    return train, tables.get(eval_split, ()) if "train" in tables else ()

@@ -1,98 +1,170 @@
-"""Load the configured dataset and hold some of its prompts out for evaluation."""
+"""Load the configured dataset, and divide it between training and evaluation."""
 
 import hashlib
-import json
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
-from jinja2 import TemplateError
 
 from exp.config.components import build
 from exp.config.schema import DatasetConfig
 from exp.data.encoding import PromptEncoder
-from exp.data.records import prompt_records
+from exp.data.prepare import Reader, prepare
+from exp.data.rows import Kind, Source, Table, numbered
+from exp.data.store import Prepared
 from exp.errors import UserError
 
 _MOST_HELD_OUT_BY_DEFAULT = 64
 
+Rows = np.ndarray  # positions among the prepared records, in order
+
 
 @dataclass(frozen=True)
 class Splits:
+    kind: Kind
     train: Dataset
     held_out: Dataset
-    held_out_ids: list[int]  # each held-out prompt's row in the source, from 0
+    held_out_ids: list[int]  # each held-out record's row in its source, from 0
     left_out: dict[str, int]  # reason -> rows
     longest_prompt: int  # in tokens
+    stop_strings: tuple[str, ...]  # which end a reply in this data
+    origin: str  # for the plan
+    fingerprint: str  # equal for two runs exactly when they are evaluated on the same rows
+    whole_fingerprint: str  # of the training rows too
     source: Any  # what the dataset's target returned, which may have a state to save
-
-    @property
-    def fingerprint(self) -> str:
-        """Equal for two runs exactly when they are evaluated on the same rows."""
-        return _digest(self.held_out.to_list())[:16]
-
-    @cached_property
-    def whole_fingerprint(self) -> str:
-        """Of the training rows too."""
-        return _digest([self.fingerprint, *map(_digest, self.train.iter(batch_size=1000))])
 
     def describe(self) -> str:
         omissions = "".join(f", {count} left out ({reason})" for reason, count in self.left_out.items() if count)
-        return f"{len(self.train)} prompts to train on, {len(self.held_out)} held out{omissions}"
+        return f"{len(self.train)} {self.kind}s to train on, {len(self.held_out)} held out{omissions}"
 
 
-def load_splits(config: DatasetConfig, encoder: PromptEncoder, room: int | None) -> Splits:
+def load_splits(
+    config: DatasetConfig,
+    encoder: PromptEncoder,
+    room: int | None,
+    kind: Kind = "prompt",
+    readers: Sequence[Reader] = (),
+) -> Splits:
     """`room` is the longest prompt after which a completion still fits in the model's context."""
-    source = build(config, "dataset")
-    records = prompt_records((f"dataset row {number}", row) for number, row in enumerate(source, 1))
-    prompts = list(records["prompt"])
-    lengths = [_length(prompt, row, encoder) for row, prompt in enumerate(prompts)]
-    fitting = [row for row, length in enumerate(lengths) if _fits(length, row, config.max_prompt_tokens, room)]
-    # Ordering by a hash of the prompt keeps its repeats together, and ignores the order of the file.
-    keys = {row: _digest([config.seed, prompts[row]]) for row in fitting}
-    first_row = {key: row for row, key in reversed(keys.items())}
-    held_keys = set(sorted(first_row)[: _held_out_size(config, len(first_row))])
-    held_out = sorted(first_row[key] for key in held_keys)
-    rest = [row for row in fitting if keys[row] not in held_keys]
-    train = sorted(sorted(rest, key=keys.__getitem__)[: config.size])
-    left_out = {
-        f"over dataset.max_prompt_tokens={config.max_prompt_tokens}": len(prompts) - len(fitting),
-        "repeats of held-out prompts": len(fitting) - len(rest) - len(held_out),
-        f"beyond dataset.size={config.size}": len(rest) - len(train),
-    }
-    longest = max(lengths[row] for row in train + held_out)
-    return Splits(records.select(train), records.select(held_out), held_out, left_out, longest, source)
+    given = build(config, "dataset")
+    source = given if isinstance(given, Source) else Source([Table("dataset", lambda: numbered("dataset", given))])
+    data = prepare(source, config, kind, encoder, readers)
+    division = _Division(data, config, source, kind)
+    held_out = division.held_out()
+    train = division.train(held_out)
+    content = data.column("content")
+    return Splits(
+        kind=kind,
+        train=data.records.select(train),
+        held_out=data.records.select(held_out),
+        held_out_ids=data.column("number")[held_out].tolist(),
+        left_out=dict(division.left_out),
+        longest_prompt=_longest(data, np.concatenate([train, held_out]), room),
+        stop_strings=tuple(data.facts["stop_strings"]),
+        origin=_origin(source, data, division.is_given),
+        fingerprint=_digest(content[held_out])[:16],
+        whole_fingerprint=_digest(content[held_out], content[train]),
+        source=given,
+    )
 
 
-def _length(prompt: Any, row: int, encoder: PromptEncoder) -> int:
-    try:
-        return len(encoder.encode(prompt))
-    except TemplateError as error:
-        raise UserError(f"dataset row {row + 1}: the model's chat template refuses it ({error}).") from None
+class _Division:
+    """Groups are taken in the order of their seeded hash, which keeps repeats together and ignores the file's order."""
+
+    def __init__(self, data: Prepared, config: DatasetConfig, source: Source, kind: Kind) -> None:
+        self._data, self._config, self._source, self._kind = data, config, source, kind
+        self._group, self._marked = data.column("group"), data.column("held_out")
+        self.is_given = bool(self._marked.any() and not self._marked.all())  # whether the source has two sides
+        self.left_out: Counter[str] = Counter(data.facts["left_out"])
+
+    def held_out(self) -> Rows:
+        config = self._config
+        rows = np.flatnonzero(self._marked) if self.is_given else np.arange(len(self._group))
+        counts = self.left_out if self.is_given else Counter()  # otherwise, what is not taken goes on to training
+        on_stride = self._data.column("number")[rows] % (config.eval_stride or 1) == 0
+        rows = _kept(rows, on_stride, counts, f"between the rows of dataset.eval_stride={config.eval_stride}")
+        limit = "eval_max_prompt_tokens" if config.eval_max_prompt_tokens else "max_prompt_tokens"
+        rows = self._within_bounds(rows, limit, counts)
+        groups = np.unique(self._group[rows])
+        size = self._held_out_size(len(groups))
+        rows = _kept(rows, np.isin(self._group[rows], groups[:size]), counts, f"beyond the {size} held-out prompts")
+        if self._kind == "prompt":
+            rows = self._first_of_each(rows, counts, "repeats of held-out prompts")
+        return rows
+
+    def train(self, held_out: Rows) -> Rows:
+        config, prompt = self._config, self._data.column("prompt")
+        rows = np.flatnonzero(~self._marked) if self.is_given else np.setdiff1d(np.arange(len(prompt)), held_out)
+        leaks = np.isin(self._group[rows], self._group[held_out]) | np.isin(prompt[rows], prompt[held_out])
+        rows = _kept(rows, ~leaks, self.left_out, "repeats of held-out prompts")
+        rows = self._within_bounds(rows, "max_prompt_tokens", self.left_out)
+        if self._kind == "prompt" and self._source.one_prompt_per_group:
+            rows = self._first_of_each(rows, self.left_out, "repeats of training prompts")
+        chosen = np.sort(rows[np.argsort(self._group[rows], kind="stable")[: config.size]])
+        self.left_out[f"beyond dataset.size={config.size}"] += len(rows) - len(chosen)
+        return chosen
+
+    def _within_bounds(self, rows: Rows, limit: str, counts: Counter[str]) -> Rows:
+        if fewest := self._config.min_prompt_tokens:
+            fits = self._data.column("fewest_tokens")[rows] >= fewest
+            rows = _kept(rows, fits, counts, f"under dataset.min_prompt_tokens={fewest}")
+        if most := getattr(self._config, limit):
+            rows = _kept(rows, self._data.column("most_tokens")[rows] <= most, counts, f"over dataset.{limit}={most}")
+        return rows
+
+    def _first_of_each(self, rows: Rows, counts: Counter[str], reason: str) -> Rows:
+        firsts = np.sort(rows[np.unique(self._group[rows], return_index=True)[1]])
+        counts[reason] += len(rows) - len(firsts)
+        return firsts
+
+    def _held_out_size(self, available: int) -> int:
+        config, asked = self._config, self._config.eval_size
+        takes_all = self.is_given or config.eval_stride
+        if isinstance(asked, float):
+            size = max(2, round(asked * available))
+        elif takes_all:
+            size = max(2, min(available, asked or self._source.most_held_out or available))
+        else:
+            size = asked or max(2, min(_MOST_HELD_OUT_BY_DEFAULT, available // 5))
+        if size > available:
+            bounds = [f"dataset.{name}={value}" for name, value in config if name.endswith("_tokens") and value]
+            within = f" within {', '.join(bounds)}" * bool(bounds)
+            raise UserError(
+                f"The {'evaluation data' if takes_all else 'dataset'} has {available} different prompts{within}, "
+                f"too few to hold out {size}. Add prompts, or lower dataset.eval_size (2 at least)."
+            )
+        return size
 
 
-def _fits(length: int, row: int, limit: int | None, room: int | None) -> bool:
-    if limit is not None and length > limit:
-        return False
-    if room is not None and length > room:
+def _kept(rows: Rows, keep: np.ndarray, counts: Counter[str], reason: str) -> Rows:
+    counts[reason] += int((~keep).sum())
+    return rows[keep]
+
+
+def _longest(data: Prepared, rows: Rows, room: int | None) -> int:
+    tokens = data.column("tokens")
+    row = int(rows[tokens[rows].argmax()])
+    if room is not None and tokens[row] > room:
         raise UserError(
-            f"dataset row {row + 1} has {length} tokens, but the model's context leaves {room} beside the completion. "
-            f"Set dataset.max_prompt_tokens={room} to leave such rows out, or ask for shorter completions."
+            f"{data.index['place'][row]} has {tokens[row]} tokens, but the model's context leaves {room} beside the "
+            f"completion. Set dataset.max_prompt_tokens={room} (and dataset.eval_max_prompt_tokens, if it is set) to "
+            "leave such rows out, or ask for shorter completions."
         )
-    return True
+    return int(tokens[row])
 
 
-def _held_out_size(config: DatasetConfig, distinct: int) -> int:
-    size = config.eval_size or max(2, min(_MOST_HELD_OUT_BY_DEFAULT, distinct // 5))
-    if size > distinct:
-        bound = f" within dataset.max_prompt_tokens={config.max_prompt_tokens}" if config.max_prompt_tokens else ""
-        raise UserError(
-            f"The dataset has {distinct} different prompts{bound}, too few to hold out {size}. "
-            "Add prompts, or lower dataset.eval_size (2 at least)."
-        )
-    return size
+def _origin(source: Source, data: Prepared, is_given: bool) -> str:
+    def names(tables: Sequence[Table]) -> str:
+        return tables[0].name + f" and {len(tables) - 1} more" * (len(tables) > 1)
+
+    given = f"from {names(source.held_out)}" if source.held_out else "as the rows say"
+    return (
+        f"{names(source.train)} read as {data.facts['layout']}; held out {given if is_given else 'from the same rows'}"
+    )
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+def _digest(*hashes: np.ndarray) -> str:
+    return hashlib.sha256(b"|".join(part.astype("<u8").tobytes() for part in hashes)).hexdigest()

@@ -1,16 +1,17 @@
 """Sample and score the held-out prompts, each rank taking its share."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
+from datasets import Dataset
 from transformers import PreTrainedModel, TrainerState
 
 from exp.config.schema import EvalConfig
 from exp.data.encoding import PromptEncoder
-from exp.data.splits import Splits
 from exp.evaluation.intervals import Summary, summarise
 from exp.rewards.combined import Rewards
 from exp.rollout.record import Request
@@ -40,18 +41,13 @@ class Evaluation:
 @dataclass(frozen=True)
 class Evaluator:
     config: EvalConfig
-    splits: Splits
     encoder: PromptEncoder
     sampler: Sampler
     sampling: Sampling
     rewards: Rewards
 
-    def evaluate(self, model: PreTrainedModel, state: TrainerState) -> Evaluation:
-        """Every rank must call this, with whole weights, and each gets the full result."""
-        ranks = PartialState()
-        mine = range(ranks.process_index, len(self.splits.held_out), ranks.num_processes)
-        rows = sorted(gather_object(self._rows(model, mine, state)), key=lambda row: row["prompt_id"])
-        self.rewards.check_scored([row["rewards"] for row in rows])
+    def evaluate(self, model: PreTrainedModel, prompts: Dataset, ids: Sequence[int], state: TrainerState) -> Evaluation:
+        rows = self.sample_and_score(model, prompts, ids, state)
         by_prompt = [list(group) for _, group in itertools.groupby(rows, key=lambda row: row["prompt_id"])]
         each = {
             reward.name: summarise([row["rewards"][reward.name] for row in group] for group in by_prompt)
@@ -59,12 +55,21 @@ class Evaluator:
         }
         return Evaluation(rows, summarise([row["reward"] for row in group] for group in by_prompt), each)
 
-    def _rows(self, model: PreTrainedModel, indices: range, state: TrainerState) -> list[Row]:
+    def sample_and_score(
+        self, model: PreTrainedModel, prompts: Dataset, ids: Sequence[int], state: TrainerState
+    ) -> list[Row]:
+        """Every rank must call this, with whole weights, and each gets the full result."""
+        ranks = PartialState()
+        mine = {ids[index]: prompts[index] for index in range(ranks.process_index, len(prompts), ranks.num_processes)}
+        rows = sorted(gather_object(self._rows(model, mine, state)), key=lambda row: row["prompt_id"])
+        self.rewards.check_scored([row["rewards"] for row in rows])
+        return rows
+
+    def _rows(self, model: PreTrainedModel, prompts: dict[int, Row], state: TrainerState) -> list[Row]:
         samples = self.config.samples if self.sampling.temperature else 1  # greedy samples are all the same
         records: list[dict[str, Any]] = []
         requests = []
-        for index in indices:
-            record, prompt_id = self.splits.held_out[index], self.splits.held_out_ids[index]
+        for prompt_id, record in prompts.items():
             ids = tuple(self.encoder.encode(record["prompt"]))
             records += [record] * samples
             requests += [Request(ids, prompt_id, derive_seed(self.config.seed, prompt_id, n)) for n in range(samples)]

@@ -1,19 +1,22 @@
 """Where a model's files are: on the hub, in a folder, under an adapter, or in an earlier run."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from exp.errors import UserError, first_line
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -21,24 +24,27 @@ class Location:
     path: str
     revision: str | None = None
 
-    def file(self, name: str) -> Path | None:
+    def file(self, name: str, download: bool = True) -> Path | None:
         found = cached_file(
             self.path,
             name,
             revision=self.revision,
+            local_files_only=not download,
             _raise_exceptions_for_missing_entries=False,
             _raise_exceptions_for_connection_errors=False,
         )
         return Path(found) if found else None
 
-    def has_weights(self, *names: str) -> bool:
-        """In the first of these files that exists, or in its shards. Fetches them unless offline."""
+    def weight_files(self, download: bool = True, names: Sequence[str] = _MODEL_FILES) -> list[Path]:
+        """The first of these files that exists, or all of its shards, or nothing."""
         for name in names:
-            if self.file(name):
-                return True
-            if index := self.file(f"{name}.index.json"):
-                return all(map(self.file, set(json.loads(index.read_bytes())["weight_map"].values())))
-        return False
+            if whole := self.file(name, download):
+                return [whole]
+            if index := self.file(f"{name}.index.json", download):
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                found = [file for shard in shards if (file := self.file(shard, download))]
+                return found if len(found) == len(shards) else []
+        return []
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,9 @@ class Source:
         with self.explaining_errors():
             return AutoConfig.from_pretrained(self.base.path, **self.options(self.base))
 
-    def skeleton(self, model_class: Any, dtype: Any) -> PreTrainedModel:
+    def skeleton(self, model_class: Any, dtype: Any, config: PreTrainedConfig | None = None) -> PreTrainedModel:
         """The model on the `meta` device, where it has its shapes and takes no memory."""
-        config, folder = self.read_config(), Path(self.base.path)
+        config, folder = config or self.read_config(), Path(self.base.path)
         if folder.is_dir() and not any(file.suffix in _WEIGHT_SUFFIXES for file in folder.rglob("*")):
             raise UserError(
                 f"{self.setting}.path: {folder} has no weights. Give the folder that the model was saved to."
@@ -71,9 +77,7 @@ class Source:
     def fetch_weights(self) -> str:
         with self.explaining_errors():
             self.base.file("generation_config.json")
-            found = self.base.has_weights("model.safetensors", "pytorch_model.bin") and (
-                not self.adapter or self.adapter.has_weights("adapter_model.safetensors", "adapter_model.bin")
-            )
+            found = self.base.weight_files() and (not self.adapter or self.adapter.weight_files(names=ADAPTER_FILES))
         name = (self.adapter or self.base).path
         if not found:
             raise UserError(f"{self.setting}.path: the weights of {name} can't be found.")
@@ -83,7 +87,7 @@ class Source:
     def explaining_errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, ImportError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
                 problem = f"it brings its own code. If you trust that code, set {self.setting}.trust_remote_code=true."
             elif isinstance(error, OSError):

@@ -1,7 +1,6 @@
 """The policy's tokenizer, and the tokens that end its turn."""
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from exp.config.schema import ModelConfig
 from exp.errors import UserError
@@ -37,13 +36,10 @@ def load_tokenizer(config: ModelConfig, source: Source) -> PreTrainedTokenizerBa
     return tokenizer
 
 
-def end_token_ids(source: Source, tokenizer: PreTrainedTokenizerBase, chat: bool) -> frozenset[int]:
-    """Chat models often end a turn with another token than the tokenizer's EOS."""
+def declared_end_ids(source: Source) -> frozenset[int]:
+    """Models often end a text with other tokens than the tokenizer's EOS too."""
     if source.base.file("generation_config.json"):
         declared = GenerationConfig.from_pretrained(source.base.path, revision=source.base.revision).eos_token_id
     else:
         declared = getattr(source.read_config().get_text_config(), "eos_token_id", None)
-    ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-    if chat:
-        ids.append(get_chat_template_end_of_turn_token_id(tokenizer))
-    return frozenset(token for token in ids if token is not None)
+    return frozenset(declared if isinstance(declared, list) else [] if declared is None else [declared])

@@ -4,16 +4,17 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from exp.config.components import build, import_object
-from exp.config.schema import RewardConfig
+from exp.config.schema import Normalization, RewardConfig
 from exp.data.records import reply_to
 from exp.errors import UserError
 from exp.models.sharding import unsharded
+from exp.rewards.inputs import InputEncoder
 from exp.rewards.model import RewardModel
 from exp.rollout.record import Rollout
 
@@ -40,6 +41,7 @@ class Reward:
     weight: float
     function: Callable[..., Any]
     is_stand_in: bool = False  # for a reward that needs a device, in a rehearsal that has none
+    scale: Normalization | None = None
 
     @classmethod
     def load(cls, name: str, config: RewardConfig, device: torch.device) -> "Reward":
@@ -48,14 +50,19 @@ class Reward:
         stands_in = device.type == "meta" and "device" in inspect.signature(target).parameters
         if stands_in and target is not RewardModel:  # the only one known to do without its weights
             return cls(name, config.weight, _NotLoaded(config.target), stands_in)
-        return cls(name, config.weight, build(config, setting, device=device), stands_in)
+        function = build(config, setting, device=device)
+        scale = config.normalize if isinstance(config.normalize, Normalization) else None
+        return cls(name, config.weight, function, stands_in, scale)
 
     def describe(self) -> str:
         weight = {1.0: "", 0.0: " (logged, not trained on)"}.get(self.weight, f" (weight {self.weight:g})")
-        return f"{self.name}{weight}: {getattr(self.function, 'description', type(self.function).__name__)}"
+        scale = f", less {self.scale.mean:g} and divided by {self.scale.std:g}" if self.scale else ""
+        return f"{self.name}{weight}: {getattr(self.function, 'description', type(self.function).__name__)}{scale}"
 
     def check_columns(self, columns: Iterable[str]) -> None:
         columns = list(columns)
+        if isinstance(self.function, RewardModel):
+            self.function.encoder.check_columns(columns)
         for parameter in inspect.signature(self.function).parameters.values():
             required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
             if required and parameter.name not in (*_ALWAYS_PASSED, *columns):
@@ -71,9 +78,12 @@ class Reward:
             values = self.function(**{k: v for k, v in arguments.items() if takes_all or k in parameters})
             if inspect.isawaitable(values):
                 values = loop.run_until_complete(values)
+        except UserError:
+            raise
         except Exception as error:
             raise RewardError(f"reward.{self.name} raised {type(error).__name__}: {error}") from error
-        return self._numbers(values, len(arguments["prompts"]))
+        numbers, scale = self._numbers(values, len(arguments["prompts"])), self.scale or Normalization()
+        return [None if number is None else (number - scale.mean) / scale.std for number in numbers]
 
     def _numbers(self, values: Any, expected: int) -> list[float | None]:
         rule = "It must return a list with one number, or None, for each completion."
@@ -100,9 +110,14 @@ class Rewards:
     def load(cls, configs: Mapping[str, RewardConfig], columns: Sequence[str], device: torch.device) -> "Rewards":
         with unsharded():
             rewards = [Reward.load(name, config, device) for name, config in configs.items()]
-        for reward in rewards:
-            reward.check_columns(columns)
+            for reward in rewards:
+                reward.check_columns(columns)
+            for model in (reward.function for reward in rewards if isinstance(reward.function, RewardModel)):
+                _ = model.model  # loads it, now that the cheap checks have passed
         return cls(rewards)
+
+    def normalize(self, name: str, scale: Normalization) -> None:
+        self.each = [replace(reward, scale=scale) if reward.name == name else reward for reward in self.each]
 
     def score(self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any) -> list[Scores]:
         """`hooks` are TRL's `trainer_state`, `log_metric` and `log_extra`, which do nothing unless given."""
@@ -129,6 +144,17 @@ class Rewards:
         if all(self.total(scores) is None for scores in batch):
             names = ", ".join(f"reward.{reward.name}" for reward in self.each if reward.weight)
             raise UserError(f"{names} scored none of {len(batch)} completions: all were None or NaN. Return numbers.")
+
+
+def prompt_readers(configs: Mapping[str, RewardConfig]) -> list[InputEncoder]:
+    """How each reward model that reads the prompt will tokenize it. Loads no weights."""
+    settings = {f"reward.{name}": config for name, config in configs.items()}
+    models = [
+        build(config, setting, device=torch.device("meta"))
+        for setting, config in settings.items()
+        if import_object(config.target, f"{setting}._target_") is RewardModel
+    ]
+    return [model.encoder for model in models if model.encoder.form != "reply"]
 
 
 def _ignore(*_: Any, **__: Any) -> None:

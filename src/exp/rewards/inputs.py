@@ -1,22 +1,32 @@
 """The text that a reward model reads, as its own tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
 
-from exp.data.encoding import starts_with_bos
+from exp.data.cells import as_text
+from exp.data.encoding import starts_with_bos, tokenizer_identity
 from exp.data.records import Text, as_messages, as_plain
+from exp.data.rows import BadRow, Record
+from exp.data.templates import joined
+from exp.data.transcripts import is_transcript, to_messages, to_transcript
+from exp.errors import UserError, first_line
 
-Form = Literal["chat", "text", "pair", "reply"]
+Form = Literal["chat", "text", "pair", "transcript", "source_pair", "source_text", "reply"]
 Encoding = dict[str, list[int]]
 
-FORM_DESCRIPTIONS: dict[Form, str] = {
+_DESCRIPTIONS: dict[Form, str] = {
     "chat": "prompt and reply through its own chat template",
     "text": "prompt and reply as one text",
     "pair": "prompt and reply as a sentence pair",
+    "transcript": "the prompt as a Human/Assistant transcript, paired with the reply",
+    "source_pair": "reply and {source} as a sentence pair",
+    "source_text": "reply, BOS and {source} as one text",
     "reply": "the reply alone",
 }
+_REPLY_FIRST = ("source_pair", "source_text", "reply")
 
 
 def usual_form(tokenizer: PreTrainedTokenizerBase) -> Form:
@@ -31,25 +41,95 @@ class InputEncoder:
     tokenizer: PreTrainedTokenizerBase
     form: Form
     max_length: int | None
+    source: str = "post"  # the column that the source forms read
+    append_eos: bool = False
+    setting: str = "reward.rm"
 
-    def encode(self, prompt: Text, completion: Text) -> tuple[Encoding, bool]:
-        """The model's input, and whether it was cut to fit. A cut takes the prompt's start first."""
+    def __post_init__(self) -> None:
+        needs = {"chat": "chat_template", "source_text": "bos_token"}.get(self.form)
+        if needs and not getattr(self.tokenizer, needs):
+            lacking = f"{self.tokenizer.name_or_path} has no {needs.replace('_', ' ')}"
+            raise UserError(f"{self.setting}.input={self.form}, but {lacking}. Use text, pair or reply.")
+        if self.append_eos and not self.tokenizer.eos_token:
+            raise UserError(f"{self.setting}.append_eos is set, but the tokenizer has no EOS. Remove it.")
+
+    def describe(self) -> str:
+        return _DESCRIPTIONS[self.form].format(source=self.source) + ", then EOS" * self.append_eos
+
+    def identity(self) -> Any:
+        return [tokenizer_identity(self.tokenizer), self.describe()]
+
+    def prompt_lengths(self, records: Sequence[Record]) -> list[int]:
+        return [len(encoding["input_ids"]) for encoding in self._tokenized([self._texts(r, "") for r in records])]
+
+    def encode(self, record: Record, completion: Text) -> tuple[Encoding, bool]:
+        """The model's input, and whether it was cut to fit. A cut starts at the end that is farthest from the reply."""
+        (encoding,) = self._tokenized([self._texts(record, completion)])
+        return self._fit(encoding, structural=encoding.pop("special_tokens_mask"))
+
+    def check_columns(self, columns: Sequence[str]) -> None:
+        if self.form.startswith("source_") and self.source not in columns:
+            raise UserError(
+                f"{self.setting} compares the reply with the column {self.source!r}, which the dataset lacks. "
+                f"Set {self.setting}.source to one of: {', '.join(columns)}."
+            )
+
+    def _texts(self, record: Record, completion: Text) -> list[str]:
         if self.form == "chat":
-            conversation = as_messages(prompt) + as_messages(completion, "assistant")
-            texts = [self.tokenizer.apply_chat_template(conversation, tokenize=False)]
-        elif self.form == "text":
-            texts = [_joined(as_plain(prompt), as_plain(completion))]
-        else:
-            texts = [as_plain(prompt), as_plain(completion)] if self.form == "pair" else [as_plain(completion)]
-        # Passed as a batch of one, because alone an empty reply would not count as the second of a pair.
+            return [self._conversation(record, completion)]
+        reply = as_plain(completion)
+        if self.form in _REPLY_FIRST:
+            return [reply] if self.form == "reply" else self._with_source(record, reply)
+        # Whether the policy reads a transcript raw or as messages must not change its reward.
+        prompt = record["transcript"] if is_transcript(record.get("transcript")) else record["prompt"]
+        if self.form == "text":
+            return [joined(as_plain(prompt), reply)]
+        return [to_transcript(prompt) if self.form == "transcript" else as_plain(prompt), reply]
+
+    def _conversation(self, record: Record, completion: Text) -> str:
+        prompt, reply = record["prompt"], as_plain(completion)
+        if is_transcript(prompt):
+            prompt, reply = to_messages(prompt), reply.removeprefix(" ")
+        messages = as_messages(prompt)
+        if messages[-1]["role"] == "assistant":  # which the policy went on from
+            messages, reply = messages[:-1], messages[-1]["content"] + reply
+        try:
+            return self.tokenizer.apply_chat_template(messages + as_messages(reply, "assistant"), tokenize=False)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UserError(
+                f"The chat template of {self.setting} refuses the prompt {as_plain(prompt)!r:.80} "
+                f"({first_line(error)}). Change the row, or {self.setting}.input."
+            ) from None
+
+    def _with_source(self, record: Record, reply: str) -> list[str]:
+        self.check_columns(list(record))
+        value = record[self.source]
+        try:
+            source = as_plain(value) if self.source == "prompt" else as_text(value, self.source)
+        except BadRow as problem:
+            raise UserError(f"{self.setting}.source: beside {as_plain(record['prompt'])!r:.60}, {problem}") from None
+        return [reply, source] if self.form == "source_pair" else [f"{reply} {self.tokenizer.bos_token} {source}"]
+
+    def _tokenized(self, inputs: Sequence[list[str]]) -> list[Encoding]:
+        # Always as a batch, because alone an empty reply would not count as the second of a pair.
         batch = self.tokenizer(
-            *([text] for text in texts),
-            add_special_tokens=self.form != "chat" and not starts_with_bos(self.tokenizer, texts[0]),
+            *map(list, zip(*inputs, strict=True)),
+            add_special_tokens=self.form != "chat",
             return_special_tokens_mask=True,
             return_attention_mask=False,
         )
-        encoding = {name: rows[0] for name, rows in batch.items()}
-        return self._fit(encoding, structural=encoding.pop("special_tokens_mask"))
+        encodings = [dict(zip(batch, rows, strict=True)) for rows in zip(*batch.values(), strict=True)]
+        return [self._with_ends(encoding, texts[0]) for encoding, texts in zip(encodings, inputs, strict=True)]
+
+    def _with_ends(self, encoding: Encoding, text: str) -> Encoding:
+        """Exactly one BOS where the text brings its own, and the EOS if one is wanted."""
+        tokenizer, ids = self.tokenizer, encoding["input_ids"]
+        if starts_with_bos(tokenizer, text) and ids[:2] == [tokenizer.bos_token_id] * 2:
+            encoding = {name: values[1:] for name, values in encoding.items()}
+        if self.append_eos and ids[-1:] != [tokenizer.eos_token_id]:
+            added = {"input_ids": [tokenizer.eos_token_id], "special_tokens_mask": [1]}
+            encoding = {name: values + added.get(name, values[-1:] or [0]) for name, values in encoding.items()}
+        return encoding
 
     def _fit(self, encoding: Encoding, structural: list[int]) -> tuple[Encoding, bool]:
         ids = encoding["input_ids"]
@@ -60,11 +140,5 @@ class InputEncoder:
             return encoding, False
         has_bos = ids[0] == self.tokenizer.bos_token_id
         removable = [i for i in range(has_bos, len(ids)) if not structural[i]]
-        cut = set(removable[-excess:] if self.form == "reply" else removable[:excess])
+        cut = set(removable[-excess:] if self.form in _REPLY_FIRST else removable[:excess])
         return {name: [v for i, v in enumerate(values) if i not in cut] for name, values in encoding.items()}, True
-
-
-def _joined(prompt: str, reply: str) -> str:
-    """A continuation brings its own space. A chat model's reply doesn't, and must not fuse with the last word."""
-    apart = not reply or prompt[-1:].isspace() or not reply[0].isalnum()
-    return prompt + reply if apart else f"{prompt} {reply}"

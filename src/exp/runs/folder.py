@@ -55,6 +55,10 @@ class RunFolder:
         return self.path / "samples.jsonl"
 
     @property
+    def normalization(self) -> Path:
+        return self.path / "normalization.json"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 

@@ -30,7 +30,7 @@ def freeze(config: RunConfig, frozen: Path) -> None:
     def note(key: str, text: str) -> str:
         if key in _IMPORT_PATH_KEYS:
             waiting.append(text.replace(":", ".").partition(".")[0])
-        elif text.endswith(_TEMPLATE_SUFFIXES) and Path(text).is_file():
+        elif _is_template(key, text) and Path(text).is_file():
             _copy(Path(text), _template_copy(text, frozen))
         return text
 
@@ -66,11 +66,15 @@ def with_frozen_templates(config: RunConfig) -> RunConfig:
     if FROZEN_VARIABLE not in os.environ:
         return config
 
-    def redirect(_: str, text: str) -> str:
-        copy = text.endswith(_TEMPLATE_SUFFIXES) and _template_copy(text, Path(os.environ[FROZEN_VARIABLE]))
+    def redirect(key: str, text: str) -> str:
+        copy = _is_template(key, text) and _template_copy(text, Path(os.environ[FROZEN_VARIABLE]))
         return str(copy) if copy and copy.is_file() else text
 
     return RunConfig.model_validate(_each_text(config.model_dump(mode="json"), redirect))
+
+
+def _is_template(key: str, text: str) -> bool:
+    return text.endswith(_TEMPLATE_SUFFIXES) or (key == "template" and text.startswith("/") and len(text) < 256)
 
 
 def _each_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:

@@ -27,6 +27,7 @@ class OnlineTrainer(GRPOTrainer):
     def __init__(self, model: PreTrainedModel, args: GRPOConfig, task: Task) -> None:
         self.task = task
         self.sampling = training_sampling(args, task.eval_sampling)
+        self._records: list[Row] = []
         self._rollouts: list[Rollout] = []
         self._samples: list[Row] = []
         self._totals: list[float | None] = []  # of the latest generation, over all ranks
@@ -159,16 +160,16 @@ class OnlineTrainer(GRPOTrainer):
         )
         return ids, logprobs, candidates
 
-    def _calculate_rewards(self, inputs: list[Row], *_: Any) -> torch.Tensor:
+    def _calculate_rewards(self, *_: Any) -> torch.Tensor:
         """Scores of all ranks' completions: [completions, rewards], with NaN where there is none."""
         rewards = self.task.rewards
         hooks = {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": self._log_completion_extra}
         with self._timed("reward"):
-            scores = rewards.score(inputs, self._rollouts, **hooks)
+            scores = rewards.score(self._records, self._rollouts, **hooks)
         samples = gather_object(
             [
                 {"prompt": record["prompt"], "completion": rollout.text, "rewards": score}
-                for record, rollout, score in zip(inputs, self._rollouts, scores, strict=True)
+                for record, rollout, score in zip(self._records, self._rollouts, scores, strict=True)
             ]
         )
         rewards.check_scored([sample["rewards"] for sample in samples])
@@ -182,7 +183,8 @@ class OnlineTrainer(GRPOTrainer):
         return torch.tensor(values, dtype=torch.float32, device=self.accelerator.device)
 
     def _generate_and_score_completions(self, inputs: list[Row]) -> dict[str, Any]:
-        batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        self._records = inputs  # TRL gets only the prompts, or it would take a column named `image` for one
+        batch: dict[str, Any] = super()._generate_and_score_completions([{"prompt": row["prompt"]} for row in inputs])
         self._handle_truncation(batch)
         return batch
 

@@ -1,0 +1,8 @@
+# Whether a summary says only what its source does.
+faithful:
+  _target_: exp.rewards.model.RewardModel
+  weight: 1.0
+  path: CogComp/bart-faithful-summary-detector
+  input: source_pair
+  source: post # the column that is summarised
+  label: 1

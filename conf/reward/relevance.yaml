@@ -1,0 +1,7 @@
+# How well the reply answers the prompt, by a search re-ranker.
+relevance:
+  _target_: exp.rewards.model.RewardModel
+  weight: 1.0
+  path: cross-encoder/ms-marco-MiniLM-L6-v2
+  input: pair
+  label: 0

@@ -1,0 +1,46 @@
+"""`reward.NAME.normalize=measured`: find each reward's mean and spread on the starting policy's own replies."""
+
+import statistics
+from pathlib import Path
+
+from transformers import PreTrainedModel, TrainerState
+
+from exp.algos.task import Task
+from exp.config.schema import Normalization
+from exp.errors import UserError
+from exp.runs.files import Row, read_json, write_json
+from exp.runs.folder import RunFolder
+
+_PROMPTS = 64
+
+
+def normalize_rewards(task: Task, model: PreTrainedModel, measured_in: Path | None) -> None:
+    """Called on every rank. What the run in `measured_in` found is kept, so that scores stay comparable with its."""
+    job = task.job
+    names = [name for name, reward in job.config.reward.items() if reward.normalize == "measured"]
+    if not names:
+        return
+    known = read_json(RunFolder(measured_in).normalization) if measured_in else {}
+    found = _measure(task, model, names) if set(names) - known.keys() else {}
+    scales = {name: known.get(name) or found[name] for name in names}
+    if job.is_main:
+        write_json(job.folder.normalization, scales)
+    for name, scale in scales.items():
+        task.rewards.normalize(name, Normalization(**scale))
+        job.say([("reward", f"{name} is normalized by mean {scale['mean']:.4g} and std {scale['std']:.4g}")])
+
+
+def _measure(task: Task, model: PreTrainedModel, names: list[str]) -> dict[str, Row]:
+    prompts = task.splits.train or task.splits.held_out
+    spread = range(0, len(prompts), max(1, len(prompts) // _PROMPTS))[:_PROMPTS]
+    rows = task.evaluator.sample_and_score(model, prompts.select(spread), spread, TrainerState())
+    scales = {}
+    for name in names:
+        scores = [score for row in rows if (score := row["rewards"][name]) is not None]
+        if len(set(scores)) < 2:
+            raise UserError(
+                f"reward.{name}.normalize=measured, but its scores of {len(rows)} replies don't vary. "
+                f"Set reward.{name}.normalize.mean and .std instead."
+            )
+        scales[name] = {"mean": statistics.fmean(scores), "std": statistics.stdev(scores)}
+    return scales

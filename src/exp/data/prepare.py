@@ -1,0 +1,148 @@
+"""One pass over a source: check every row, make its record, and count its tokens."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol
+
+from exp.config.schema import DatasetConfig
+from exp.data.encoding import PromptEncoder
+from exp.data.layouts import recognise, with_usual_names
+from exp.data.records import Text
+from exp.data.rows import BadRow, Example, Kind, Layout, LeftOut, Record, Row, Source, Table, Wanted
+from exp.data.store import Cells, Prepared, Writer, digest, prepared, to_cells
+from exp.errors import UserError
+
+_ROWS_AT_ONCE = 1000
+
+
+class Reader(Protocol):
+    """Another model that will read the prompts, such as a reward model."""
+
+    def identity(self) -> Any: ...
+    def prompt_lengths(self, records: Sequence[Record]) -> list[int]: ...
+
+
+@dataclass(frozen=True)
+class _Checked:
+    place: str
+    example: Example
+    cells: Cells
+    rendered: str
+
+
+def prepare(
+    source: Source, config: DatasetConfig, kind: Kind, encoder: PromptEncoder, readers: Sequence[Reader]
+) -> Prepared:
+    key = None
+    tables = [*source.train, *source.held_out]
+    if all(table.identity for table in tables):
+        contents = [(table.name, table.identity and table.identity()) for table in tables], len(source.train)
+        settings = config.target, config.arguments, config.columns, config.skip_bad_rows, config.seed, kind
+        key = digest([_code(), contents, settings, encoder.identity(), [reader.identity() for reader in readers]])[:32]
+    return prepared(key, _Pass(source, config, Wanted(kind, encoder.chat), encoder, readers).write)
+
+
+def _code() -> str:
+    """What another version of this package prepared is not reused."""
+    return digest([file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))])
+
+
+class _Pass:
+    def __init__(
+        self, source: Source, config: DatasetConfig, wanted: Wanted, encoder: PromptEncoder, readers: Sequence[Reader]
+    ) -> None:
+        self._source, self._config, self._wanted = source, config, wanted
+        self._encoder, self._readers = encoder, readers
+        self._layouts: list[Layout] = []
+        self._left_out: Counter[str] = Counter()
+        self._kept: Counter[bool] = Counter()  # by whether they are marked for evaluation
+        self._first_bad = ""
+        self._prompt_type: type | None = None
+
+    def write(self, writer: Writer) -> None:
+        for held_out, tables in enumerate((self._source.train, self._source.held_out)):
+            rows, before = (row for table in tables for row in self._checked_rows(table)), self._kept.total()
+            while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+                columns = list(dict.fromkeys(name for row in chunk for name in row.example.record))
+                writer.write([row.cells for row in chunk], self._index(chunk, bool(held_out)), columns)
+            if tables and self._kept.total() == before:
+                reasons = "".join(f" {count} left out: {reason}." for reason, count in self._left_out.items())
+                raise UserError(f"{tables[0].name} has no rows to use.{reasons}")
+        writer.finish(
+            {
+                "layout": "; ".join(dict.fromkeys(layout.description for layout in self._layouts)),
+                "stop_strings": list(dict.fromkeys(stop for layout in self._layouts for stop in layout.stop_strings)),
+                "left_out": self._left_out,
+            }
+        )
+
+    def _checked_rows(self, table: Table) -> Iterator[_Checked]:
+        layout = None
+        for row in table.rows():
+            try:
+                values = _values(row)
+                if layout is None:
+                    self._layouts.append(layout := self._layout(values, table))
+                example = layout.read(with_usual_names(values, self._config.columns))
+                yield self._checked(row.place, example)
+            except LeftOut as reason:
+                self._left_out[str(reason)] += 1
+            except BadRow as problem:
+                self._skip(row.place, problem)
+
+    def _layout(self, first: Record, table: Table) -> Layout:
+        if self._source.layout:
+            return self._source.layout(self._wanted)
+        return recognise(first, self._config.columns, self._wanted, table.name)
+
+    def _checked(self, place: str, example: Example) -> _Checked:
+        prompt = example.record["prompt"]
+        if self._prompt_type not in (None, type(prompt)):
+            raise BadRow("some prompts are text and others are chat messages. Use one form for all.")
+        checked = _Checked(place, example, to_cells(example.record), self._encoder.render(prompt))
+        self._prompt_type = type(prompt)
+        return checked
+
+    def _skip(self, place: str, problem: BadRow) -> None:
+        if not self._config.skip_bad_rows:
+            raise UserError(f"{place}: {problem}\nTo leave out such rows, set dataset.skip_bad_rows=true.") from None
+        self._first_bad = (
+            self._first_bad or f"bad rows, the first at {place}: {str(problem).split('. ')[0].rstrip('.')}"
+        )
+        self._left_out[self._first_bad] += 1
+
+    def _index(self, chunk: Sequence[_Checked], held_out: bool) -> list[dict[str, Any]]:
+        records = [row.example.record for row in chunk]
+        own = map(len, self._encoder.tokenize([row.rendered for row in chunk]))
+        lengths = zip(own, *(reader.prompt_lengths(records) for reader in self._readers), strict=True)
+        return [self._entry(row, counts, held_out) for row, counts in zip(chunk, lengths, strict=True)]
+
+    def _entry(self, row: _Checked, lengths: Sequence[int], held_out: bool) -> dict[str, Any]:
+        held_out = held_out or row.example.held_out
+        self._kept[held_out] += 1
+        prompt = self._hash(row.example.record["prompt"])
+        content = b"\0".join(name.encode() + b":" + cell for name, cell in sorted(row.cells.items()))
+        return {
+            "group": prompt if row.example.group is None else self._hash(row.example.group),
+            "prompt": prompt,
+            "content": int.from_bytes(hashlib.sha256(content).digest()[:8]),
+            **{"tokens": lengths[0], "fewest_tokens": min(lengths), "most_tokens": max(lengths)},
+            **{"number": self._kept[held_out] - 1, "held_out": held_out, "place": row.place},
+        }
+
+    def _hash(self, text: Text) -> int:
+        return int(digest([self._config.seed, text.strip() if isinstance(text, str) else text])[:16], 16)
+
+
+def _values(row: Row) -> Record:
+    if isinstance(row.values, BadRow | LeftOut):
+        raise row.values
+    if isinstance(row.values, str):
+        return {"prompt": row.values}
+    if not isinstance(row.values, Mapping):
+        raise BadRow(f'expected an object such as {{"prompt": "..."}}, not {row.values!r:.40}.')
+    return dict(row.values)

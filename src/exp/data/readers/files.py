@@ -1,0 +1,83 @@
+"""Which reader a file gets, and which files of a folder make up a split."""
+
+import hashlib
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from exp.data.readers.csv_rows import csv_rows
+from exp.data.readers.json_rows import json_rows
+from exp.data.readers.text import open_bytes, text_rows
+from exp.data.rows import Row, Table, numbered
+from exp.errors import UserError, first_line
+
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
+READABLE = f"a file that ends in {', '.join(SUFFIXES)} (or those and .gz), or a folder of such files"
+
+_SPLIT_WORDS = {"train": "train|training", "test": "test|testing", "validation": "validation|valid|val|dev|eval"}
+_NOT_DATA = re.compile(r"(readme|license|licence|dataset_infos?|requirements)\b|[._]", re.IGNORECASE)
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def file_table(path: Path, known_columns: Collection[str]) -> Table:
+    if suffix_of(path) not in SUFFIXES:
+        raise UserError(f"{path} can't be read as a dataset. Give {READABLE}.")
+    return Table(str(path), partial(_rows, path, known_columns), partial(content_digest, path))
+
+
+def content_digest(path: Path) -> str:
+    """Times of change are too coarse on a cluster's file system to go by."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"{path} can't be read: {error.strerror}.") from None
+
+
+def files_by_split(folder: Path) -> dict[str, list[Path]]:
+    """A file's name, or its folder's, says which split it is. If none says, all are for training."""
+    found = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if suffix_of(path) in SUFFIXES)
+    files = [path for path in found if not any(map(_NOT_DATA.match, path.parts))]
+    splits: dict[str | None, list[Path]] = {}
+    for path in files:
+        splits.setdefault(_split_of(path), []).append(folder / path)
+    unnamed = splits.pop(None, [])
+    if unnamed and "train" in splits:
+        raise UserError(
+            f"The name of {unnamed[0]} doesn't say which split it is, as those beside it do. "
+            "Rename or move it, or give single files as dataset.path and dataset.eval_path."
+        )
+    return {str(name): paths for name, paths in {"train": unnamed, **splits}.items() if paths}
+
+
+def _split_of(path: Path) -> str | None:
+    for part in reversed(path.parts):
+        for name, words in _SPLIT_WORDS.items():
+            if re.search(rf"(?<![a-z])({words})(?![a-z])", part.lower()):
+                return name
+    return None
+
+
+def _rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
+    suffix = suffix_of(path)
+    try:
+        if suffix in (".csv", ".tsv"):
+            yield from csv_rows(path, known_columns)
+        else:
+            yield from {".txt": text_rows, ".parquet": _parquet_rows}.get(suffix, json_rows)(path)
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+        raise UserError(f"{path} can't be read ({first_line(error)}). Check that it is whole.") from None
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    with open_bytes(path) as file:
+        batches = parquet.ParquetFile(file).iter_batches(batch_size=1000)
+        yield from numbered(str(path), (row for batch in batches for row in batch.to_pylist()))

@@ -1,0 +1,89 @@
+"""What a source of data hands over: rows that know where they came from."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+LARGEST_ROW = 4_000_000  # characters
+DEEPEST_ROW = 32  # levels of lists and objects
+
+Kind = Literal["prompt", "demonstration", "pair"]
+Record = dict[str, Any]
+
+
+class BadRow(Exception):
+    """Stops the run, unless the user has chosen to skip such rows. The message follows the row's place."""
+
+
+class LeftOut(Exception):
+    """A sound row that a filter drops. The message is the reason under which it is counted."""
+
+
+def too_large() -> BadRow:
+    return BadRow(f"the row is over the limit of {LARGEST_ROW:,} characters. Shorten it.")
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"the row is nested beyond the limit of {DEEPEST_ROW} levels. Flatten it.")
+
+
+class Row(NamedTuple):
+    place: str  # how the user finds it
+    values: Any  # a reader that can go on after a problem puts the BadRow or LeftOut here
+
+
+class Written(float):
+    """A number from a file, with the digits that it had there."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Written":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+@dataclass(frozen=True)
+class Example:
+    """A record, with what the split needs to know about it."""
+
+    record: Record
+    group: str | None = None  # examples of one group stay on one side; by default, those of one prompt
+    held_out: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    description: str
+    read: Callable[[Record], Example]
+    stop_strings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Wanted:
+    kind: Kind = "prompt"
+    chat: bool = False  # whether the model takes messages
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file, or a split."""
+
+    name: str
+    rows: Callable[[], Iterable[Row]]
+    identity: Callable[[], str] | None = None  # changes whenever the rows do. Without it nothing is cached.
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a dataset's target may return in place of plain rows."""
+
+    train: Sequence[Table]
+    held_out: Sequence[Table] = ()
+    layout: Callable[[Wanted], Layout] | None = None  # recognised from the columns, unless given
+    one_prompt_per_group: bool = False
+    most_held_out: int | None = None
+
+
+def numbered(name: str, rows: Iterable[Any]) -> Iterable[Row]:
+    return (Row(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,0 +1,119 @@
+"""The ways that a prompt becomes text: as it is, through a chat template, or through an EasyDistill template."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from transformers import PreTrainedTokenizerBase
+
+from exp.config.schema import DatasetConfig
+from exp.data.records import Message, Text, as_messages
+from exp.data.rows import BadRow
+from exp.errors import UserError
+
+
+class Template(ABC):
+    description: str
+    takes_messages = False
+    text = ""  # the Jinja source, if there is one
+
+    def __init__(self, config: DatasetConfig) -> None:
+        self.system, self.system_role = config.system_prompt, config.system_role
+
+    @abstractmethod
+    def render(self, prompt: Text, reply: str | None = None) -> str:
+        """Up to where the model takes over; or, given its reply, through the end of that."""
+
+
+class Plain(Template):
+    description = "as plain text"
+
+    def render(self, prompt: Text, reply: str | None = None) -> str:
+        if not isinstance(prompt, str):
+            raise UserError(
+                "The dataset's prompts are chat messages, which need a chat template. Use a chat model with "
+                "dataset.format=auto, or give dataset.template=FILE."
+            )
+        text = f"{self.system}\n\n{prompt}" if self.system else prompt
+        return text if reply is None else joined(text, reply)
+
+
+class Chat(Template):
+    takes_messages = True
+
+    def __init__(self, config: DatasetConfig, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        self._tokenizer, self._options = tokenizer, options
+        self.text = str(tokenizer.chat_template)
+        self.description = f"through {config.template or 'the chat template'}"
+
+    def render(self, prompt: Text, reply: str | None = None) -> str:
+        messages = self._with_system(as_messages(prompt))
+        prefilled = messages[-1]["role"] == "assistant"  # the model is to go on from these words
+        if reply is not None:
+            start = messages[-1]["content"] if prefilled else ""
+            messages = [*messages[: -1 if prefilled else None], {"role": "assistant", "content": start + reply}]
+        return self._tokenizer.apply_chat_template(
+            messages,
+            tokenize=False,
+            add_generation_prompt=reply is None and not prefilled,
+            continue_final_message=reply is None and prefilled,
+            **self._options,
+        )
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        """It joins a first message of its own role, since templates refuse two in a row."""
+        if not self.system:
+            return messages
+        if messages[0]["role"] == self.system_role:
+            return [{**messages[0], "content": f"{self.system}\n\n{messages[0]['content']}"}, *messages[1:]]
+        return [{"role": self.system_role, "content": self.system}, *messages]
+
+
+class EasyDistill(Template):
+    def __init__(self, config: DatasetConfig, text: str, variables: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        self.text, self.description = text, f"through {config.template}, in EasyDistill's form"
+        self._variables = {**variables, **({"system_prompt": self.system} if self.system else {})}
+        try:
+            self._template = ImmutableSandboxedEnvironment().from_string(text)
+        except TemplateSyntaxError as error:
+            raise UserError(f"dataset.template={config.template}, line {error.lineno}: {error.message}") from None
+
+    def render(self, prompt: Text, reply: str | None = None) -> str:
+        first, *others = as_messages(prompt)
+        if others:
+            raise BadRow("it has several messages, and dataset.template takes one. Write the template over `messages`.")
+        message = {"content": first["content"], **({} if reply is None else {"output": reply})}
+        flags = {"add_generation_prompt": reply is None, "add_output": reply is not None}
+        return self._template.render(**self._variables, message=message, **flags)
+
+
+def choose_template(config: DatasetConfig, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> Template:
+    if config.template:
+        if config.format == "text":
+            raise UserError("dataset.format=text would ignore dataset.template. Remove one of them.")
+        text = _read(config.template)
+        if not re.search(r"\{[{%][^}]*\bmessages\b", text):
+            return EasyDistill(config, text, {**tokenizer.special_tokens_map, **options})
+        tokenizer.chat_template = text  # and so is saved with the model
+    if config.format == "chat" and not tokenizer.chat_template:
+        raise UserError("dataset.format=chat, but the model has no chat template. Use dataset.format=text.")
+    return Chat(config, tokenizer, options) if config.format != "text" and tokenizer.chat_template else Plain(config)
+
+
+def joined(prompt: str, reply: str) -> str:
+    """A continuation brings its own space. A chat model's reply doesn't, and must not fuse with the last word."""
+    apart = not reply or prompt[-1:].isspace() or not reply[0].isalnum()
+    return prompt + reply if apart else f"{prompt} {reply}"
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"dataset.template={path} can't be read: {getattr(error, 'strerror', 'not UTF-8')}.") from None

@@ -1,0 +1,76 @@
+"""Load a trained sequence classifier, whole or as a LoRA adapter with its head, and never with random parts."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
+
+from exp.config.components import import_object
+from exp.errors import UserError
+from exp.models.source import ADAPTER_FILES, Source
+
+_LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
+_OUTPUT_LAYER = re.compile(r"(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
+
+
+class ClassifierLoader:
+    """Reads the config and the weights' shapes at once. For the `meta` device it downloads none of the base's."""
+
+    def __init__(self, source: Source, class_path: str | None, device: torch.device) -> None:
+        self.source, self._class_path, self._device = source, class_path, device
+        self.config: PreTrainedConfig = source.read_config()
+        with source.explaining_errors():
+            self._adapter_shapes = _shapes(source.adapter.weight_files(names=ADAPTER_FILES) if source.adapter else [])
+            shapes = _shapes(source.base.weight_files(download=device.type != "meta")) | self._adapter_shapes
+        heads = [shape for name, shape in shapes.items() if _OUTPUT_LAYER.fullmatch(name)]
+        saved_as = (self.config.architectures or [""])[0]
+        if heads:
+            self.config.num_labels = heads[0][0]  # a config often has its class's default, or is the adapter's base's
+        elif saved_as.endswith(_LANGUAGE_MODELS) and not class_path:
+            what = (
+                f"{source.adapter.path} is an adapter with no head, for" if source.adapter else f"{source.base.path} is"
+            )
+            raise UserError(f"{source.setting}.path={what} a {saved_as}: give a sequence classifier.")
+
+    def load(self, dtype: str) -> PreTrainedModel:
+        source, device = self.source, self._device
+        if device.type == "meta":
+            return source.skeleton(self._class(), dtype if dtype == "auto" else getattr(torch, dtype), self.config)
+        if dtype == "auto":  # which, to transformers, means the checkpoint's own
+            has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            dtype = "auto" if has_bf16 else "float32"
+        options = {"config": self.config, "dtype": dtype, "ignore_mismatched_sizes": True}
+        # Building a head draws random numbers, even one that is then overwritten.
+        with source.explaining_errors(), torch.random.fork_rng([]):
+            model, loading = self._class().from_pretrained(
+                source.base.path, output_loading_info=True, **options, **source.options(source.base)
+            )
+            self._check_trained({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])})
+            if source.adapter:
+                model = PeftModel.from_pretrained(model, source.adapter.path, revision=source.adapter.revision)
+                model = model.merge_and_unload()
+        return model.to(device).eval()
+
+    def _class(self) -> Any:
+        setting = f"{self.source.setting}.model_class"
+        return import_object(self._class_path, setting) if self._class_path else AutoModelForSequenceClassification
+
+    def _check_trained(self, not_in_base: set[str]) -> None:
+        if missing := sorted(not_in_base - self._adapter_shapes.keys()):
+            source = self.source
+            advice = "Train the adapter with that layer in modules_to_save." if source.adapter else None
+            advice = advice or f"Give a trained classifier, or its own class as {source.setting}.model_class."
+            raise UserError(
+                f"{source.setting}.path={(source.adapter or source.base).path} has no weights for {missing[0]}, so its "
+                f"scores would be random. {advice}"
+            )
+
+
+def _shapes(files: list[Path]) -> dict[str, torch.Size]:
+    """Under the names that the weights have in a model without an adapter."""
+    weights = (item for file in files for item in load_state_dict(str(file), map_location="meta").items())
+    return {name.removeprefix("base_model.model.").replace(".base_layer", ""): weight.shape for name, weight in weights}

@@ -1,0 +1,31 @@
+"""Rewards for the shape of a reply, whatever it says."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from trl.rewards import get_repetition_penalty_reward
+
+from exp.data.records import Text, as_plain
+
+
+class Length:
+    def __init__(
+        self,
+        target: NonNegativeInt = 0,
+        scale: PositiveFloat = 100,
+        unit: Literal["tokens", "words", "characters"] = "tokens",
+    ) -> None:
+        self._target, self._scale, self._unit = target, scale, unit
+        self.description = f"-1 for every {scale:g} {unit}" + f" away from {target}" * bool(target)
+
+    def __call__(self, completions: list[Text], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        texts = [as_plain(completion) for completion in completions]
+        parts: Any = {"tokens": completion_ids, "words": map(str.split, texts), "characters": texts}[self._unit]
+        return [-abs(len(part) - self._target) / self._scale for part in parts]
+
+
+def repetition(ngram_size: PositiveInt = 3, max_penalty: Annotated[float, Field(lt=0)] = -1.0) -> Callable[..., Any]:
+    reward = get_repetition_penalty_reward(ngram_size, max_penalty)
+    reward.description = f"{max_penalty:g} times the share of repeated {ngram_size}-grams of tokens"
+    return reward

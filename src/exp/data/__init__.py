@@ -1,1 +1,1 @@
-"""Sources of prompts, the held-out split, and how a prompt becomes tokens."""
+"""Sources of records, the held-out split, and how a prompt becomes tokens."""

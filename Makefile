@@ -13,10 +13,14 @@ install: .venv/installed ## Create .venv with the tested versions
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+.venv/installed-openenv: .venv/installed # large, and only the tests need it
+	$(BIN)/pip install --quiet --constraint constraints.txt openenv
+	touch $@
+
 run: install ## Train the quickstart; add overrides with ARGS='seed=1'
 	$(BIN)/python -m exp.run $(ARGS)
 
-test: install ## Run the tests
+test: .venv/installed-openenv ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 chaos: install ## Kill runs 30 times, and check that they resume to the same weights

@@ -5,6 +5,7 @@ defaults:
   - model: smollm2_135m
   - dataset: complaints
   - reward: rm
+  - env: none
   - algo: grpo
   - hardware: auto
   - launcher: local

@@ -20,6 +20,10 @@ class UserError(Exception):
     """The user's input is wrong. The message names the setting or file, and the fix; no traceback is shown."""
 
 
+class UserCodeError(Exception):
+    """A reward, an environment or a server of the user's failed."""
+
+
 class SaveError(Exception):
     """A checkpoint could not be written."""
 

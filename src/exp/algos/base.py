@@ -38,6 +38,9 @@ class Job:
     def note(self, text: str) -> None:
         self.say([("note", text)])
 
+    def warn(self, text: str) -> None:
+        self.say([("warning", text)])
+
 
 class Algorithm(ABC):
     """The constructor's parameters are the `algo.*` settings."""

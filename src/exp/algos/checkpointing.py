@@ -136,7 +136,12 @@ class Checkpointing(TrainerCallback):
     def _parts(self) -> dict[str, Stateful]:
         task = self._trainer.task
         rewards = {f"reward.{r.name}": getattr(r.function, "func", r.function) for r in task.rewards.each}
-        parts = {"trainer": self._trainer, "dataset": task.splits.source, **rewards}
+        parts = {
+            "trainer": self._trainer,
+            "dataset": task.splits.source,
+            "curriculum": task.splits.curriculum,
+            **rewards,
+        }
         # A reward that is a torch module has these methods too, for weights that never change.
         return {n: p for n, p in parts.items() if isinstance(p, Stateful) and not isinstance(p, torch.nn.Module)}
 

@@ -8,6 +8,7 @@ from typing import ClassVar
 from transformers import TrainerState
 
 from exp.algos.base import Job, Trial
+from exp.algos.health import Health
 from exp.algos.memory import estimate
 from exp.algos.normalization import normalize_rewards
 from exp.algos.ppo.arguments import PPOConfig
@@ -41,15 +42,19 @@ class Evaluate(SamplingAlgorithm):
         job.say(task.plan(model, "whole on every device"))
         if unused := job.config.trainer.keys() - set(TASK_FIELDS):
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
-        if problem := task.sampler.fit(model, task.longest_sequence):
+        if problem := task.sampler.fit(model, task.sequence_bound):
             job.note(f"the stock sampler is used: {problem}")
         normalize_rewards(task, model, Path(job.config.model.path.removesuffix("/final_model")))
-        if not job.is_main:
-            task.evaluate(model, TrainerState(), "after")
-            return
-        job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says
-        with closing(Recorder(job.folder)) as recorder:
-            recorder.metrics(0, task.evaluate(model, TrainerState(), "after").scalars())
+        if job.is_main:
+            job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says
+            recorder = Recorder(job.folder)
+        evaluation = task.evaluate(model, TrainerState(), "after")
+        Health(task.rewards, f"eval.max_new_tokens={job.config.eval.max_new_tokens}", 1, job.warn).observe(
+            evaluation.rows
+        )
+        if job.is_main:
+            with closing(recorder):
+                recorder.metrics(0, evaluation.scalars())
 
     def rehearse(self, job: Job, trial: Trial) -> Needs:
         task = self.load_task(job)

@@ -46,6 +46,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         plan_batch(trainer, config.hardware.world_size)
         if not any(reward.weight for reward in config.reward.values()):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
+        _check_environment(trainer, config)
         if trainer.get("max_steps") == 0:
             raise UserError("trainer.max_steps=0 trains nothing. To evaluate only, use algo=eval.")
         return with_eval_length(config.model_copy(update={"trainer": trainer}))
@@ -92,3 +93,13 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         if disable_dropout(model):
             job.note("dropout is off: on-policy training needs the same probabilities from every forward pass")
         return model
+
+
+def _check_environment(trainer: dict[str, Any], config: RunConfig) -> None:
+    """These samplers need every rank to call them equally often, with whole groups."""
+    if config.env and (config.env.max_turns > 1 or config.env.max_episodes):
+        in_step = {"use_vllm": True, "use_transformers_continuous_batching": True, "ds3_gather_for_generation": False}
+        for name in (name for name, value in in_step.items() if trainer.get(name) == value):
+            raise UserError(
+                f"trainer.{name}={in_step[name]} needs env.max_turns=1 and env.max_episodes=null. Remove it."
+            )

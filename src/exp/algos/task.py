@@ -1,7 +1,9 @@
 """The parts that every sampling algorithm needs: a policy, prompts, rewards, and an evaluation over them."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,12 +13,17 @@ from transformers import PreTrainedModel, TrainerState
 from exp.algos.base import Algorithm, Job
 from exp.config.schema import RunConfig
 from exp.data.encoding import PromptEncoder
+from exp.data.rows import Record
 from exp.data.splits import Splits, load_splits
+from exp.environments.loading import load_player
+from exp.environments.player import Player
+from exp.environments.tools import Tools
 from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation, Evaluator
 from exp.models.policy import PolicyLoader
 from exp.models.tokenizer import declared_end_ids
 from exp.rewards.combined import Rewards, prompt_readers
+from exp.rewards.episode import EpisodeReward
 from exp.rewards.model import RewardModel
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
@@ -47,7 +54,7 @@ class SamplingAlgorithm(Algorithm):
 class Task:
     job: Job
     policy: PolicyLoader
-    encoder: PromptEncoder
+    player: Player
     splits: Splits
     rewards: Rewards
     sampler: Sampler
@@ -58,29 +65,55 @@ class Task:
         """Check the cheap things first. The policy's weights are left for the caller to load."""
         config = job.config
         policy = PolicyLoader(config.model, config.hardware, job.device)
-        encoder = PromptEncoder(policy.tokenizer, config.dataset, config.trainer.get("chat_template_kwargs"))
+        player = load_player(config, policy.tokenizer, _room_for_prompt(config, policy))
         readers = prompt_readers(config.reward) if config.dataset.bounds_length else []
-        splits = load_splits(config.dataset, encoder, _room_for_prompt(config, policy), readers=readers)
+        splits = load_splits(config.dataset, player.encoder, player.room, readers=readers)
         if len(splits.train) < fewest_training_prompts:
             raise UserError(
                 f"A batch takes {fewest_training_prompts} prompts, but the dataset has {splits.describe()}. "
                 "Add prompts, lower dataset.eval_size, or lower trainer.per_device_train_batch_size."
             )
         rewards = Rewards.load(config.reward, splits.train.column_names, job.device)
+        _check_episode_reward(config, player, rewards)
         sampling = Sampling(
             max_new_tokens=config.eval.max_new_tokens or DEFAULT_COMPLETION_LENGTH,
-            end_ids=declared_end_ids(policy.source) | set(encoder.end_ids),
+            end_ids=declared_end_ids(policy.source) | set(player.encoder.end_ids),
             stop_strings=splits.stop_strings,
             temperature=config.eval.temperature,
         )
         # What ends a reply is part of the task, so evaluation shares it with training.
         sampling = with_stops(sampling, config.trainer.get("generation_kwargs") or {})
         sampler = Sampler(policy.tokenizer, speed, policy.precision.compute)
-        return cls(job, policy, encoder, splits, rewards, sampler, sampling)
+        return cls(job, policy, player, splits, rewards, sampler, sampling)
+
+    @property
+    def encoder(self) -> PromptEncoder:
+        return self.player.encoder
 
     @property
     def longest_sequence(self) -> int:
-        return self.splits.longest_prompt + max(_completion_lengths(self.job.config).values())
+        """As far as is known beforehand, which leaves out an environment's own text."""
+        config = self.job.config
+        turns = config.env.max_turns if config.env else 1
+        return self.splits.longest_prompt + turns * max(_completion_lengths(config).values())
+
+    @property
+    def sequence_bound(self) -> int:
+        is_open = self.job.config.env or self.splits.curriculum
+        return (self.policy.context_length or sys.maxsize) if is_open else self.longest_sequence
+
+    def posed(self, record: Record) -> Record:
+        """The training record as it stands now, which a curriculum decides."""
+        return self.splits.curriculum.pose(record, self._may_train_on) if self.splits.curriculum else record
+
+    def _may_train_on(self, record: Record) -> bool:
+        config, length = self.job.config.dataset, len(self.encoder.encode(record["prompt"]))
+        most = min(filter(None, [config.max_prompt_tokens, self.player.room]), default=length)
+        return (config.min_prompt_tokens or 0) <= length <= most and record["prompt"] not in self._held_out_prompts
+
+    @cached_property
+    def _held_out_prompts(self) -> list[Any]:
+        return [record["prompt"] for record in self.splits.held_out]
 
     @property
     def downloads(self) -> list[Callable[[], str]]:
@@ -89,18 +122,20 @@ class Task:
 
     @property
     def evaluator(self) -> Evaluator:
-        return Evaluator(self.job.config.eval, self.encoder, self.sampler, self.eval_sampling, self.rewards)
+        return Evaluator(self.job.config.eval, self.player, self.sampler, self.eval_sampling, self.rewards)
 
     def plan(self, model: PreTrainedModel, weights: str) -> list[tuple[str, str]]:
         kernel = model.config._attn_implementation
         if self.sampler.speed.fast and kernel != "sdpa":
             kernel = f"sdpa on the fast path, else {kernel}"
+        env = self.job.config.env
         stops = ", ".join(map(repr, self.eval_sampling.stop_strings))
         return [
             ("policy", f"{self.job.config.model.path} in {self.policy.precision.describe()}, {kernel}; {weights}"),
             ("data", self.splits.origin),
             ("", self.splits.describe()),
             ("", f"prompts go in {self.encoder.describe()}" + f"; a reply stops at {stops}" * bool(stops)),
+            *([("env", f"{env.target}, for at most {env.max_turns} turn{'s' * (env.max_turns > 1)}")] if env else []),
             *(("reward", reward.describe()) for reward in self.rewards.each),
         ]
 
@@ -114,6 +149,20 @@ class Task:
             if label in ("before", "after"):
                 job.folder.update_evaluation(**{label: evaluation.summary()}, fingerprint=self.splits.fingerprint)
         return evaluation
+
+
+def _check_episode_reward(config: RunConfig, player: Player, rewards: Rewards) -> None:
+    pays = player.new_environment is not None and not isinstance(player.new_environment(), Tools)
+    names = [reward.name for reward in rewards.each if isinstance(reward.function, EpisodeReward)]
+    if names and not pays:
+        raise UserError(
+            f"reward.{names[0]} needs an environment that pays, such as env=guess. Choose one, or another reward."
+        )
+    if pays and not names:
+        raise UserError(
+            f"What the environment pays is not among the rewards ({', '.join(config.reward)}). Set reward=env, or list "
+            "it with the others; reward.env.weight=0 only logs it."
+        )
 
 
 def with_stops(sampling: Sampling, generation_kwargs: dict[str, Any]) -> Sampling:

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from exp.algos.checkpointing import Checkpointing
+from exp.algos.health import Health
 from exp.algos.normalization import normalize_rewards
 from exp.algos.task import Task
 from exp.algos.trl_bridge.online import OnlineTrainer
@@ -43,6 +44,8 @@ class RunLog(TrainerCallback):
         self._recorder = Recorder(self._task.job.folder, first_step) if self._task.job.is_main else None
         self._progress: TrainingProgress | None = None
         self._throughput = Throughput()
+        cap = f"trainer.max_completion_length={trainer.max_completion_length}"
+        self._health = Health(self._task.rewards, cap, trainer.compared_replies, self._task.job.warn)
         self._evaluated: dict[str, float | None] = {}  # joins this step's row of metrics
         self._reward: float | None = None  # of the batch in use, which may serve several steps
 
@@ -68,6 +71,7 @@ class RunLog(TrainerCallback):
             self._recorder.samples(step, samples)
             totals = [total for row in samples if (total := self._task.rewards.total(row["rewards"])) is not None]
             self._reward = sum(totals) / len(totals)
+            self._health.observe(samples, is_last=step >= state.max_steps)
         if self._progress:
             self._progress.update(step, self._reward)
         every = self._task.job.config.eval.every

@@ -1,5 +1,6 @@
 """Datasets, rewards and algorithms are callables named by `_target_`. Their signatures are their schemas."""
 
+import copy
 import inspect
 import pkgutil
 import sys
@@ -17,7 +18,7 @@ from exp.errors import UserError, first_line
 ComponentT = TypeVar("ComponentT", bound=Component)
 
 # A target that declares one of these parameters gets it from the run, not from the config.
-_PROVIDED = ("device", "setting")
+_PROVIDED = ("device", "setting", "count_tokens")
 
 
 def import_object(path: str, setting: str) -> Any:
@@ -44,14 +45,18 @@ def checked(component: ComponentT, where: str) -> ComponentT:
 
 
 def build(component: Component, where: str, **provided: Any) -> Any:
-    """Call the component's target. This is the project's one place that does."""
+    return factory(component, where, **provided)()
+
+
+def factory(component: Component, where: str, **provided: Any) -> Callable[[], Any]:
+    """What calls the component's target. This is the project's one place that does."""
     target = _target(component, where)
     arguments = _arguments(component, target, where)
     fields = type(arguments).model_fields
     named = {(fields[name].alias if name in fields else None) or name: value for name, value in arguments}
     offered = {**provided, "setting": where}
     wanted = {name: value for name, value in offered.items() if name in inspect.signature(target).parameters}
-    return target(**named, **wanted)
+    return lambda: target(**copy.deepcopy(named), **wanted)
 
 
 def _target(component: Component, where: str) -> Callable[..., Any]:

@@ -19,8 +19,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it at the top.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
-GROUPS = ("model", "dataset", "reward", "algo", "hardware", "hardware/deepspeed", "launcher", "experiment")
-_SECTIONS = ("model", "dataset", "reward", "algo", "trainer", "eval", "checkpoint", "export", "hardware", "launcher")
+GROUPS = ("model", "dataset", "reward", "env", "algo", "hardware", "hardware/deepspeed", "launcher", "experiment")
+_SECTIONS = "model dataset reward env algo trainer eval checkpoint export hardware launcher".split()
 
 # We make the folders and keep the logs, so Hydra must do neither.
 _HYDRA = {
@@ -61,9 +61,9 @@ def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Ite
         del values["hardware"]["deepspeed"]
     if "algo" in groups:
         values["trainer"] = {name: value for name, value in values["trainer"].items() if name in TASK_FIELDS}
-    kept = {key: _literal(value) for key, value in values.items() if key not in groups}
+    kept = {key: _literal(value) for key, value in values.items() if key not in groups and value is not None}
     defaults = ["base", "_self_", *({group: None} for group in groups)]
-    ConfigStore.instance().store(name="saved", node={**kept, "defaults": defaults, "run_dir": None})
+    ConfigStore.instance().store(name="saved", node={"name": None, **kept, "defaults": defaults, "run_dir": None})
     return "saved"
 
 

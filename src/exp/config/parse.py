@@ -42,6 +42,10 @@ def _explain(key: str, details: ErrorDetails, section: type[BaseModel], beside: 
     if details["type"] == "missing" and key.startswith("reward.") and key.endswith("._target_"):
         name = key.split(".")[1]
         return f"reward.{name} is not one of this run's rewards. Check the name, or add it: 'reward=[...,{name}]'."
+    if details["type"] == "missing" and key == "env._target_":
+        return (
+            "The run has no environment for env.* to set. Choose one, such as env=custom env._target_=my_module.Game."
+        )
     if details["type"] == "missing":
         return f"{key} needs a value. Add {key}=... to the command."
     if details["type"] == "model_type" and key == "model.lora":

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -145,6 +146,12 @@ class RewardConfig(Component):
     normalize: Normalization | Literal["measured"] | None = None
 
 
+class EnvConfig(Component):
+    max_turns: PositiveInt = 8
+    max_episodes: PositiveInt | None = None
+    threads: PositiveInt = 1
+
+
 class EvalConfig(Section):
     every: PositiveInt | None = None
     samples: PositiveInt = 4
@@ -227,6 +234,7 @@ class RunConfig(Section):
     model: ModelConfig
     dataset: DatasetConfig
     reward: Annotated[dict[str, RewardConfig], Field(min_length=1)]
+    env: Annotated[EnvConfig | None, BeforeValidator(lambda section: section or None)] = None
     algo: Component
     trainer: dict[str, Any] = {}
     eval: EvalConfig = EvalConfig()

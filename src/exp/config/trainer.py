@@ -52,6 +52,7 @@ _OWNERS = {
     "reward.rm.path": ["reward_model_path"],
     "model.special_tokens.eos_token or trainer.generation_kwargs.eos_token_id": ["stop_token", "stop_token_id"],
     "dataset.max_prompt_tokens": ["max_prompt_length"],
+    "env.max_turns": ["max_tool_calling_iterations"],
     "reward.NAME.weight": ["reward_weights"],
     "eval.every": [
         *("eval_strategy", "evaluation_strategy", "eval_steps", "eval_delay", "eval_on_start"),

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from exp.config.schema import DatasetConfig
-from exp.data.records import Text
+from exp.data.records import Text, as_messages, as_plain
 from exp.data.rows import BadRow
 from exp.data.store import digest
 from exp.data.templates import choose_template
@@ -77,6 +77,18 @@ class PromptEncoder:
             ids = start + self.tokenizer.encode(whole[len(opening) :], add_special_tokens=False)
         return ids[len(start) :] + self.end_ids[:1]
 
+    def encode_observation(self, observation: Text, turn_is_closed: bool) -> list[int]:
+        """The tokens between one of the model's replies and its next."""
+        if not self.chat:
+            return self.tokenizer.encode(f"\n\n{as_plain(observation)}\n\n", add_special_tokens=False)
+        conversation = as_messages(_PROBE) + as_messages(_PROBE_REPLY, "assistant") + as_messages(observation)
+        try:
+            between = self._rendered(conversation).partition(_PROBE_REPLY)[2]
+        except BadRow as problem:
+            raise UserError(f"env: the observation {as_plain(observation)!r:.60} can't be used: {problem}") from None
+        ids: list[int] = self.tokenizer.encode(between, add_special_tokens=False)
+        return ids[ids.index(self.end_ids[0]) + 1 :] if turn_is_closed and self.end_ids[0] in ids[:2] else ids
+
     def _rendered(self, prompt: Text, reply: str | None = None) -> str:
         try:
             return self.template.render(prompt, reply)
@@ -103,5 +115,5 @@ class PromptEncoder:
             raise UserError(f"{name} fails on a plain prompt: {problem}{advice}") from None
         if _PROBE not in text:
             raise UserError(f"{name} leaves the prompt out. It must write `message.content`, or loop over `messages`.")
-        if config.system_prompt and config.system_prompt.strip() not in text:
+        if self.template.system and self.template.system.strip() not in text:
             raise UserError(f"{name} leaves dataset.system_prompt out.{advice or ' It must write `system_prompt`.'}")

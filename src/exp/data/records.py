@@ -20,3 +20,7 @@ def as_plain(text: Text) -> str:
 def reply_to(prompt: Text, reply: str) -> Text:
     """The reply in its prompt's form, which is how TRL hands it to a reward."""
     return reply if isinstance(prompt, str) else as_messages(reply, "assistant")
+
+
+def final_reply(completion: Text) -> str:
+    return completion if isinstance(completion, str) else str(completion[-1]["content"])

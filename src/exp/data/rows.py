@@ -1,8 +1,8 @@
 """What a source of data hands over: rows that know where they came from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 LARGEST_ROW = 4_000_000  # characters
 DEEPEST_ROW = 32  # levels of lists and objects
@@ -74,6 +74,16 @@ class Table:
     identity: Callable[[], str] | None = None  # changes whenever the rows do. Without it nothing is cached.
 
 
+class Curriculum(Protocol):
+    """Chooses each training prompt at the moment that it is needed. Its state is saved with every checkpoint."""
+
+    def pose(self, record: Record, is_allowed: Callable[[Record], bool]) -> Record:
+        """The record to use in place of this one."""
+
+    def observe(self, measures: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        """Learn how a batch went, from what the rewards measured of each reply. Returns metrics to log."""
+
+
 @dataclass(frozen=True)
 class Source:
     """What a dataset's target may return in place of plain rows."""
@@ -83,6 +93,7 @@ class Source:
     layout: Callable[[Wanted], Layout] | None = None  # recognised from the columns, unless given
     one_prompt_per_group: bool = False
     most_held_out: int | None = None
+    curriculum: Curriculum | None = None
 
 
 def numbered(name: str, rows: Iterable[Any]) -> Iterable[Row]:

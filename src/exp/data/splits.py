@@ -13,7 +13,7 @@ from exp.config.components import build
 from exp.config.schema import DatasetConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.prepare import Reader, prepare
-from exp.data.rows import Kind, Source, Table, numbered
+from exp.data.rows import Curriculum, Kind, Source, Table, numbered
 from exp.data.store import Prepared
 from exp.errors import UserError
 
@@ -35,6 +35,7 @@ class Splits:
     fingerprint: str  # equal for two runs exactly when they are evaluated on the same rows
     whole_fingerprint: str  # of the training rows too
     source: Any  # what the dataset's target returned, which may have a state to save
+    curriculum: Curriculum | None = None
 
     def describe(self) -> str:
         omissions = "".join(f", {count} left out ({reason})" for reason, count in self.left_out.items() if count)
@@ -68,6 +69,7 @@ def load_splits(
         fingerprint=_digest(content[held_out])[:16],
         whole_fingerprint=_digest(content[held_out], content[train]),
         source=given,
+        curriculum=source.curriculum,
     )
 
 
@@ -116,7 +118,8 @@ class _Division:
         return rows
 
     def _first_of_each(self, rows: Rows, counts: Counter[str], reason: str) -> Rows:
-        firsts = np.sort(rows[np.unique(self._group[rows], return_index=True)[1]])
+        keys = self._group if self._source.one_prompt_per_group else self._data.column("prompt")
+        firsts = np.sort(rows[np.unique(keys[rows], return_index=True)[1]])
         counts[reason] += len(rows) - len(firsts)
         return firsts
 

@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt
 
 from exp.data.files import usual_sides
 from exp.data.layouts import KNOWN_COLUMNS, example_of
-from exp.data.readers.locations import DataPath, download, is_local, open_local
+from exp.data.readers.locations import DataPath, download, is_local, open_local, subset_if_any
 from exp.data.rows import BadRow, Example, Layout, LeftOut, Record, Source, Wanted
 
 _PROMPT = "### Instruction: Generate a one-sentence summary of this post. ### Input: {post} ### Response:"
@@ -22,8 +22,9 @@ def load_summarize(
     eval_path: DataPath | None = None,
 ) -> Source:
     root = Path(path) if is_local(path) else download(path, ["comparisons/*"], _CONVERTED)
-    root = root / "comparisons" if (root / "comparisons").is_dir() else root
-    train, held_out = usual_sides(open_local(root, KNOWN_COLUMNS), "validation", eval_path)
+    train, held_out = usual_sides(
+        open_local(subset_if_any(root, "comparisons"), KNOWN_COLUMNS), "validation", eval_path
+    )
 
     def layout(wanted: Wanted) -> Layout:
         read = partial(_example, range(min_characters, max_characters + 1), wanted, not held_out)

@@ -11,9 +11,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from transformers import PreTrainedTokenizerBase
 
 from exp.config.schema import DatasetConfig
+from exp.config.suggest import closest
 from exp.data.records import Message, Text, as_messages
 from exp.data.rows import BadRow
 from exp.errors import UserError
+
+_GYM_PROMPTS = ("DeepSeekZero", "default", "simple", "direct", "chain_of_draft")
 
 
 class Template(ABC):
@@ -22,7 +25,7 @@ class Template(ABC):
     text = ""  # the Jinja source, if there is one
 
     def __init__(self, config: DatasetConfig) -> None:
-        self.system, self.system_role = config.system_prompt, config.system_role
+        self.system, self.system_role = _system_prompt(config.system_prompt), config.system_role
 
     @abstractmethod
     def render(self, prompt: Text, reply: str | None = None) -> str:
@@ -110,6 +113,16 @@ def joined(prompt: str, reply: str) -> str:
     """A continuation brings its own space. A chat model's reply doesn't, and must not fuse with the last word."""
     apart = not reply or prompt[-1:].isspace() or not reply[0].isalnum()
     return prompt + reply if apart else f"{prompt} {reply}"
+
+
+def _system_prompt(given: str | None) -> str | None:
+    if given in _GYM_PROMPTS:
+        from reasoning_gym.utils import SYSTEM_PROMPTS  # takes a second
+
+        return str(SYSTEM_PROMPTS[given])
+    if meant := given and closest(given, _GYM_PROMPTS, cutoff=0.8):
+        raise UserError(f"dataset.system_prompt={given} is nearly the name of one of reasoning-gym's. Write {meant}.")
+    return given
 
 
 def _read(path: Path) -> str:

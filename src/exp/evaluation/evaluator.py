@@ -1,9 +1,9 @@
 """Sample and score the held-out prompts, each rank taking its share."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -11,10 +11,9 @@ from datasets import Dataset
 from transformers import PreTrainedModel, TrainerState
 
 from exp.config.schema import EvalConfig
-from exp.data.encoding import PromptEncoder
+from exp.environments.player import Draw, Player
 from exp.evaluation.intervals import Summary, summarise
 from exp.rewards.combined import Rewards
-from exp.rollout.record import Request
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.files import Row
@@ -25,9 +24,10 @@ class Evaluation:
     rows: list[Row]  # one per completion
     reward: Summary
     rewards: dict[str, Summary]
+    metrics: dict[str, Summary]
 
     def summary(self) -> Row:
-        return {"reward": self.reward, "rewards": self.rewards}
+        return {"reward": self.reward, "rewards": self.rewards, **({"metrics": self.metrics} if self.metrics else {})}
 
     def scalars(self) -> dict[str, float | None]:
         return {
@@ -35,13 +35,14 @@ class Evaluation:
             "eval/reward_low": self.reward["low"],
             "eval/reward_high": self.reward["high"],
             **{f"eval/rewards/{name}": summary["mean"] for name, summary in self.rewards.items()},
+            **{f"eval/{name}": summary["mean"] for name, summary in self.metrics.items()},
         }
 
 
 @dataclass(frozen=True)
 class Evaluator:
     config: EvalConfig
-    encoder: PromptEncoder
+    player: Player
     sampler: Sampler
     sampling: Sampling
     rewards: Rewards
@@ -53,37 +54,41 @@ class Evaluator:
             reward.name: summarise([row["rewards"][reward.name] for row in group] for group in by_prompt)
             for reward in self.rewards.each
         }
-        return Evaluation(rows, summarise([row["reward"] for row in group] for group in by_prompt), each)
+        total = summarise([row["reward"] for row in group] for group in by_prompt)
+        return Evaluation(rows, total, each, _metrics(by_prompt))
 
     def sample_and_score(
         self, model: PreTrainedModel, prompts: Dataset, ids: Sequence[int], state: TrainerState
     ) -> list[Row]:
         """Every rank must call this, with whole weights, and each gets the full result."""
         ranks = PartialState()
+        samples = self.config.samples if self.sampling.temperature else 1  # greedy samples are all the same
         mine = {ids[index]: prompts[index] for index in range(ranks.process_index, len(prompts), ranks.num_processes)}
-        rows = sorted(gather_object(self._rows(model, mine, state)), key=lambda row: row["prompt_id"])
+        draws = [Draw(mine[i], i, derive_seed(self.config.seed, i, n)) for i in mine for n in range(samples)]
+        played = self.player.play(draws, lambda requests: self.sampler.sample(model, requests, self.sampling))
+        rows = [
+            {"prompt_id": draw.group, **row, "reward": self.rewards.total(row["rewards"])}
+            for draw, row in zip(draws, self.rewards.judge(*played, trainer_state=state), strict=True)
+        ]
+        rows = sorted(gather_object(rows), key=lambda row: row["prompt_id"])
         self.rewards.check_scored([row["rewards"] for row in rows])
         return rows
 
-    def _rows(self, model: PreTrainedModel, prompts: dict[int, Row], state: TrainerState) -> list[Row]:
-        samples = self.config.samples if self.sampling.temperature else 1  # greedy samples are all the same
-        records: list[dict[str, Any]] = []
-        requests = []
-        for prompt_id, record in prompts.items():
-            ids = tuple(self.encoder.encode(record["prompt"]))
-            records += [record] * samples
-            requests += [Request(ids, prompt_id, derive_seed(self.config.seed, prompt_id, n)) for n in range(samples)]
-        rollouts = self.sampler.sample(model, requests, self.sampling)
-        return [
-            {
-                "prompt_id": rollout.group,
-                "prompt": record["prompt"],
-                "completion": rollout.text,
-                "stop": rollout.stop,
-                "reward": self.rewards.total(scores),
-                "rewards": scores,
-            }
-            for record, rollout, scores in zip(
-                records, rollouts, self.rewards.score(records, rollouts, trainer_state=state), strict=True
-            )
-        ]
+
+def pass_at(k: int, results: Sequence[float]) -> float:
+    """The chance that k of these samples, drawn without replacement, hold a right one (Chen et al., 2021)."""
+    return 1 - math.comb(len(results) - int(sum(results)), k) / math.comb(len(results), k)
+
+
+def _metrics(by_prompt: Sequence[Sequence[Row]]) -> dict[str, Summary]:
+    groups = [[row.get("metrics", {}) for row in group] for group in by_prompt]
+    summaries = {}
+    for name in dict.fromkeys(name for group in groups for row in group for name in row):
+        values = [[row[name] for row in group if name in row] for group in groups]
+        summaries[name] = summarise(values)
+        if "exact" in name.split("/"):
+            samples = max(map(len, values))
+            for k in sorted({samples, *(2**power for power in range(samples.bit_length()))} - {1}):
+                passes = ([pass_at(k, results)] for results in values if len(results) >= k)
+                summaries[name.replace("/exact", f"/pass@{k}")] = summarise(passes)
+    return summaries

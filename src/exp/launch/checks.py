@@ -21,6 +21,7 @@ def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
             "hardware": hardware,
             "dataset": checked(config.dataset, "dataset"),
             "reward": {name: checked(reward, f"reward.{name}") for name, reward in config.reward.items()},
+            "env": config.env and checked(config.env, "env"),
             "algo": checked(config.algo, "algo"),
         }
     return _checked_by_algorithm(config.model_copy(update=update))

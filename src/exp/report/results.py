@@ -33,7 +33,21 @@ def result_rows(evaluation: Row) -> list[list[str]]:
     rows.append(["reward", *(format_summary(evaluation[moment]["reward"]) for moment in moments)])
     for name in names if len(names) > 1 else []:
         rows.append([name, *(format_summary(evaluation[moment]["rewards"][name]) for moment in moments)])
+    for name in _worth_showing([evaluation[moment].get("metrics", {}) for moment in moments]):
+        rows.append([name, *(format_summary(evaluation[moment].get("metrics", {}).get(name)) for moment in moments)])
     return rows
+
+
+def _worth_showing(moments: Sequence[Row]) -> list[str]:
+    """Not failures that never happened, nor a lone task's figures twice, nor more of a baseline than its reward."""
+    last = moments[-1]
+    return [
+        name
+        for name, summary in last.items()
+        if not (name.endswith("failed") and not any(m.get(name, {}).get("mean") for m in moments))
+        and summary != last.get(name.rpartition("/")[0])
+        and (name.endswith("/reward") or name.count("/") < 2 or not name.startswith("env/"))
+    ]
 
 
 def print_run(console: Console, folder: RunFolder) -> None:

@@ -5,14 +5,15 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
 
 from exp.config.components import build, import_object
 from exp.config.schema import Normalization, RewardConfig
-from exp.data.records import reply_to
-from exp.errors import UserError
+from exp.data.records import Text, reply_to
+from exp.errors import UserCodeError, UserError
 from exp.models.sharding import unsharded
 from exp.rewards.inputs import InputEncoder
 from exp.rewards.model import RewardModel
@@ -20,11 +21,10 @@ from exp.rollout.record import Rollout
 
 Scores = dict[str, float | None]  # reward name -> value; None where it declined to score
 
-_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-
-
-class RewardError(Exception):
-    """A reward's own code raised."""
+_ALWAYS_PASSED = (
+    *("prompts", "completions", "completion_ids", "rendered_prompts", "episodes"),
+    *("trainer_state", "log_metric", "log_extra"),
+)
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,12 @@ class Reward:
         columns = list(columns)
         if isinstance(self.function, RewardModel):
             self.function.encoder.check_columns(columns)
-        for parameter in inspect.signature(self.function).parameters.values():
-            required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
-            if required and parameter.name not in (*_ALWAYS_PASSED, *columns):
+        parameters = inspect.signature(self.function).parameters.values()
+        required = [p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
+        for name in (*required, *getattr(self.function, "columns", ())):
+            if name not in (*_ALWAYS_PASSED, *columns):
                 raise UserError(
-                    f"reward.{self.name} takes {parameter.name!r}, which is not a column of the dataset "
+                    f"reward.{self.name} takes {name!r}, which is not a column of the dataset "
                     f"({', '.join(columns)}). A reward is called as f(prompts, completions, **columns)."
                 )
 
@@ -81,7 +82,7 @@ class Reward:
         except UserError:
             raise
         except Exception as error:
-            raise RewardError(f"reward.{self.name} raised {type(error).__name__}: {error}") from error
+            raise UserCodeError(f"reward.{self.name} raised {type(error).__name__}: {error}") from error
         numbers, scale = self._numbers(values, len(arguments["prompts"])), self.scale or Normalization()
         return [None if number is None else (number - scale.mean) / scale.std for number in numbers]
 
@@ -127,13 +128,30 @@ class Rewards:
         arguments = {
             **{column: [record[column] for record in records] for column in records[0] if column != "prompt"},
             "prompts": prompts,
-            "completions": [reply_to(p, rollout.text) for p, rollout in zip(prompts, rollouts, strict=True)],
+            "completions": list(map(_completion, prompts, rollouts)),
             "completion_ids": [list(rollout.completion_ids) for rollout in rollouts],
+            "rendered_prompts": [rollout.prompt_text for rollout in rollouts],
+            "episodes": [rollout.episode for rollout in rollouts],
             **{"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore, **hooks},
         }
         with unsharded():  # a function may load its model on the first call
             columns = {reward.name: reward.call(arguments, self._loop) for reward in self.each}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def judge(
+        self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any
+    ) -> list[dict[str, Any]]:
+        """A row for each rollout, to be saved. Its `metrics` are the environment's, and numbers from `log_extra`."""
+        measured: list[dict[str, Any]] = [
+            {f"env/{name}": value for name, value in (r.episode.metrics if r.episode else {}).items()} for r in rollouts
+        ]
+
+        def log_extra(name: str, values: Sequence[Any]) -> None:
+            for row, value in zip(measured, values, strict=True):
+                row[name] = value
+
+        scores = self.score(records, rollouts, **hooks, log_extra=log_extra)
+        return list(map(_row, records, rollouts, scores, measured))
 
     def total(self, scores: Scores) -> float | None:
         """The weighted sum, or None if no reward that counts gave a score."""
@@ -144,6 +162,23 @@ class Rewards:
         if all(self.total(scores) is None for scores in batch):
             names = ", ".join(f"reward.{reward.name}" for reward in self.each if reward.weight)
             raise UserError(f"{names} scored none of {len(batch)} completions: all were None or NaN. Return numbers.")
+
+
+def _completion(prompt: Text, rollout: Rollout) -> Text:
+    return (
+        rollout.episode.messages if rollout.episode and not isinstance(prompt, str) else reply_to(prompt, rollout.text)
+    )
+
+
+def _row(record: Mapping[str, Any], rollout: Rollout, scores: Scores, measured: Mapping[str, Any]) -> dict[str, Any]:
+    numbers = {name: float(v) for name, v in measured.items() if isinstance(v, Real) and math.isfinite(v)}
+    optional = {
+        "turns": rollout.episode.messages if rollout.episode and len(rollout.episode.messages) > 1 else None,
+        "metrics": numbers,
+        "extra": {name: str(v) for name, v in measured.items() if not (v is None or isinstance(v, Real))},
+    }
+    row = {"prompt": record["prompt"], "completion": rollout.text, "stop": rollout.stop, "rewards": scores}
+    return row | {name: value for name, value in optional.items() if value}
 
 
 def prompt_readers(configs: Mapping[str, RewardConfig]) -> list[InputEncoder]:

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from exp.data.cells import as_text
 from exp.data.encoding import starts_with_bos, tokenizer_identity
-from exp.data.records import Text, as_messages, as_plain
+from exp.data.records import Text, as_messages, as_plain, final_reply
 from exp.data.rows import BadRow, Record
 from exp.data.templates import joined
 from exp.data.transcripts import is_transcript, to_messages, to_transcript
@@ -77,7 +77,7 @@ class InputEncoder:
     def _texts(self, record: Record, completion: Text) -> list[str]:
         if self.form == "chat":
             return [self._conversation(record, completion)]
-        reply = as_plain(completion)
+        reply = final_reply(completion)
         if self.form in _REPLY_FIRST:
             return [reply] if self.form == "reply" else self._with_source(record, reply)
         # Whether the policy reads a transcript raw or as messages must not change its reward.
@@ -87,7 +87,7 @@ class InputEncoder:
         return [to_transcript(prompt) if self.form == "transcript" else as_plain(prompt), reply]
 
     def _conversation(self, record: Record, completion: Text) -> str:
-        prompt, reply = record["prompt"], as_plain(completion)
+        prompt, reply = record["prompt"], final_reply(completion)
         if is_transcript(prompt):
             prompt, reply = to_messages(prompt), reply.removeprefix(" ")
         messages = as_messages(prompt)

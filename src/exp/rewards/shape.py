@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from trl.rewards import get_repetition_penalty_reward
 
-from exp.data.records import Text, as_plain
+from exp.data.records import Text, final_reply
 
 
 class Length:
@@ -20,7 +20,7 @@ class Length:
         self.description = f"-1 for every {scale:g} {unit}" + f" away from {target}" * bool(target)
 
     def __call__(self, completions: list[Text], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        texts = [as_plain(completion) for completion in completions]
+        texts = [final_reply(completion) for completion in completions]
         parts: Any = {"tokens": completion_ids, "words": map(str.split, texts), "characters": texts}[self._unit]
         return [-abs(len(part) - self._target) / self._scale for part in parts]
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from exp.data.records import Message
+
 StopReason = Literal["end_token", "stop_string", "length"]
 
 
@@ -14,10 +16,19 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Episode:
+    reward: float | None
+    messages: list[Message]  # the model's replies, and the observations between them
+    metrics: dict[str, float | None]
+
+
+@dataclass(frozen=True)
 class Rollout:
     prompt_ids: tuple[int, ...]
     completion_ids: tuple[int, ...]  # through the token that stopped it
-    own_tokens: tuple[bool, ...]  # which of those the model wrote, as opposed to a tool
+    own_tokens: tuple[bool, ...]  # which of those the model wrote, as opposed to its environment
     group: int
     stop: StopReason
-    text: str  # the reply, without special tokens or the stop string
+    text: str  # the reply, without special tokens or the stop string; of an episode, the last
+    prompt_text: str = ""  # as the model read it
+    episode: Episode | None = None

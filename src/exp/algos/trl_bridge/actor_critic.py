@@ -54,8 +54,12 @@ class ActorCriticTrainer(FastTrainer, ABC):
         if critic.trunk is not None:  # a pass then keeps the activations of two models
             self.passes = replace(self.passes, budget=max(1, self.passes.budget // 2))
         if critic.trunk is not None and task.sampler.speed.fast:  # now, while ZeRO-3 has not yet sharded it
-            problem = check_architecture(critic.trunk.config, task.longest_sequence)
+            problem = check_architecture(critic.trunk.config, task.sequence_bound)
             self._critic_problem = problem or check_packed_states(critic.trunk)
+
+    @property
+    def compared_replies(self) -> int:
+        return 1  # each is set against the critic
 
     @abstractmethod
     def learn(self, episodes: Episodes) -> Tensor:

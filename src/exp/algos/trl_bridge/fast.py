@@ -26,7 +26,7 @@ class FastTrainer(OnlineTrainer):
         """Check the fast paths against this model, and say which can't be used."""
         sampler = self.task.sampler
         with self.whole_policy() as policy:
-            model_problem = sampler.fit(policy, self.task.longest_sequence)
+            model_problem = sampler.fit(policy, self.task.sequence_bound)
             with sampler.inference(policy) as model:
                 update_problem = model_problem or self._unpackable_option()
                 if sampler.speed.fast and not update_problem:

@@ -1,8 +1,9 @@
 """TRL's GRPOTrainer, with our prompts, sampler and rewards in place of its own."""
 
 import math
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,8 @@ from trl.trainer import grpo_trainer
 from trl.trainer.utils import RepeatSampler
 
 from exp.algos.task import Task
+from exp.algos.trl_bridge.scoring import own_tokens
+from exp.environments.player import Draw, Sample
 from exp.models.dropout import disable_dropout
 from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Sampling, Stopper, derive_seed
@@ -29,6 +32,7 @@ class OnlineTrainer(GRPOTrainer):
         self.sampling = training_sampling(args, task.eval_sampling)
         self._records: list[Row] = []
         self._rollouts: list[Rollout] = []
+        self._from_engine: list[Any] = [None, None]  # vLLM's log-probabilities and candidate tokens
         self._samples: list[Row] = []
         self._totals: list[float | None] = []  # of the latest generation, over all ranks
         self._generations = 0
@@ -48,6 +52,11 @@ class OnlineTrainer(GRPOTrainer):
         if "ref" in getattr(model, "peft_config", ()):
             model.delete_adapter("ref")  # TRL's copy of an adapter that starts at zero: the base model says the same
         self.mask_truncated_completions = False  # done in `_generate_and_score_completions`, which knows stop strings
+
+    @property
+    def compared_replies(self) -> int:
+        """How many replies must differ in reward for any of them to teach something."""
+        return int(self.num_generations)
 
     @property
     def samples_elsewhere(self) -> bool:
@@ -131,48 +140,51 @@ class OnlineTrainer(GRPOTrainer):
         self.record(**{f"time/{name}": time.perf_counter() - began})
 
     def _generate(self, prompts: list[Any]) -> Any:
-        with self._timed("sampling"):
-            return super()._generate(prompts)
-
-    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return [self.task.encoder.encode(prompt) for prompt in prompts], None, {}
-
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *more: Any, **options: Any) -> tuple[Any, Any, Any]:
-        first_row = self.accelerator.process_index * len(prompt_ids)
-        requests = [
-            Request(tuple(ids), row // self.num_generations, derive_seed(self.args.seed, self._generations, row))
-            for row, ids in enumerate(prompt_ids, first_row)
+        """We play first. TRL then finds the prompts tokenized and the completions made, and does its accounts."""
+        first_row = self.accelerator.process_index * len(prompts)
+        draws = [
+            Draw(record, row // self.num_generations, derive_seed(self.args.seed, self._generations, row))
+            for row, record in enumerate(self._records, first_row)
         ]
         self._generations += 1
-        if self.samples_elsewhere:
-            return self._generate_elsewhere(requests, *more, **options)
-        with self.whole_policy(gather=not self.samples_sharded) as policy:
-            self._rollouts = self.task.sampler.sample(policy, requests, self.sampling, self.samples_sharded)
-        return [list(rollout.completion_ids) for rollout in self._rollouts], None, None
+        with self._timed("sampling"), self._sampler() as sample:
+            self._records, self._rollouts = self.task.player.play(draws, sample)
+        prompt_ids, completion_ids, _, *rest = super()._generate(prompts)
+        own = [list(map(int, r.own_tokens)) for r in self._rollouts] if self.task.job.config.env else None
+        return prompt_ids, completion_ids, own, *rest
 
-    def _generate_elsewhere(self, requests: list[Request], *more: Any, **options: Any) -> tuple[Any, Any, Any]:
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return [list(rollout.prompt_ids) for rollout in self._rollouts], None, {}
+
+    def _generate_single_turn(self, *_: Any, **__: Any) -> tuple[Any, ...]:
+        return [list(rollout.completion_ids) for rollout in self._rollouts], *self._from_engine
+
+    @contextmanager
+    def _sampler(self) -> Iterator[Sample]:
+        if self.samples_elsewhere:
+            yield self._sample_elsewhere
+            return
+        with self.whole_policy(gather=not self.samples_sharded) as policy:
+            yield lambda requests: self.task.sampler.sample(policy, requests, self.sampling, self.samples_sharded)
+
+    def _sample_elsewhere(self, requests: Sequence[Request]) -> list[Rollout]:
         """Let TRL's engine sample, and end each completion by our rules."""
-        per_token = super()._generate_single_turn([list(request.prompt_ids) for request in requests], *more, **options)
-        self._rollouts = list(map(Stopper(self._tokenizer, self.sampling).finish, requests, per_token[0]))
-        ids, logprobs, candidates = (
-            rows and [row[: len(r.completion_ids)] for row, r in zip(rows, self._rollouts, strict=True)]
-            for rows in per_token
-        )
-        return ids, logprobs, candidates
+        prompts = [list(request.prompt_ids) for request in requests]
+        ids, *per_token = super()._generate_single_turn(prompts, None, {}, self.num_generations)
+        rollouts = list(map(Stopper(self._tokenizer, self.sampling).finish, requests, ids))
+        self._from_engine = [
+            rows and [row[: len(r.completion_ids)] for row, r in zip(rows, rollouts, strict=True)] for rows in per_token
+        ]
+        return rollouts
 
     def _calculate_rewards(self, *_: Any) -> torch.Tensor:
         """Scores of all ranks' completions: [completions, rewards], with NaN where there is none."""
         rewards = self.task.rewards
-        hooks = {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": self._log_completion_extra}
         with self._timed("reward"):
-            scores = rewards.score(self._records, self._rollouts, **hooks)
-        samples = gather_object(
-            [
-                {"prompt": record["prompt"], "completion": rollout.text, "rewards": score}
-                for record, rollout, score in zip(self._records, self._rollouts, scores, strict=True)
-            ]
-        )
+            mine = rewards.judge(self._records, self._rollouts, trainer_state=self.state, log_metric=self._log_metric)
+        samples = gather_object(mine)
         rewards.check_scored([sample["rewards"] for sample in samples])
+        self._record_measures([sample.get("metrics", {}) for sample in samples])
         self._samples += samples
         self._totals = [rewards.total(sample["rewards"]) for sample in samples]
         # TRL would take a row that only a reward of weight 0 has scored for a row with a total of 0.
@@ -182,18 +194,25 @@ class OnlineTrainer(GRPOTrainer):
         ]
         return torch.tensor(values, dtype=torch.float32, device=self.accelerator.device)
 
+    def _record_measures(self, rows: list[dict[str, float]]) -> None:
+        names = dict.fromkeys(name for row in rows for name in row)
+        self.record(**{name: statistics.fmean(row[name] for row in rows if name in row) for name in names})
+        if curriculum := self.task.splits.curriculum:
+            self.record(**curriculum.observe(rows))
+
     def _generate_and_score_completions(self, inputs: list[Row]) -> dict[str, Any]:
-        self._records = inputs  # TRL gets only the prompts, or it would take a column named `image` for one
+        self._records = list(map(self.task.posed, inputs))
+        # TRL gets only the prompts, or it would take a column named `image` for one.
         batch: dict[str, Any] = super()._generate_and_score_completions([{"prompt": row["prompt"]} for row in inputs])
         self._handle_truncation(batch)
         return batch
 
     def _handle_truncation(self, batch: dict[str, Any]) -> None:
         """TRL goes by a completion's last token, and so takes one that a stop string ended for one that was cut."""
-        ends = [(rollout.stop == "length", len(rollout.completion_ids)) for rollout in self._rollouts]
+        ends = [(rollout.stop == "length", sum(rollout.own_tokens)) for rollout in self._rollouts]
         if self.args.mask_truncated_completions:
             batch["completion_mask"][[cut for cut, _ in ends]] = 0
-            batch["num_items_in_batch"] = self.accelerator.gather(batch["completion_mask"].sum()).sum()
+            batch["num_items_in_batch"] = self.accelerator.gather(own_tokens(batch).sum()).sum()
         ends = gather_object(ends)
         if self.args.mask_truncated_completions and all(cut for cut, _ in ends) and not self._said_all_cut:
             self._said_all_cut = True
@@ -202,7 +221,9 @@ class OnlineTrainer(GRPOTrainer):
                 "trainer.mask_truncated_completions left nothing to learn from"
             )
         whole = [length for cut, length in ends if not cut] or [0]
+        lengths = [length for _, length in ends]  # TRL's would count an environment's tokens
         corrected = {
+            **{"mean_length": sum(lengths) / len(lengths), "min_length": min(lengths), "max_length": max(lengths)},
             "clipped_ratio": sum(cut for cut, _ in ends) / len(ends),
             "mean_terminated_length": sum(whole) / len(whole),
             "min_terminated_length": min(whole),

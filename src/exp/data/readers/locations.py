@@ -53,6 +53,10 @@ def subset_of(folder: Path, subset: str) -> Path:
     return entries[subset]
 
 
+def subset_if_any(folder: Path, subset: str) -> Path:
+    return folder / subset if (folder / subset).is_dir() else folder
+
+
 def open_hub(hub_id: str, subset: str | None, revision: str | None) -> Tables:
     with _explained(f"{hub_id} is no file here, and can't be loaded from the hub"):
         return _arrow_tables(hub_id, load_dataset(hub_id, subset, revision=revision))

@@ -1,0 +1,7 @@
+# SQuAD's questions, each with chunks of text of which one answers it. Use with env=pruning reward=env.
+_target_: exp.data.squad.load_squad
+path: rajpurkar/squad # or rajpurkar/squad_v2, or the original JSON
+chunks: 5
+chunk_words: 50
+examples: 1 # worked ones in the prompt, up to 3
+eval_size: null # counts paragraphs, each with all of its questions

@@ -1,0 +1,2 @@
+# No environment: one reply to each prompt.
+{}

@@ -1,0 +1,7 @@
+# Whether the answer is right: by a reasoning-gym task's own scorer, or else by math-verify against a column.
+accuracy:
+  _target_: exp.rewards.verifiable.Accuracy
+  weight: 1.0
+  extract: tag # the last <answer> tag; or boxed, last_number, whole, regex (with pattern)
+  column: answer
+  partial_credit: true

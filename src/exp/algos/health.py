@@ -1,0 +1,47 @@
+"""Notice early that a run can't learn, and say which setting to change."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from exp.rewards.combined import Rewards
+from exp.runs.files import Row
+
+_NEARLY_ALL = 0.9
+_STEPS = 4  # the least evidence, and the most that is remembered
+_REPLIES = 16
+
+
+class Health:
+    def __init__(self, rewards: Rewards, cap: str, group_size: int, warn: Callable[[str], None]) -> None:
+        """`cap` is the setting that limits a reply, with its value. At a `group_size` of 1, groups don't matter."""
+        self._rewards, self._cap, self._group_size, self._warn = rewards, cap, group_size, warn
+        self._recent: deque[Sequence[Row]] = deque(maxlen=_STEPS)
+        self._values: dict[str, set[float | None]] = {reward.name: set() for reward in rewards.each}
+        self._said: set[str] = set()
+
+    def observe(self, samples: Sequence[Row], is_last: bool = False) -> None:
+        self._recent.append(samples)
+        for name, values in self._values.items():
+            values.update(row["rewards"][name] for row in samples if len(values - {None}) < 2)
+        rows = [row for step in self._recent for row in step]
+        if len(rows) >= _REPLIES:
+            for topic, warning in self._problems(rows, is_last or len(self._recent) == _STEPS):
+                if topic not in self._said:
+                    self._said.add(topic)
+                    self._warn(warning)
+
+    def _problems(self, rows: Sequence[Row], has_had_time: bool) -> Iterator[tuple[str, str]]:
+        if (cut := sum(row["stop"] == "length" for row in rows) / len(rows)) >= _NEARLY_ALL:
+            yield "cap", f"{cut:.0%} of replies were cut at {self._cap}. If they need to finish, raise it."
+        if not has_had_time:
+            return
+        totals, size = [self._rewards.total(row["rewards"]) for row in rows], self._group_size
+        flat = [len(set(totals[start : start + size]) - {None}) <= 1 for start in range(0, len(totals), size)]
+        if size > 1 and (share := sum(flat) / len(flat)) >= _NEARLY_ALL:
+            advice = "Raise trainer.num_generations or trainer.temperature, or make the prompts easier or harder."
+            yield "signal", f"in {share:.0%} of groups all replies got the same reward, which teaches nothing. {advice}"
+        for name, values in self._values.items():
+            if len(given := values - {None}) <= 1:
+                what = f"{given.pop():g}" if given else "no score"
+                advice = f"See samples.jsonl, and check reward.{name}'s settings with dry_run=true."
+                yield f"reward.{name}", f"reward.{name} has given every reply {what}. {advice}"

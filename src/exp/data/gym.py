@@ -1,0 +1,155 @@
+"""`dataset=reasoning_gym`: generated questions, each with a scorer (Stojanovski et al., 2025)."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib import metadata
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from exp.config.schema import Section
+from exp.data.rows import Record, Row, Source, Table, numbered
+from exp.errors import UserError
+from exp.verifiers.process import VerifierError, verifier
+
+SECONDS_TO_GENERATE = 120
+_TRIES = 50  # at finding a question that is new
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class TaskSettings(Section):
+    weight: PositiveFloat = 1.0
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+
+class CurriculumSettings(Section):
+    window: PositiveInt = 64  # replies
+    raise_at: Share = 0.7
+    lower_at: Share = 0.1
+    start_level: NonNegativeInt = 0
+    max_level: NonNegativeInt | None = None
+
+
+def load_gym(
+    task: str | None = None,
+    settings: dict[str, Any] | None = None,
+    tasks: dict[str, TaskSettings | PositiveFloat] | None = None,
+    curriculum: CurriculumSettings | bool = False,
+    size: int = 2000,
+    eval_size: float = 64,
+    seed: int = 0,
+) -> Source:
+    if tasks and (task or settings):
+        raise UserError("Set either dataset.task=NAME with its dataset.settings, or a mix: dataset.tasks.NAME=WEIGHT.")
+    if eval_size < 1:
+        raise UserError(f"dataset.eval_size={eval_size} is a share, but these questions have no end. Give a count.")
+    given = tasks or {task or "chain_sum": TaskSettings(settings=settings or {})}
+    mix = {name: TaskSettings(weight=value) if isinstance(value, float) else value for name, value in given.items()}
+    rules = CurriculumSettings() if curriculum is True else curriculum or None
+    questions = _Questions(mix, rules, seed)
+    identity = partial(str, [metadata.version("reasoning_gym"), size, eval_size])
+    name = f"reasoning-gym's {', '.join(mix)}"
+    return Source(
+        [Table(name, partial(questions.for_training, size), identity)],
+        [Table("questions of another seed", partial(questions.held_out, int(eval_size)), identity)],
+        curriculum=Curriculum(questions, rules) if rules else None,
+    )
+
+
+class _Questions:
+    def __init__(self, mix: Mapping[str, TaskSettings], rules: CurriculumSettings | None, seed: int) -> None:
+        self._mix, self._seed = mix, seed
+        self.levels = {task: _levels(task, mix[task].settings, rules) for task in mix}
+        self._first_level = rules.start_level if rules else None
+
+    def for_training(self, count: int) -> Iterator[Row]:
+        tasks = zip(range(count), self._tasks("train"), strict=False)
+        return iter(numbered("dataset", (self.make(task, self._first_level, "train", n) for n, task in tasks)))
+
+    def held_out(self, count: int) -> Iterator[Row]:
+        """Different questions, as far as the tasks have that many, and from every level."""
+        found: dict[str, Record] = {}
+        for index, task in zip(range(_TRIES * count), self._tasks("eval"), strict=False):
+            record = self.make(task, self.levels[task][index % len(self.levels[task])], "eval", index)
+            found.setdefault(record["prompt"], record)
+            if len(found) == count:
+                break
+        return iter(numbered("held-out questions", found.values()))
+
+    def make(self, task: str, level: int | None, stream: str, index: int) -> Record:
+        seed = f"{self._seed} {stream}"
+        address = {"task": task, "settings": self._mix[task].settings, "level": level, "seed": seed, "index": index}
+        try:
+            made = verifier().call("gym_question", SECONDS_TO_GENERATE, address=address)
+        except VerifierError as error:
+            at = "" if level is None else f" at level {level}"
+            advice = "Lower dataset.curriculum.max_level, or change" if level else "Change"
+            raise UserError(
+                f"reasoning-gym's {task} can't make a question{at}: {error}. {advice} its settings."
+            ) from None
+        return {**made, "task": task, "gym_address": address}
+
+    def _tasks(self, stream: str) -> Iterator[str]:
+        chance, weights = random.Random(f"{self._seed} {stream}"), [task.weight for task in self._mix.values()]
+        return (chance.choices(list(self._mix), weights)[0] for _ in itertools.count())
+
+
+def _levels(task: str, settings: dict[str, Any], rules: CurriculumSettings | None) -> Sequence[int | None]:
+    checked = verifier().call("gym_check", SECONDS_TO_GENERATE, task=task, settings=settings)
+    if "problem" in checked:
+        raise UserError(f"dataset: {checked['problem']}")
+    if not rules:
+        return [None]
+    if not checked["levels"]:
+        raise UserError(f"reasoning-gym's {task} has no curriculum. Set dataset.curriculum=false.")
+    levels = range(checked["levels"])[: None if rules.max_level is None else rules.max_level + 1]
+    if rules.start_level not in levels or rules.lower_at >= rules.raise_at:
+        raise UserError(f"dataset.curriculum needs a start_level from 0 to {levels[-1]}, and lower_at below raise_at.")
+    return levels
+
+
+class Curriculum:
+    """Each task has its own level. Every rank observes every reply, so all agree on it."""
+
+    def __init__(self, questions: _Questions, rules: CurriculumSettings) -> None:
+        self._questions, self._rules = questions, rules
+        self._levels = dict.fromkeys(questions.levels, rules.start_level)
+        self._recent: dict[str, deque[float]] = {task: deque(maxlen=rules.window) for task in questions.levels}
+
+    def pose(self, record: Record, is_allowed: Callable[[Record], bool]) -> Record:
+        task, index = record["task"], record["gym_address"]["index"]
+        level = self._levels[task]
+        for attempt in range(_TRIES):
+            if is_allowed(posed := self._questions.make(task, level, "train" + "+" * attempt, index)):
+                return posed
+        raise UserError(
+            f"The questions of {task} at level {level} are all held out or too long. "
+            "Lower dataset.eval_size or dataset.curriculum.max_level."
+        )
+
+    def observe(self, measures: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        results = [(name.partition("/exact/")[2], value) for row in measures for name, value in row.items()]
+        if not any(task for task, _ in results):
+            raise UserError("dataset.curriculum follows the accuracy, which no reward measures. Add reward=accuracy.")
+        in_use = {f"curriculum/level/{task}": float(level) for task, level in self._levels.items()}
+        for task, recent in self._recent.items():
+            recent.extend(value for name, value in results if name == task)
+            if len(recent) == recent.maxlen:
+                self._adjust(task, sum(recent) / len(recent))
+        return in_use
+
+    def _adjust(self, task: str, accuracy: float) -> None:
+        level = self._levels[task] + (accuracy >= self._rules.raise_at) - (accuracy <= self._rules.lower_at)
+        if level != self._levels[task] and level in self._questions.levels[task]:
+            self._levels[task] = level
+            self._recent[task].clear()
+
+    def state_dict(self) -> Any:
+        return self._levels, self._recent
+
+    def load_state_dict(self, state: Any) -> None:
+        self._levels, self._recent = state

@@ -1,0 +1,140 @@
+"""`dataset=squad`: a question and some chunks of text, of which one answers it (from Rajpurkar et al., 2016)."""
+
+import json
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt
+
+from exp.data.files import usual_sides
+from exp.data.layouts import example_of
+from exp.data.pruning_prompt import MOST_EXAMPLES, pruning_prompt
+from exp.data.readers.files import suffix_of
+from exp.data.readers.locations import DataPath, download, is_local, open_local
+from exp.data.readers.text import open_text
+from exp.data.rows import BadRow, Example, Layout, LeftOut, Record, Row, Source, Table, Wanted
+from exp.errors import UserError, first_line
+
+_TRIES = 200
+
+
+@dataclass(frozen=True)
+class _Question:
+    text: str
+    answers: list[str]
+    paragraph: str
+    chunk: str
+
+
+def load_squad(
+    path: DataPath = "rajpurkar/squad",
+    chunks: Annotated[int, Field(ge=2, le=32)] = 5,
+    chunk_words: PositiveInt = 50,
+    examples: Annotated[int, Field(ge=0, le=MOST_EXAMPLES)] = 1,
+    eval_path: DataPath | None = None,
+    seed: int = 0,
+) -> Source:
+    root = Path(path) if is_local(path) else download(path, ["*.parquet"])
+    sides = usual_sides(open_local(root, ()), "validation", eval_path)
+    train, held_out = (
+        [replace(table, rows=partial(_episodes, table, chunks, chunk_words, seed)) for table in side] for side in sides
+    )
+
+    def layout(wanted: Wanted) -> Layout:
+        if wanted.kind == "pair":
+            raise UserError("dataset=squad has no pairs. Choose another dataset.")
+        return Layout(f"questions with {chunks} chunks", partial(_example, examples, wanted), ("\nQuestion:",))
+
+    return Source(train, held_out, layout, most_held_out=100)
+
+
+def words_of(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
+
+
+def _example(examples: int, wanted: Wanted, row: Record) -> Example:
+    paragraph, chunks = row.pop("paragraph"), row["chunks"]
+    mask = str([int(place == row["answer_chunk"]) for place in range(len(chunks))])
+    prompt = pruning_prompt(row["question"], chunks, examples)
+    return Example(example_of(row, prompt, [mask if wanted.chat else f" {mask}"], wanted.kind), group=paragraph)
+
+
+def _episodes(table: Table, chunks: int, chunk_words: int, seed: int) -> Iterator[Row]:
+    """Distractors are other questions' chunks, so that nothing but the question tells the right one apart."""
+    read = [Row(place, _question(values, chunk_words)) for place, values in _flat_rows(table)]
+    pool = [question for _, question in read if isinstance(question, _Question)]
+    for place, question in read:
+        yield Row(place, _episode(question, pool, chunks, seed) if isinstance(question, _Question) else question)
+
+
+def _episode(question: _Question, pool: Sequence[_Question], count: int, seed: int) -> Record | LeftOut:
+    chance = random.Random(f"{seed} {question.text} {question.chunk}")
+    distractors: dict[str, str] = {}  # by paragraph
+    for other in (chance.choice(pool) for _ in range(_TRIES)):
+        gives_answer = any(answer.lower() in other.chunk.lower() for answer in question.answers)
+        if other.paragraph != question.paragraph and not gives_answer:
+            distractors[other.paragraph] = other.chunk
+        if len(distractors) == count - 1:
+            chunks, place = list(distractors.values()), chance.randrange(count)
+            chunks.insert(place, question.chunk)
+            found = {"question": question.text, "answer": question.answers[0], "paragraph": question.paragraph}
+            return {**found, "chunks": chunks, "answer_chunk": place}
+    return LeftOut("too few other paragraphs without the answer")
+
+
+def _question(row: Any, chunk_words: int) -> _Question | Exception:
+    if isinstance(row, Exception):
+        return row
+    try:
+        text, paragraph, answers = row["question"].strip(), row["context"], row["answers"]
+        if not answers["text"] or row.get("is_impossible"):
+            return LeftOut("questions with no answer")
+        answer, start = answers["text"][0], answers["answer_start"][0]
+        start = start if paragraph[start:].startswith(answer) else paragraph.index(answer)
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return BadRow("expected a question, a context, and answers whose text is in that context.")
+    chunk = _chunk(paragraph, range(start, start + len(answer)), text, chunk_words)
+    return _Question(text, answers["text"], paragraph, chunk) if chunk else LeftOut("answers longer than a chunk")
+
+
+def _chunk(paragraph: str, answer: range, question: str, size: int) -> str | None:
+    """Of the runs of words that hold the answer, the one that shares most with the question."""
+    found = list(re.finditer(r"\S+", paragraph))
+    inside = [n for n, word in enumerate(found) if word.end() > answer.start and word.start() < answer.stop]
+    starts = range(max(0, inside[-1] - size + 1), min(inside[0], max(0, len(found) - size)) + 1) if inside else ()
+    runs, asked = (" ".join(word[0] for word in found[start : start + size]) for start in starts), words_of(question)
+    return max(runs, key=lambda run: sum(map(len, set(asked).intersection(words_of(run)))), default=None)
+
+
+def _flat_rows(table: Table) -> Iterator[Row]:
+    """As the hub has them: one question in a row."""
+    path = Path(table.name)
+    if suffix_of(path) != ".json" or (articles := _nested(path)) is None:
+        yield from table.rows()
+        return
+    try:
+        for paragraph in (paragraph for article in articles for paragraph in article["paragraphs"]):
+            for asked in paragraph["qas"]:
+                answers = {key: [answer[key] for answer in asked["answers"]] for key in ("text", "answer_start")}
+                row = {**asked, "context": paragraph["context"], "answers": answers}
+                yield Row(f"{path}, question {asked.get('id')}", row)
+    except (LookupError, TypeError) as error:
+        raise UserError(
+            f"{path} is not laid out as SQuAD is, in data, paragraphs, qas and answers: {error!r}."
+        ) from None
+
+
+def _nested(path: Path) -> Any:
+    try:
+        with open_text(path) as file:
+            whole = json.load(file)
+    except (ValueError, OSError, EOFError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data":  # a row on each line
+            return None
+        raise UserError(f"{path} can't be read as JSON: {first_line(error)}.") from None
+    return whole.get("data") if isinstance(whole, dict) else None

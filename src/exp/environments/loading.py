@@ -1,0 +1,28 @@
+"""From `env.*` to something that makes a new environment for each completion."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from exp.config.components import factory
+from exp.config.schema import RunConfig
+from exp.data.encoding import PromptEncoder
+from exp.environments.player import Player
+from exp.environments.tools import Tools
+from exp.errors import UserError
+
+
+def load_player(config: RunConfig, tokenizer: PreTrainedTokenizerBase, room: int | None) -> Player:
+    options = dict(config.trainer.get("chat_template_kwargs") or {})
+    if config.env is None:
+        return Player(PromptEncoder(tokenizer, config.dataset, options), room)
+    new: Callable[[], Any] = factory(config.env, "env", count_tokens=lambda text: len(tokenizer.tokenize(text)))
+    environment = new()
+    if missing := [name for name in ("reset", "step") if not callable(getattr(environment, name, None))]:
+        raise UserError(f"env._target_={config.env.target} has no {missing[0]} method. It needs reset and step.")
+    if isinstance(environment, Tools):
+        encoder = PromptEncoder(tokenizer, config.dataset, {**options, "tools": environment.schemas()})
+        environment.check_template(encoder)
+        return Player(encoder, room, config.env, new)
+    return Player(PromptEncoder(tokenizer, config.dataset, options), room, config.env, new)

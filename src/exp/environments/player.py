@@ -1,0 +1,178 @@
+"""Turn records into rollouts: one reply each, or a whole episode in an environment."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+from exp.config.schema import EnvConfig
+from exp.data.encoding import PromptEncoder
+from exp.data.records import Message, as_messages, as_plain
+from exp.data.rows import BadRow, Record
+from exp.environments.protocol import Environment, EpisodeFailed, Step
+from exp.errors import UserCodeError, UserError
+from exp.rollout.record import Episode, Request, Rollout
+from exp.rollout.settings import derive_seed
+
+Sample = Callable[[Sequence[Request]], list[Rollout]]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One completion that is wanted."""
+
+    record: Record
+    group: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Player:
+    encoder: PromptEncoder
+    room: int | None  # the most tokens after which a turn still fits in the model's context
+    config: EnvConfig | None = None
+    new_environment: Callable[[], Environment] | None = None
+
+    def play(self, draws: Sequence[Draw], sample: Sample) -> tuple[list[Record], list[Rollout]]:
+        """The records, with the prompts that the model really got, and their rollouts."""
+        records, rollouts = self._play(draws, sample)
+        rendered = (self.encoder.render(record["prompt"]) for record in records)
+        return records, [replace(rollout, prompt_text=text) for rollout, text in zip(rollouts, rendered, strict=True)]
+
+    def _play(self, draws: Sequence[Draw], sample: Sample) -> tuple[list[Record], list[Rollout]]:
+        if not (self.config and self.new_environment and draws):
+            requests = [Request(tuple(self.encoder.encode(d.record["prompt"])), d.group, d.seed) for d in draws]
+            return [draw.record for draw in draws], sample(requests)
+        games = [_Game(self, self.new_environment(), draw, self.config.max_turns) for draw in draws]
+        at_once = self.config.max_episodes or len(games)
+        with ThreadPoolExecutor(self.config.threads) as pool:
+            each = pool.map if self.config.threads > 1 else map
+            for start in range(0, len(games), at_once):
+                _play_together(games[start : start + at_once], sample, each)
+        if all(game.failure for game in games):
+            raise UserCodeError(f"env: all {len(games)} episodes failed. The last: {games[-1].failure}")
+        return [game.record for game in games], [game.rollout() for game in games]
+
+
+def _play_together(games: Sequence["_Game"], sample: Sample, each: Callable[..., Any]) -> None:
+    try:
+        list(each(_Game.reset, games))
+        for game in games:
+            game.read_prompt()
+        while live := [game for game in games if not game.over]:
+            steps = list(each(_Game.step, live, sample([game.request() for game in live])))
+            for game, step in zip(live, steps, strict=True):  # not in the threads: a tokenizer serves one at a time
+                game.go_on(step)
+    finally:
+        for game in games:
+            getattr(game.environment, "close", lambda: None)()
+
+
+class _Game:
+    """Tokens are only ever appended, so the model is trained on exactly what it read and wrote."""
+
+    def __init__(self, player: Player, environment: Environment, draw: Draw, max_turns: int) -> None:
+        self.environment, self.record = environment, draw.record
+        self.over, self.failure = False, ""
+        self._player, self._draw, self._max_turns = player, draw, max_turns
+        self._prompt: tuple[int, ...] = ()
+        self._ids: list[int] = []
+        self._own: list[bool] = []
+        self._replies: list[Rollout] = []
+        self._messages: list[Message] = []
+        self._rewards: list[float] = []
+        self._metrics: dict[str, float | None] = {}
+        self._cut_short = False
+
+    def reset(self) -> None:
+        prompt = self._call("reset", copy.deepcopy(self.record))
+        if prompt is not None and not (_is_text(prompt) and as_plain(prompt).strip()):
+            raise UserError(f"env: reset returned {prompt!r:.80}. It must return text, messages or None.")
+        self.record = {**self.record, "prompt": prompt or self.record["prompt"]}
+
+    def read_prompt(self) -> None:
+        try:
+            self._prompt = tuple(self._player.encoder.encode(self.record["prompt"]))
+        except BadRow as problem:
+            raise UserError(f"env: the prompt that reset returned can't be used: {problem}") from None
+        if not self._fits(0):
+            raise UserError(
+                f"env: reset returned a prompt of {len(self._prompt)} tokens, but the model's context leaves "
+                f"{self._player.room} beside the completion. Shorten it, or ask for shorter completions."
+            )
+
+    def request(self) -> Request:
+        seed = derive_seed(self._draw.seed, len(self._replies)) if self._replies else self._draw.seed
+        return Request((*self._prompt, *self._ids), self._draw.group, seed)
+
+    def step(self, reply: Rollout) -> Step:
+        self._replies.append(reply)
+        self._append(reply.completion_ids, own=True)
+        self._messages += as_messages(reply.text, "assistant")
+        answer = None if self.failure else self._call("step", reply.text)
+        return Step(None, None, True) if self.failure else _checked(answer)
+
+    def go_on(self, step: Step) -> None:
+        self._rewards += [] if step.reward is None else [float(step.reward)]
+        self._metrics |= step.metrics
+        self.over = True
+        if step.done or step.observation is None:
+            return
+        ids = self._player.encoder.encode_observation(step.observation, self._replies[-1].stop == "end_token")
+        self.over = self._cut_short = len(self._replies) == self._max_turns or not self._fits(len(ids))
+        if not self.over:
+            self._append(ids, own=False)
+            self._messages += as_messages(step.observation)
+
+    def rollout(self) -> Rollout:
+        reward = None if self.failure or not self._rewards else sum(self._rewards)
+        counts = {"turns": len(self._replies), "unfinished": self._cut_short} if self._max_turns > 1 else {}
+        metrics = {**({} if self.failure else {**counts, **self._metrics}), "failed": bool(self.failure)}
+        return replace(
+            self._replies[-1],
+            prompt_ids=self._prompt,
+            completion_ids=tuple(self._ids),
+            own_tokens=tuple(self._own),
+            episode=Episode(reward, self._messages, metrics),
+        )
+
+    def _append(self, ids: Sequence[int], own: bool) -> None:
+        self._ids += ids
+        self._own += [own] * len(ids)
+
+    def _fits(self, more: int) -> bool:
+        return self._player.room is None or len(self._prompt) + len(self._ids) + more <= self._player.room
+
+    def _call(self, method: str, argument: Any) -> Any:
+        try:
+            return getattr(self.environment, method)(argument)
+        except EpisodeFailed as failure:
+            self.failure = str(failure) or "EpisodeFailed"
+            return None
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserCodeError(f"env: {method} raised {type(error).__name__}: {error}") from error
+
+
+def _is_text(value: Any) -> bool:
+    is_message = isinstance(value, list) and all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in value)
+    return isinstance(value, str) or (is_message and bool(value))
+
+
+def _checked(answer: Any) -> Step:
+    step = Step(*answer) if isinstance(answer, tuple) and len(answer) in (3, 4) else None
+    if (
+        step is None
+        or not (step.done or _is_text(step.observation))
+        or not (step.reward is None or (isinstance(step.reward, Real) and math.isfinite(step.reward)))
+        or not isinstance(step.metrics, dict)
+    ):
+        raise UserError(
+            f"env: step returned {answer!r:.80}. It must return (observation, reward, done): text unless done, "
+            "a finite number or None, and a bool."
+        )
+    return step

@@ -1,0 +1,88 @@
+"""`env=tools`: the model may call Python functions, written as for TRL: with type hints and a docstring."""
+
+import asyncio
+import inspect
+import json
+import re
+from typing import Annotated, Any
+
+from pydantic import Field
+from transformers.utils import get_json_schema
+
+from exp.config.components import import_object
+from exp.data.encoding import PromptEncoder
+from exp.data.records import Message
+from exp.data.rows import BadRow, Record
+from exp.environments.protocol import Step
+from exp.errors import UserError, first_line
+
+
+class Tools:
+    """The episode ends with the first reply that calls none. It earns nothing here: the run's rewards judge it."""
+
+    def __init__(self, functions: Annotated[list[str], Field(min_length=1)]) -> None:
+        self._functions = {f.__name__: f for f in (import_object(path, "env.functions") for path in functions)}
+        self._calls = self._failures = 0
+
+    def schemas(self) -> list[dict[str, Any]]:
+        """For the chat template."""
+        try:
+            return [get_json_schema(function) for function in self._functions.values()]
+        except Exception as error:  # it has a class of its own for each kind of omission
+            raise UserError(f"env.functions: {first_line(error)} Give type hints and an `Args:` docstring.") from None
+
+    def check_template(self, encoder: PromptEncoder) -> None:
+        """That it shows the tools and their results, and writes calls in a form that `calls_in` reads."""
+        call = {"name": next(iter(self._functions)), "arguments": {"city": "Oslo"}}
+        asked: Message = {"role": "user", "content": "a day"}
+        calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+        try:
+            opening = encoder.render([asked]) if encoder.chat else ""
+            whole = opening and encoder.render([asked, calling, _result(call["name"], "sunny")])
+        except BadRow:
+            opening = whole = ""
+        written = whole.rpartition("a day")[2].partition("sunny")[0]
+        is_read = call in calls_in(written) or call in calls_in(written[written.find("{") : written.rfind("}") + 1])
+        if not (call["name"] in opening and "sunny" in whole and is_read):
+            raise UserError(
+                "env=tools needs a chat template that lists tools and writes a call as JSON, as those of Qwen 2.5, "
+                "Qwen 3 and Llama 3 do. Choose such a model, or give dataset.template=FILE."
+            )
+
+    def reset(self, example: Record) -> None:
+        return None
+
+    def step(self, text: str) -> Step:
+        results = [self._run(call) for call in calls_in(text)]
+        self._calls += len(results)
+        return Step(results, None, not results, {"tool_calls": self._calls, "tool_failures": self._failures})
+
+    def _run(self, call: dict[str, Any]) -> Message:
+        """A mistake goes back to the model, which may mend it."""
+        name = str(call.get("name"))
+        try:
+            if name not in self._functions:
+                raise LookupError(f"expected JSON that names one of: {', '.join(self._functions)}")
+            result = self._functions[name](**call["arguments"])
+            return _result(name, asyncio.run(result) if inspect.iscoroutine(result) else result)
+        except Exception as error:
+            self._failures += 1
+            return _result(name, {"error": str(error)})
+
+
+def calls_in(text: str) -> list[dict[str, Any]]:
+    """JSON between <tool_call> tags, or a reply that is nothing but such JSON. An unreadable call is empty."""
+    tagged = [_call(body) for body in re.findall(r"<tool_call>(.*?)</tool_call>", text, re.DOTALL)]
+    return tagged or list(filter(None, [_call(text)]))
+
+
+def _call(text: str) -> dict[str, Any]:
+    try:
+        call = json.loads(text)
+        return {"name": call["name"], "arguments": call["arguments" if "arguments" in call else "parameters"]}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return {}
+
+
+def _result(name: Any, value: Any) -> Message:
+    return {"role": "tool", "name": name, "content": str(value)}

@@ -1,6 +1,10 @@
 """Datasets loaded as a run loads them."""
 
 import json
+import os
+from pathlib import Path
+
+import pytest
 
 import tiny
 from exp.config.components import build, checked
@@ -8,7 +12,12 @@ from exp.config.schema import DatasetConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.prepare import prepare
 from exp.data.splits import load_splits
+from harness import TESTS
 
+SAMPLES = Path(os.environ.get("EXP_SAMPLES", TESTS.parents[1] / "shared" / "data"))
+real = pytest.mark.skipif(
+    not SAMPLES.is_dir(), reason=f"no real samples in {SAMPLES}; EXP_SAMPLES names another folder"
+)
 TOKENIZERS = {True: tiny.tokenizer(), False: tiny.tokenizer(chat=False)}
 TARGETS = {
     "file": "exp.data.files.load_file",

@@ -33,6 +33,7 @@ SAME_ROWS = {
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
     "plain.csv": CSV.encode(),
     "typed.csv": CSV.replace(",answer", ", answer").replace(",007", ", 007").encode(),
+    "titled.csv": f"Question,\n{CSV}".encode(),
     "excel.CSV": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "german.csv": 'sep=;\nA, 2;\n;\n Prompt ;ANSWER;\n"a ""café"", day";007;\n;;\n"the\ncats; so";1.50;\n'.encode(),
     "unicode.tsv.gz": gzip.compress('prompt\tanswer\na "café", day\t007\n"the\ncats; so"\t1.50'.encode("utf-16")),
@@ -109,6 +110,10 @@ BAD_FILES = {
     "role.jsonl": ('{"prompt": [{"role": "narrator", "content": "a"}]}', "role 'narrator'"),
     "unknown.csv": ("frage;antwort\na;b", r"columns \(frage, antwort\).*dataset.columns.prompt=NAME"),
     "comma.csv": ('prompt,answer\n"a\nb",1\nc, d,2', "line 4: the row has 3 cells"),
+    "unnamed.csv": ("prompt,\nHello, world", "line 2: the row has 2 cells"),
+    "headless.csv": ("a,b\nc,d\ne,question\nf,g", "no known layout"),
+    "swallowing.tsv": ('prompt\tn\n"a\t1\nb"\t2', "line 2: a cell begins with a quote"),
+    "json.txt": (GOOD, "Rename it to .json"),
     "quote.csv": ('prompt\na\n"b\nc', "line 3: the row can't be split"),
     "joined.csv": ("prompt\na\nPrompt\nb", "line 3: the header is repeated"),
     "latin.csv": ("prompt\na\ncafé", "line 3 is not UTF-8"),
@@ -143,6 +148,8 @@ SHARED = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
 LAYOUTS = {  # a row, its layout's name, its prompt, and its replies
     "completion": ({"prompt": "a", "completion": "b"}, "prompts", "a", ["b"]),
     "alpaca": ({"instruction": "a", "input": "b", "output": "c"}, "Alpaca", "a\n\nb", ["c"]),
+    "dolly": ({"instruction": "a", "context": "b", "response": "c"}, "Alpaca", "a\n\nb", ["c"]),
+    "open": ({"messages": chat("a"), "completion": "b"}, "OpenAI", chat("a"), ["b"]),
     "no input": ({"instruction": "a", "input": "", "output": 7}, "Alpaca", "a", ["7"]),
     "system": (
         {"instruction": "a", "system": "so", "output": "c"},
@@ -176,6 +183,19 @@ def test_a_layout_serves_every_kind_that_it_has_replies_for(tmp_path, name):
     else:
         with pytest.raises(UserError, match=r"dataset.columns.chosen=NAME"):
             records(path, "pair")
+
+
+@pytest.mark.parametrize("other", ["unit-test-prompts.jsonl", "notes.txt"])
+def test_a_folder_whose_files_are_ambiguous_is_refused(tmp_path, other):
+    for name in ("part1.jsonl", other):
+        write(tmp_path / name, ROWS)
+    with pytest.raises(UserError, match="Rename or move it"):
+        records(tmp_path)
+
+
+def test_a_mapped_input_follows_any_prompt(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"question": "a", "passage": "b"}])
+    assert records(path, columns={"input": "passage"})[0]["prompt"] == "a\n\nb"
 
 
 def test_a_mapping_wins_over_recognition(tmp_path):

@@ -55,7 +55,8 @@ def test_zero3_saves_the_model_that_it_evaluated(run, small, tmp_path, overrides
 def test_ppo_under_zero3_saves_on_one_ranks_signal_and_resumes_exactly(run, cli, exp, small, tmp_path, monkeypatch):
     settings = [*BRIEF_PPO.split(), "algo.critic=policy", "hardware.processes=2"]
     settings += ["trainer.learning_rate=0.003", "trainer.adap_kl_ctrl=true", "trainer.max_steps=4"]
-    settings += ["reward.custom.function=user_rewards.signals"]
+    settings += ["reward=[custom,env]", "reward.custom.function=user_rewards.signals"]
+    settings += ["env=custom", "env._target_=user_environments.LongerOnRank1"]  # no rank may wait for another's turns
     whole = run(*settings, name="whole")
     monkeypatch.setenv("SIGNAL", "SIGTERM")
     assert cli(*small, *settings, "run_dir=cut").status == 75

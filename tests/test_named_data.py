@@ -2,21 +2,14 @@
 
 import gzip
 import json
-import os
-from pathlib import Path
 
 import huggingface_hub
 import pytest
 from datasets import Dataset
 
 from exp.errors import UserError
-from harness import TESTS, read
-from loading import chat, records, splits, write
-
-SAMPLES = Path(os.environ.get("EXP_SAMPLES", TESTS.parents[1] / "shared" / "data"))
-real = pytest.mark.skipif(
-    not SAMPLES.is_dir(), reason=f"no real samples in {SAMPLES}; EXP_SAMPLES names another folder"
-)
+from harness import read
+from loading import SAMPLES, chat, real, records, splits, write
 
 
 def pair(*turns, chosen=" good", rejected=" bad"):
@@ -60,7 +53,7 @@ def test_a_transcript_is_raw_for_a_base_model_and_messages_for_a_chat_model(tmp_
         replies or [" good", " bad"],
     )
     (base,), (for_chat,) = (records(path, "pair", is_chat, "hh") for is_chat in (False, True))
-    assert (base["prompt"], for_chat["prompt"], for_chat["transcript"]) == (raw, messages, raw)
+    assert (base["prompt"], for_chat["prompt"], for_chat["raw_transcript"]) == (raw, messages, raw)
     assert [base["chosen"], base["rejected"]] == replies
     assert [for_chat["chosen"], for_chat["rejected"]] == [reply.strip() for reply in replies]
 

@@ -80,9 +80,15 @@ def test_a_model_of_raw_transcripts_gets_one_whatever_the_policy_reads(form):
         "\n\nHuman: a\n\nAssistant: so\n\nHuman: it\n\nAssistant:",
         InputEncoder(tiny.tokenizer(), form, None),
     )
-    records = [{"prompt": raw}, {"prompt": chat("a", "so", "it"), "transcript": raw}]
+    records = [{"prompt": raw}, {"prompt": chat("a", "so", "it"), "raw_transcript": raw}]
     for record in records + [{"prompt": chat("a", "so", "it")}] * (form == "transcript"):
-        assert encoder._texts(record, "good") == [raw, "good"]
+        assert encoder.texts(record, "good") == encoder.texts(record, " good") == [raw, "good"]
+
+
+def test_a_continuation_is_joined_exactly_and_a_chat_reply_by_a_space():
+    encoder = InputEncoder(tiny.tokenizer(), "text", None)
+    assert encoder.texts({"prompt": "dis", "rendered_prompts": "dis"}, "like") == ["dislike"]
+    assert encoder.texts({"prompt": "dis", "rendered_prompts": "user dis assistant"}, "like") == ["dis like"]
 
 
 ENCODER_SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16, "pad_token_id": 0}
@@ -129,10 +135,22 @@ def test_an_adapter_scores_as_before_it_was_saved_and_needs_its_head(tmp_path):
         RewardModel(str(tmp_path / "headless"), device=CPU)
 
 
+def test_an_adapter_may_bring_a_padding_token_of_its_own(tmp_path):
+    tokenizer = tiny.tokenizer(pad=None)
+    base = tiny.save(tmp_path / "base", tiny.causal_lm(), tokenizer)
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    classifier = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    classifier.resize_token_embeddings(len(tokenizer))
+    trained = get_peft_model(classifier, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    expected = [by_hand(trained, tokenizer(reply)["input_ids"])[0].item() for reply in REPLIES]
+    reward = load(tmp_path / "adapter", trained, tokenizer, input="reply")
+    assert reward(PROMPTS, REPLIES) == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_missing_source_column_is_named(cli, small, tmp_path):
     path = tiny.save(tmp_path / "judge", tiny.classifier(labels=("no", "yes")))
     settings = [*small, "reward=[custom,faithful]", f"reward.faithful.path={path}", "dry_run=true"]
-    assert "Set reward.faithful.source to one of: prompt" in cli(*settings).err
+    assert "line 1: the row has no post" in cli(*settings).err
     assert "faithful reads '<s> I" in cli(*settings, "reward.faithful.source=prompt").out
 
 

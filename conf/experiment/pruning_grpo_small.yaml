@@ -8,17 +8,29 @@ defaults:
   - override /algo: grpo
 
 name: pruning_grpo_small
+model:
+  lora:
+    targets: '.*\.(1[4-9]|2\d)\..*_proj' # the upper layers, which nearly halves the backward pass
 dataset:
   format: text
   chunks: 2
-  chunk_words: 10
+  chunk_words: 8
   examples: 1
   eval_size: 30
 eval:
   samples: 2
 trainer:
   max_completion_length: 6 # just the mask
+  num_generations: 4
   per_device_train_batch_size: 16
   beta: 0
+  # Without a bonus for entropy the model settles on one mask before it has learnt to read; with a constant one it babbles.
+  use_adaptive_entropy: true
+  entropy_target: 0.3
+  entropy_coef: 0.15
+  entropy_coef_min: 0.15
+  entropy_coef_max: 0.15
   learning_rate: 2e-4
-  max_steps: 150
+  warmup_steps: 30
+  max_steps: 200
+  save_steps: 100

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel, TrainerState
 
 from exp.algos.task import Task
 from exp.config.schema import Normalization
+from exp.data.store import digest
 from exp.errors import UserError
 from exp.runs.files import Row, read_json, write_json
 from exp.runs.folder import RunFolder
@@ -20,14 +21,17 @@ def normalize_rewards(task: Task, model: PreTrainedModel, measured_in: Path | No
     names = [name for name, reward in job.config.reward.items() if reward.normalize == "measured"]
     if not names:
         return
-    known = read_json(RunFolder(measured_in).normalization) if measured_in else {}
-    found = _measure(task, model, names) if set(names) - known.keys() else {}
-    scales = {name: known.get(name) or found[name] for name in names}
+    settings = {name: digest(job.config.reward[name].model_dump(mode="json", exclude={"weight"})) for name in names}
+    saved = read_json(RunFolder(measured_in).normalization) if measured_in else {}
+    scales = {name: saved[name] for name in names if saved.get(name, {}).get("settings") == settings[name]}
+    if new := [name for name in names if name not in scales]:
+        scales |= {name: {**scale, "settings": settings[name]} for name, scale in _measure(task, model, new).items()}
     if job.is_main:
         write_json(job.folder.normalization, scales)
     for name, scale in scales.items():
-        task.rewards.normalize(name, Normalization(**scale))
-        job.say([("reward", f"{name} is normalized by mean {scale['mean']:.4g} and std {scale['std']:.4g}")])
+        task.rewards.normalize(name, Normalization(mean=scale["mean"], std=scale["std"]))
+        origin = "measured now" if name in new else "as the run measured them"
+        job.say([("reward", f"{name} has mean {scale['mean']:.4g} and std {scale['std']:.4g}, {origin}")])
 
 
 def _measure(task: Task, model: PreTrainedModel, names: list[str]) -> dict[str, Row]:

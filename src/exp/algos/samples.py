@@ -32,7 +32,8 @@ def show_sample(task: Task, trial: Trial) -> None:
         lines.append(("", f"the episode then runs {tokenizer.decode(rollout.completion_ids)!r}"))
     for reward in _to_try(task, trial):
         if isinstance(reward.function, RewardModel):
-            lines.append(("", f"{reward.name} reads {reward.function.reads(record, reply_to(prompt, rollout.text))!r}"))
+            read = reward.function.reads(record, reply_to(prompt, rollout.text), rollout.prompt_text)
+            lines.append(("", f"{reward.name} reads {read!r}"))
         if reward.is_stand_in or trial == "none":
             continue
         rows = task.job.config.trainer.get("num_generations", 1)  # some rewards compare the replies of a group

@@ -30,6 +30,7 @@ from exp.rollout.settings import Sampling
 from exp.runs.files import write_rows
 
 DEFAULT_COMPLETION_LENGTH = 20
+_AS_MEASURED = ", normalized as measured"
 
 
 def with_eval_length(config: RunConfig) -> RunConfig:
@@ -66,7 +67,7 @@ class Task:
         config = job.config
         policy = PolicyLoader(config.model, config.hardware, job.device)
         player = load_player(config, policy.tokenizer, _room_for_prompt(config, policy))
-        readers = prompt_readers(config.reward) if config.dataset.bounds_length else []
+        readers = prompt_readers(config.reward, config.dataset.bounds_length)
         splits = load_splits(config.dataset, player.encoder, player.room, readers=readers)
         if len(splits.train) < fewest_training_prompts:
             raise UserError(
@@ -129,6 +130,7 @@ class Task:
         if self.sampler.speed.fast and kernel != "sdpa":
             kernel = f"sdpa on the fast path, else {kernel}"
         env = self.job.config.env
+        measured = [name for name, reward in self.job.config.reward.items() if reward.normalize == "measured"]
         stops = ", ".join(map(repr, self.eval_sampling.stop_strings))
         return [
             ("policy", f"{self.job.config.model.path} in {self.policy.precision.describe()}, {kernel}; {weights}"),
@@ -136,7 +138,7 @@ class Task:
             ("", self.splits.describe()),
             ("", f"prompts go in {self.encoder.describe()}" + f"; a reply stops at {stops}" * bool(stops)),
             *([("env", f"{env.target}, for at most {env.max_turns} turn{'s' * (env.max_turns > 1)}")] if env else []),
-            *(("reward", reward.describe()) for reward in self.rewards.each),
+            *(("reward", reward.describe() + _AS_MEASURED * (reward.name in measured)) for reward in self.rewards.each),
         ]
 
     def evaluate(self, model: PreTrainedModel, state: TrainerState, label: str) -> Evaluation:

@@ -126,7 +126,7 @@ class DatasetConfig(Component):
     format: Literal["auto", "chat", "text"] = "auto"
     template: AbsolutePath | None = None
     system_prompt: str | None = None
-    system_role: str = "system"
+    system_role: Literal["system", "developer", "user"] = "system"
     min_prompt_tokens: PositiveInt | None = None
     max_prompt_tokens: PositiveInt | None = None
     eval_max_prompt_tokens: PositiveInt | None = None

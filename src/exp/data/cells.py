@@ -14,7 +14,7 @@ _ROLES = {
     **{"human": "user", "observation": "tool"},
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
 }
-_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")  # as a CSV cell has to hold a list
+_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)  # as a CSV cell holds a list
 _FORM = 'a list of {"role": ..., "content": ...} messages'
 
 

@@ -56,6 +56,18 @@ class PromptEncoder:
             raise BadRow(f"the prompt ends in {end}, after which the model would start a new text. Remove that.")
         return text
 
+    def check(self, prompt: Text, rendered: str) -> None:
+        """What may be wrong with a row of data, beyond what `render` refuses."""
+        if not self.chat:
+            return
+        if isinstance(prompt, str) and self._ends[0] in prompt and self._ends[0] != "</s>":  # that is HTML too
+            raise BadRow(
+                f"the prompt holds {self._ends[0]}, so it has been through a template. Set dataset.format=text."
+            )
+        first = as_messages(prompt)[0]
+        if first["role"] == "system" and first["content"].strip()[:20] not in rendered:
+            raise BadRow("the chat template leaves its system message out. Move that into the user's message.")
+
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         rows = self.tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False)["input_ids"]
         return [

@@ -1,25 +1,28 @@
 """Recognise which columns hold the prompt and the replies, and make records of the rows."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from exp.config.schema import ColumnRole
 from exp.data.cells import messages_in, text_in, text_or_messages
-from exp.data.records import Message, Text, as_messages, as_plain
+from exp.data.records import Text, as_messages, as_plain
 from exp.data.rows import BadRow, Example, Kind, Layout, LeftOut, Record, Wanted
-from exp.data.transcripts import NEW_TURNS, is_transcript, split_replies, to_messages
+from exp.data.transcripts import NEW_TURNS, RAW_PROMPT, is_transcript, split_replies, to_messages
 from exp.errors import UserError
 
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query")
-_REPLIES = ("completion", "output", "response", "answer", "solution")
+_REPLIES = ("completion", "output", "response", "solution", "answer")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _TRANSCRIPTS = ("transcript", "text")
 _PAIR = ("chosen", "rejected")
 KNOWN_COLUMNS = frozenset([*_PROMPTS, *_REPLIES, *_CONVERSATIONS, *_TRANSCRIPTS, *_PAIR, "input", "system"])
 
 _REPLIES_NEEDED: dict[Kind, tuple[str, ...]] = {"prompt": (), "demonstration": ("completion",), "pair": _PAIR}
+_OTHER_SOURCES = {
+    "summaries": "For OpenAI's comparisons, use dataset=summarize.",
+    "data": "For SQuAD, use dataset=squad. Otherwise save the list under `data` as a file of its own.",
+}
 
 Turn = tuple[Text, list[str]]  # a prompt, and the replies to it, best first
 
@@ -53,16 +56,17 @@ def recognise(first: Record, mapping: Mapping[ColumnRole, str], wanted: Wanted, 
     fitting = [candidate for candidate in _candidates(row, bool(needed)) if candidate.replies >= len(needed)]
     if not fitting:
         settings = " ".join(f"dataset.columns.{role}=NAME" for role in ("prompt", *needed))
-        raise UserError(
-            f"{table}: no known layout gives {wanted.kind}s from its columns ({columns:.300}). "
-            f"Say which to read: {settings}"
-        )
+        advice = next((text for name, text in _OTHER_SOURCES.items() if name in row), f"Say which to read: {settings}")
+        raise BadRow(f"no known layout gives {wanted.kind}s from the columns ({columns:.300}). {advice}")
     best = max(fitting, key=lambda candidate: len(mapping.keys() & candidate.columns))
     named: dict[str, str] = {str(role): name for role, name in mapping.items()}
-    others = [name for name in row if name not in (*best.columns, *mapping.values())]
-    description = f"{best.name} ({', '.join(named.get(name, name) for name in best.columns)})"
-    description += f", with {', '.join(others):.200}" * bool(others)
-    return Layout(description, partial(_example, best, wanted), NEW_TURNS if best.is_transcript else ())
+    # Alpaca has `input`, and Dolly `context`. Beside other prompts, such a column is used only if the user says so.
+    more = [name for name in ("input", "context") if name in row and ("instruction" in best.columns or name in named)]
+    used = [*best.columns, *more[:1], *["system"] * ("system" in row)]
+    others = [name for name in row if name not in (*used, *mapping.values())]
+    description = f"{best.name} ({', '.join(named.get(name, name) for name in used)})"
+    description += f", with {', '.join(others):.200} outside the prompt" * bool(others)
+    return Layout(description, partial(_example, best, more[:1], wanted), NEW_TURNS if best.is_transcript else ())
 
 
 def example_of(row: Record, prompt: Text, replies: Sequence[str], kind: Kind) -> Record:
@@ -84,14 +88,20 @@ def example_of(row: Record, prompt: Text, replies: Sequence[str], kind: Kind) ->
     return {**row, "prompt": prompt, **dict(zip(_REPLIES_NEEDED[kind], replies, strict=False))}
 
 
-def _example(candidate: _Candidate, wanted: Wanted, row: Record) -> Example:
+def _example(candidate: _Candidate, inputs: Sequence[str], wanted: Wanted, row: Record) -> Example:
     prompt, replies = candidate.read(row)
-    if not candidate.is_transcript:
-        return Example(example_of(row, prompt, replies, wanted.kind))
-    raw = as_plain(prompt)
-    if wanted.chat:
-        prompt, replies = to_messages(raw), [reply.strip() for reply in replies]
-    return Example({**example_of(row, prompt, replies, wanted.kind), "transcript": raw}, group=raw)
+    raw = as_plain(prompt) if candidate.is_transcript else None
+    if raw and (not (messages := to_messages(raw)) or messages[-1]["role"] != "user"):
+        raise LeftOut("an empty last turn from the human")
+    if raw and wanted.chat:
+        prompt, replies = messages, [reply.strip() for reply in replies]
+    for more in filter(str.strip, (text_in(row, name, "") for name in inputs)):
+        if not isinstance(prompt, str) or raw:
+            raise BadRow(f"{inputs[0]} can follow only a prompt that is plain text. Put it into the last message.")
+        prompt = f"{prompt}\n\n{more}"
+    record = example_of(row, prompt, replies, wanted.kind)
+    record["prompt"] = _with_system(row, prompt, wanted.chat)
+    return Example({**record, RAW_PROMPT: raw}, group=raw) if raw else Example(record)
 
 
 def _candidates(row: Record, needs_replies: bool) -> Iterator[_Candidate]:
@@ -100,16 +110,17 @@ def _candidates(row: Record, needs_replies: bool) -> Iterator[_Candidate]:
     if is_pair and is_transcript(row["chosen"]):
         yield _Candidate("Human/Assistant transcripts", _PAIR, 2, partial(_transcripts, _PAIR), True)
     for name in (name for name in _PROMPTS if name in row):
-        context = ["input"] * (name == "instruction" and "input" in row) + ["system"] * ("system" in row)
         for replies in ([_PAIR] * is_pair + [(r,) for r in _REPLIES if r in row]) if needs_replies else [()]:
             raw = is_transcript(row[name])
             title = "Human/Assistant transcripts" if raw else "Alpaca" if name == "instruction" else f"{name}s"
             read = partial(_open_transcript if raw else _separate, name, replies)
-            yield _Candidate(title, (name, *context, *replies), len(replies), read, raw)
+            yield _Candidate(title, (name, *replies), len(replies), read, raw)
     for name in (name for name in _CONVERSATIONS if name in row):
         title = "OpenAI messages" if name == "messages" else "ShareGPT"
         if is_pair:
             yield _Candidate(title, (name, *_PAIR), 2, partial(_separate, name, _PAIR))
+        for reply in (reply for reply in _REPLIES[:3] if reply in row and needs_replies and _is_open(row[name])):
+            yield _Candidate(title, (name, reply), 1, partial(_separate, name, (reply,)))
         yield _Candidate(title, (name,), 1, partial(_conversation, name))
     if is_pair:
         yield _Candidate("pairs of conversations", _PAIR, 2, _two_conversations)
@@ -119,14 +130,12 @@ def _candidates(row: Record, needs_replies: bool) -> Iterator[_Candidate]:
 
 def _separate(name: str, reply_names: Sequence[str], row: Record) -> Turn:
     prompt = text_or_messages(row, name)
-    if name == "instruction" and isinstance(prompt, str) and (more := text_in(row, "input", "")).strip():
-        prompt = f"{prompt}\n\n{more}"
-    if row.get("history"):
+    if name == "instruction" and str(row.get("history")).startswith("[["):
         raise BadRow("history holds earlier turns, which this layout would lose. Write the row as messages.")
     replies = [text_or_messages(row, reply_name) for reply_name in reply_names]
     if replies and not isinstance(replies[0], str) and replies[0][0]["role"] != "assistant":
         prompt = replies[0][:-1]  # each reply is written as the whole conversation
-    return _with_system(row, prompt), [_last_reply(reply, prompt) for reply in replies]
+    return prompt, [_last_reply(reply, prompt) for reply in replies]
 
 
 def _last_reply(reply: Text, prompt: Text) -> str:
@@ -140,8 +149,12 @@ def _last_reply(reply: Text, prompt: Text) -> str:
 def _conversation(name: str, row: Record) -> Turn:
     messages = messages_in(row, name)
     if messages[-1]["role"] != "assistant":
-        return _with_system(row, messages), []
-    return _with_system(row, messages[:-1]), [messages[-1]["content"]]
+        return messages, []
+    return messages[:-1], [messages[-1]["content"]]
+
+
+def _is_open(conversation: object) -> bool:
+    return not _conversation("messages", {"messages": conversation})[1]
 
 
 def _two_conversations(row: Record) -> Turn:
@@ -162,8 +175,9 @@ def _open_transcript(name: str, reply_names: Sequence[str], row: Record) -> Turn
     return prompt, [text_in(row, reply_name) for reply_name in reply_names]
 
 
-def _with_system(row: Record, prompt: Text) -> Text:
-    if "system" not in row or not as_plain(prompt).strip():
-        return prompt
-    system: list[Message] = as_messages(text, "system") if (text := text_in(row, "system", "")).strip() else []
-    return list(itertools.chain(system, as_messages(prompt)))
+def _with_system(row: Record, prompt: Text, chat: bool) -> Text:
+    system = text_in(row, "system", "").strip()
+    if isinstance(prompt, str) and not (chat and "system" in row):
+        return f"{system}\n\n{prompt.lstrip()}" if system else prompt
+    messages = as_messages(prompt)
+    return as_messages(system, "system") + messages if system and messages[0]["role"] != "system" else messages

@@ -12,7 +12,7 @@ from exp.config.schema import DatasetConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.layouts import recognise, with_usual_names
 from exp.data.records import Text
-from exp.data.rows import BadRow, Example, Kind, Layout, LeftOut, Record, Row, Source, Table, Wanted
+from exp.data.rows import ABOVE_HEADER, BadRow, Example, Kind, Layout, LeftOut, Record, Row, Source, Table, Wanted
 from exp.data.store import Cells, Prepared, Writer, digest, prepared, to_cells
 from exp.errors import UserError
 
@@ -23,15 +23,18 @@ class Reader(Protocol):
     """Another model that will read the prompts, such as a reward model."""
 
     def identity(self) -> Any: ...
-    def prompt_lengths(self, records: Sequence[Record]) -> list[int]: ...
+    def texts(self, record: Record, completion: Text) -> list[str]: ...
+    def lengths(self, inputs: Sequence[list[str]]) -> list[int]: ...
 
 
 @dataclass(frozen=True)
 class _Checked:
     place: str
+    number: int
     example: Example
     cells: Cells
     rendered: str
+    for_readers: list[list[str]]
 
 
 def prepare(
@@ -59,17 +62,18 @@ class _Pass:
         self._encoder, self._readers = encoder, readers
         self._layouts: list[Layout] = []
         self._left_out: Counter[str] = Counter()
-        self._kept: Counter[bool] = Counter()  # by whether they are marked for evaluation
+        self._seen = 0  # rows of the side that is being read
         self._first_bad = ""
         self._prompt_type: type | None = None
 
     def write(self, writer: Writer) -> None:
         for held_out, tables in enumerate((self._source.train, self._source.held_out)):
-            rows, before = (row for table in tables for row in self._checked_rows(table)), self._kept.total()
+            rows, kept, self._seen = (row for table in tables for row in self._checked_rows(table)), 0, 0
             while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+                kept += len(chunk)
                 columns = list(dict.fromkeys(name for row in chunk for name in row.example.record))
                 writer.write([row.cells for row in chunk], self._index(chunk, bool(held_out)), columns)
-            if tables and self._kept.total() == before:
+            if tables and not kept:
                 reasons = "".join(f" {count} left out: {reason}." for reason, count in self._left_out.items())
                 raise UserError(f"{tables[0].name} has no rows to use.{reasons}")
         writer.finish(
@@ -83,6 +87,7 @@ class _Pass:
     def _checked_rows(self, table: Table) -> Iterator[_Checked]:
         layout = None
         for row in table.rows():
+            self._seen += not (isinstance(row.values, LeftOut) and str(row.values) == ABOVE_HEADER)
             try:
                 values = _values(row)
                 if layout is None:
@@ -103,27 +108,29 @@ class _Pass:
         prompt = example.record["prompt"]
         if self._prompt_type not in (None, type(prompt)):
             raise BadRow("some prompts are text and others are chat messages. Use one form for all.")
-        checked = _Checked(place, example, to_cells(example.record), self._encoder.render(prompt))
+        cells, rendered = to_cells(example.record), self._encoder.render(prompt)
+        self._encoder.check(prompt, rendered)
+        for_readers = [reader.texts(example.record, "") for reader in self._readers]
         self._prompt_type = type(prompt)
-        return checked
+        return _Checked(place, self._seen - 1, example, cells, rendered, for_readers)
 
     def _skip(self, place: str, problem: BadRow) -> None:
         if not self._config.skip_bad_rows:
-            raise UserError(f"{place}: {problem}\nTo leave out such rows, set dataset.skip_bad_rows=true.") from None
+            advice = "\nTo leave out such rows, set dataset.skip_bad_rows=true." * (self._prompt_type is not None)
+            raise UserError(f"{place}: {problem}{advice}") from None
         self._first_bad = (
             self._first_bad or f"bad rows, the first at {place}: {str(problem).split('. ')[0].rstrip('.')}"
         )
         self._left_out[self._first_bad] += 1
 
     def _index(self, chunk: Sequence[_Checked], held_out: bool) -> list[dict[str, Any]]:
-        records = [row.example.record for row in chunk]
         own = map(len, self._encoder.tokenize([row.rendered for row in chunk]))
-        lengths = zip(own, *(reader.prompt_lengths(records) for reader in self._readers), strict=True)
+        others = (reader.lengths([row.for_readers[n] for row in chunk]) for n, reader in enumerate(self._readers))
+        lengths = zip(own, *others, strict=True)
         return [self._entry(row, counts, held_out) for row, counts in zip(chunk, lengths, strict=True)]
 
     def _entry(self, row: _Checked, lengths: Sequence[int], held_out: bool) -> dict[str, Any]:
         held_out = held_out or row.example.held_out
-        self._kept[held_out] += 1
         prompt = self._hash(row.example.record["prompt"])
         content = b"\0".join(name.encode() + b":" + cell for name, cell in sorted(row.cells.items()))
         return {
@@ -131,7 +138,7 @@ class _Pass:
             "prompt": prompt,
             "content": int.from_bytes(hashlib.sha256(content).digest()[:8]),
             **{"tokens": lengths[0], "fewest_tokens": min(lengths), "most_tokens": max(lengths)},
-            **{"number": self._kept[held_out] - 1, "held_out": held_out, "place": row.place},
+            **{"number": row.number, "held_out": held_out, "place": row.place},
         }
 
     def _hash(self, text: Text) -> int:

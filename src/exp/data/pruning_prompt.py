@@ -12,14 +12,13 @@ MOST_EXAMPLES = len(_EXAMPLES)
 
 
 def pruning_prompt(question: str, chunks: Sequence[str], examples: int) -> str:
-    rule = f"Write a mask of {len(chunks)} numbers: 1 keeps a chunk that answers the question, 0 drops it."
+    rule = "Keep (1) the chunk with the answer, drop (0) the rest."
     worked = [_worked(number, len(chunks)) for number in range(examples)]
     return "\n\n".join([rule, *worked, _asked(question, chunks)])
 
 
 def _asked(question: str, chunks: Sequence[str]) -> str:
-    listed = [f"Chunk {number}: {chunk}" for number, chunk in enumerate(chunks, 1)]
-    return "\n".join([f"Question: {question}", *listed, "Mask:"])
+    return "\n".join([f"Question: {question}", *(f"- {chunk}" for chunk in chunks), "Mask:"])
 
 
 def _worked(number: int, count: int) -> str:

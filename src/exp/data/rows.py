@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 LARGEST_ROW = 4_000_000  # characters
 DEEPEST_ROW = 32  # levels of lists and objects
+ABOVE_HEADER = "lines above the header"
 
 Kind = Literal["prompt", "demonstration", "pair"]
 Record = dict[str, Any]

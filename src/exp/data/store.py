@@ -40,6 +40,7 @@ def to_cells(record: Record) -> Cells:
     _check_depth(record)
     try:
         texts = {name: _to_json(value) for name, value in record.items() if value is not None}
+        "".join(record).encode()
         if max(map(len, texts.values())) > LARGEST_ROW:
             raise too_large()
         return {name: text.encode() for name, text in texts.items()}

@@ -1,8 +1,8 @@
 """The ways that a prompt becomes text: as it is, through a chat template, or through an EasyDistill template."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +72,11 @@ class Chat(Template):
         """It joins a first message of its own role, since templates refuse two in a row."""
         if not self.system:
             return messages
-        if messages[0]["role"] == self.system_role:
-            return [{**messages[0], "content": f"{self.system}\n\n{messages[0]['content']}"}, *messages[1:]]
-        return [{"role": self.system_role, "content": self.system}, *messages]
+        place = int(self.system_role == "user" and messages[0]["role"] == "system" and len(messages) > 1)
+        if messages[place]["role"] != self.system_role:
+            return [{"role": self.system_role, "content": self.system}, *messages]
+        joint = {**messages[place], "content": f"{self.system}\n\n{messages[place]['content']}"}
+        return [*messages[:place], joint, *messages[place + 1 :]]
 
 
 class EasyDistill(Template):
@@ -101,7 +103,7 @@ def choose_template(config: DatasetConfig, tokenizer: PreTrainedTokenizerBase, o
         if config.format == "text":
             raise UserError("dataset.format=text would ignore dataset.template. Remove one of them.")
         text = _read(config.template)
-        if not re.search(r"\{[{%][^}]*\bmessages\b", text):
+        if not _names_messages(text):
             return EasyDistill(config, text, {**tokenizer.special_tokens_map, **options})
         tokenizer.chat_template = text  # and so is saved with the model
     if config.format == "chat" and not tokenizer.chat_template:
@@ -113,6 +115,12 @@ def joined(prompt: str, reply: str) -> str:
     """A continuation brings its own space. A chat model's reply doesn't, and must not fuse with the last word."""
     apart = not reply or prompt[-1:].isspace() or not reply[0].isalnum()
     return prompt + reply if apart else f"{prompt} {reply}"
+
+
+def _names_messages(text: str) -> bool:
+    with suppress(TemplateSyntaxError):  # which is reported when the template is used
+        return any(token[1:] == ("name", "messages") for token in ImmutableSandboxedEnvironment().lex(text))
+    return False
 
 
 def _system_prompt(given: str | None) -> str | None:

@@ -9,6 +9,7 @@ from exp.data.rows import BadRow
 
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
 NEW_TURNS = (HUMAN, ASSISTANT, HUMAN[1:], ASSISTANT[1:])  # a model may leave out the blank line
+RAW_PROMPT = "raw_transcript"  # the column that keeps it, whatever form the policy reads
 
 _TURN = re.compile(r"\n\n(Human|Assistant):")
 _ROLES = {"Human": "user", "Assistant": "assistant"}

@@ -1,5 +1,6 @@
 """Load a trained sequence classifier, whole or as a LoRA adapter with its head, and never with random parts."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,10 @@ class ClassifierLoader:
             shapes = _shapes(source.base.weight_files(download=device.type != "meta")) | self._adapter_shapes
         heads = [shape for name, shape in shapes.items() if _OUTPUT_LAYER.fullmatch(name)]
         saved_as = (self.config.architectures or [""])[0]
-        if heads:
-            self.config.num_labels = heads[0][0]  # a config often has its class's default, or is the adapter's base's
+        if source.adapter and any(map(_OUTPUT_LAYER.fullmatch, self._adapter_shapes)):
+            self._name_labels(source.adapter.file("config.json"), heads[0][0])
+        elif heads:
+            self.config.num_labels = heads[0][0]  # a config often has just its class's default
         elif saved_as.endswith(_LANGUAGE_MODELS) and not class_path:
             what = (
                 f"{source.adapter.path} is an adapter with no head, for" if source.adapter else f"{source.base.path} is"
@@ -51,9 +54,23 @@ class ClassifierLoader:
             )
             self._check_trained({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])})
             if source.adapter:
+                self._fit_embeddings(model)
                 model = PeftModel.from_pretrained(model, source.adapter.path, revision=source.adapter.revision)
                 model = model.merge_and_unload()
         return model.to(device).eval()
+
+    def _name_labels(self, saved: Path | None, count: int) -> None:
+        """The base's names are those of another head."""
+        names = json.loads(saved.read_bytes()).get("id2label", {}) if saved else {}
+        self.config.id2label = {index: names.get(str(index), f"LABEL_{index}") for index in range(count)}
+        self.config.label2id = {name: index for index, name in self.config.id2label.items()}
+
+    def _fit_embeddings(self, model: PreTrainedModel) -> None:
+        """An adapter that was trained with an added padding token brings a longer table."""
+        table = model.get_input_embeddings().weight
+        name = next(name for name, weight in model.named_parameters() if weight is table)
+        if (rows := self._adapter_shapes.get(name, table.shape)[0]) != len(table):
+            model.resize_token_embeddings(rows, mean_resizing=False)
 
     def _class(self) -> Any:
         setting = f"{self.source.setting}.model_class"

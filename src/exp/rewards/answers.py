@@ -22,7 +22,7 @@ def extract(text: str, how: Extraction, pattern: re.Pattern[str] | None = None) 
         last = [None, *(pattern or _NUMBER).finditer(text)][-1]
         found = last and last[last.lastindex or 0]
         found = found.replace(",", "") if found and how == "last_number" else found
-    return (found or "").strip() or None
+    return None if found is None else found.strip()
 
 
 def _last_boxed(text: str) -> str | None:

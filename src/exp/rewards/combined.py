@@ -61,8 +61,6 @@ class Reward:
 
     def check_columns(self, columns: Iterable[str]) -> None:
         columns = list(columns)
-        if isinstance(self.function, RewardModel):
-            self.function.encoder.check_columns(columns)
         parameters = inspect.signature(self.function).parameters.values()
         required = [p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
         for name in (*required, *getattr(self.function, "columns", ())):
@@ -181,15 +179,16 @@ def _row(record: Mapping[str, Any], rollout: Rollout, scores: Scores, measured: 
     return row | {name: value for name, value in optional.items() if value}
 
 
-def prompt_readers(configs: Mapping[str, RewardConfig]) -> list[InputEncoder]:
-    """How each reward model that reads the prompt will tokenize it. Loads no weights."""
+def prompt_readers(configs: Mapping[str, RewardConfig], for_lengths: bool) -> list[InputEncoder]:
+    """The reward models that may refuse a row, or else all that read the prompt. Loads no weights."""
     settings = {f"reward.{name}": config for name, config in configs.items()}
     models = [
         build(config, setting, device=torch.device("meta"))
         for setting, config in settings.items()
         if import_object(config.target, f"{setting}._target_") is RewardModel
     ]
-    return [model.encoder for model in models if model.encoder.form != "reply"]
+    idle = ("reply",) if for_lengths else ("reply", "text", "pair", "transcript")
+    return [model.encoder for model in models if model.encoder.form not in idle]
 
 
 def _ignore(*_: Any, **__: Any) -> None:

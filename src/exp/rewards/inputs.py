@@ -11,7 +11,7 @@ from exp.data.encoding import starts_with_bos, tokenizer_identity
 from exp.data.records import Text, as_messages, as_plain, final_reply
 from exp.data.rows import BadRow, Record
 from exp.data.templates import joined
-from exp.data.transcripts import is_transcript, to_messages, to_transcript
+from exp.data.transcripts import RAW_PROMPT, is_transcript, to_messages, to_transcript
 from exp.errors import UserError, first_line
 
 Form = Literal["chat", "text", "pair", "transcript", "source_pair", "source_text", "reply"]
@@ -26,6 +26,7 @@ _DESCRIPTIONS: dict[Form, str] = {
     "source_text": "reply, BOS and {source} as one text",
     "reply": "the reply alone",
 }
+RENDERED = "rendered_prompts"
 _REPLY_FIRST = ("source_pair", "source_text", "reply")
 
 
@@ -59,32 +60,28 @@ class InputEncoder:
     def identity(self) -> Any:
         return [tokenizer_identity(self.tokenizer), self.describe()]
 
-    def prompt_lengths(self, records: Sequence[Record]) -> list[int]:
-        return [len(encoding["input_ids"]) for encoding in self._tokenized([self._texts(r, "") for r in records])]
+    def lengths(self, inputs: Sequence[list[str]]) -> list[int]:
+        return [len(encoding["input_ids"]) for encoding in self._tokenized(inputs)]
 
     def encode(self, record: Record, completion: Text) -> tuple[Encoding, bool]:
         """The model's input, and whether it was cut to fit. A cut starts at the end that is farthest from the reply."""
-        (encoding,) = self._tokenized([self._texts(record, completion)])
+        (encoding,) = self._tokenized([self.texts(record, completion)])
         return self._fit(encoding, structural=encoding.pop("special_tokens_mask"))
 
-    def check_columns(self, columns: Sequence[str]) -> None:
-        if self.form.startswith("source_") and self.source not in columns:
-            raise UserError(
-                f"{self.setting} compares the reply with the column {self.source!r}, which the dataset lacks. "
-                f"Set {self.setting}.source to one of: {', '.join(columns)}."
-            )
-
-    def _texts(self, record: Record, completion: Text) -> list[str]:
+    def texts(self, record: Record, completion: Text) -> list[str]:
+        """One, or a pair. Whether the policy reads a transcript raw or as messages changes neither."""
         if self.form == "chat":
             return [self._conversation(record, completion)]
-        reply = final_reply(completion)
+        prompt, reply = record.get(RAW_PROMPT) or record["prompt"], final_reply(completion)
         if self.form in _REPLY_FIRST:
-            return [reply] if self.form == "reply" else self._with_source(record, reply)
-        # Whether the policy reads a transcript raw or as messages must not change its reward.
-        prompt = record["transcript"] if is_transcript(record.get("transcript")) else record["prompt"]
-        if self.form == "text":
-            return [joined(as_plain(prompt), reply)]
-        return [to_transcript(prompt) if self.form == "transcript" else as_plain(prompt), reply]
+            return [reply] if self.form == "reply" else self._with_source(record, reply.removeprefix(" "))
+        if self.form == "transcript" or is_transcript(prompt):
+            prompt, reply = to_transcript(prompt), reply.removeprefix(" ")
+            return [f"{prompt} {reply}"] if self.form == "text" else [prompt, reply]
+        if self.form == "pair":
+            return [as_plain(prompt), reply]
+        is_continued = isinstance(prompt, str) and record.get(RENDERED, "").endswith(prompt)  # perhaps in mid-word
+        return [prompt + reply if is_continued else joined(as_plain(prompt), reply)]
 
     def _conversation(self, record: Record, completion: Text) -> str:
         prompt, reply = record["prompt"], final_reply(completion)
@@ -96,18 +93,15 @@ class InputEncoder:
         try:
             return self.tokenizer.apply_chat_template(messages + as_messages(reply, "assistant"), tokenize=False)
         except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(
-                f"The chat template of {self.setting} refuses the prompt {as_plain(prompt)!r:.80} "
-                f"({first_line(error)}). Change the row, or {self.setting}.input."
-            ) from None
+            raise BadRow(f"the chat template of {self.setting} refuses it ({first_line(error)}).") from None
 
     def _with_source(self, record: Record, reply: str) -> list[str]:
-        self.check_columns(list(record))
-        value = record[self.source]
-        try:
-            source = as_plain(value) if self.source == "prompt" else as_text(value, self.source)
-        except BadRow as problem:
-            raise UserError(f"{self.setting}.source: beside {as_plain(record['prompt'])!r:.60}, {problem}") from None
+        if (value := record.get(self.source)) is None:
+            raise BadRow(
+                f"the row has no {self.source}, which {self.setting} compares the reply with. "
+                f"Set {self.setting}.source to one of: {', '.join(record)}."
+            )
+        source = as_plain(value) if self.source == "prompt" else as_text(value, self.source)
         return [reply, source] if self.form == "source_pair" else [f"{reply} {self.tokenizer.bos_token} {source}"]
 
     def _tokenized(self, inputs: Sequence[list[str]]) -> list[Encoding]:

@@ -12,12 +12,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from exp.config.schema import DType, HubIdOrFolder
 from exp.data.records import Text
 from exp.data.rows import Record
+from exp.data.transcripts import RAW_PROMPT
 from exp.errors import UserError
 from exp.models.classifier import ClassifierLoader
 from exp.models.source import find_source
 from exp.models.tokenizer import read_tokenizer
 from exp.rewards.batches import BatchedClassifier
-from exp.rewards.inputs import Form, InputEncoder, usual_form
+from exp.rewards.inputs import RENDERED, Form, InputEncoder, usual_form
 
 Score = Literal["logit", "probability"]
 
@@ -61,8 +62,6 @@ class RewardModel:
         self.source = find_source(setting, path, revision, trust_remote_code)
         self._loader, self.tokenizer = ClassifierLoader(self.source, model_class, device), read_tokenizer(self.source)
         config, usage = self._loader.config, _KNOWN_USAGE.get(path, Usage())
-        if self.source.adapter and config.get_text_config().pad_token_id is None:
-            config.get_text_config().pad_token_id = self.tokenizer.pad_token_id  # an adapter saves only the tokenizer's
         form = (usage.form or usual_form(self.tokenizer)) if input == "auto" else input
         limit = _length_limit(config, self.tokenizer.model_max_length, max_length, setting)
         self.encoder = InputEncoder(self.tokenizer, form, limit, source, append_eos, setting)
@@ -75,9 +74,13 @@ class RewardModel:
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        return self._loader.load(self._dtype)
+        model = self._loader.load(self._dtype)
+        if self.source.adapter and (config := model.config.get_text_config()).pad_token_id is None:
+            config.pad_token_id = self.tokenizer.pad_token_id  # an adapter saves only the tokenizer's
+        return model
 
-    def reads(self, record: Record, completion: Text) -> str:
+    def reads(self, record: Record, completion: Text, rendered_prompt: str) -> str:
+        record = {**record, RENDERED: rendered_prompt}
         return str(self.tokenizer.decode(self.encoder.encode(record, completion)[0]["input_ids"]))
 
     def __call__(
@@ -87,7 +90,7 @@ class RewardModel:
         log_metric: Callable[[str, float], None] | None = None,
         **columns: Any,
     ) -> list[float]:
-        read = {name: columns[name] for name in ("transcript", self.encoder.source) if name in columns}
+        read = {name: columns[name] for name in (RAW_PROMPT, RENDERED, self.encoder.source) if name in columns}
         records = [{**{name: read[name][row] for name in read}, "prompt": p} for row, p in enumerate(prompts)]
         encodings, cuts = zip(*map(self.encoder.encode, records, completions), strict=True)
         if log_metric:
@@ -118,6 +121,8 @@ def _label_index(config: PreTrainedConfig, label: int | str | None, setting: str
 
 def _length_limit(config: PreTrainedConfig, tokenizer_limit: int, asked: int | None, setting: str) -> int:
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer_limit
+    if "roberta" in config.model_type or config.model_type in ("camembert", "longformer", "mpnet"):
+        positions -= 2  # they count from after their padding token
     if asked and asked > positions:
         raise UserError(f"{setting}.max_length={asked}, but the model has {positions} positions. Lower it.")
     return asked or min(positions, tokenizer_limit)

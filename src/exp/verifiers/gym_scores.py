@@ -31,6 +31,8 @@ _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.
 def score(address: dict[str, Any], answer: str) -> float:
     """1 for a right answer, and less for one that is partly right."""
     task, (dataset, entry) = address["task"], entry_at(address)
+    if not answer:  # which every scorer takes for no answer, though string_manipulation can end in it
+        return float(entry["answer"] == "")
     if task in _EVALUATE_LISTS:
         vars(sys.modules[type(dataset).__module__])["eval"] = ast.literal_eval
     if task in _PARSE_WITH_SYMPY and not is_formula(answer):

@@ -5,7 +5,9 @@ import re
 from math_verify import LatexExtractionConfig, parse, verify
 
 _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}")  # math-verify reads one as a product, so that "abc" is "cab"
-_QUANTITY = re.compile(r"[$€£]?\s*(-?[$€£]?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?)(?:\s+[a-zA-Z]{3,})?\.?")
+_QUANTITY = re.compile(
+    r"[$€£]?\s*(-?[$€£]?(?:\d{1,3}(?:,\d{3})+|\d*)(?:\.\d+)?)(?:\s+(?!hundred|thousand|[mbtr]+illion)[a-z]{3,})?\.?"
+)
 
 
 def is_same(answer: str, gold: str) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from exp.data.readers.text import lines_of
-from exp.data.rows import LARGEST_ROW, BadRow, LeftOut, Row
+from exp.data.rows import ABOVE_HEADER, LARGEST_ROW, BadRow, LeftOut, Row
 from exp.errors import UserError
 
 _DELIMITERS = ",;\t|"
@@ -21,7 +21,7 @@ def csv_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
     lines = _lines(path)
     for number, line in enumerate(itertools.islice(lines, header_line - 1), 1):
         if line.strip(_DELIMITERS + " \n"):
-            yield Row(f"{path}, line {number}", LeftOut("lines above the header"))
+            yield Row(f"{path}, line {number}", LeftOut(ABOVE_HEADER))
     header = next(lines, "")
     spaced = 0 < header.count(delimiter) == header.count(f"{delimiter} ")  # then such a space is no part of a cell
     reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -31,21 +31,24 @@ def csv_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
         raise UserError(f"{path}, line {header_line}: two columns are named {twice[0]!r}. Rename one.")
     for number, cells in rows:
         if any(map(str.strip, cells)):
-            yield Row(f"{path}, line {number}", _values(names, cells))
+            yield Row(f"{path}, line {number}", _values(names, cells, delimiter))
 
 
 def _find_header(path: Path, known_columns: Collection[str]) -> tuple[int, str]:
-    """The line and delimiter that give the most known names, and then the most cells. A title may come before it."""
+    """Its line and delimiter. A title may come before it, but not rows as wide as itself."""
+    lines = list(itertools.islice(_lines(path), _LINES_SEARCHED))
+
+    def rank(line: str, delimiter: str) -> tuple[int, int]:
+        names = [name for cell in next(csv.reader([line], delimiter=delimiter), []) if (name := _name(cell))]
+        return sum(name in known_columns for name in names), len(names)
+
     usual = "\t" if ".tsv" in path.name.lower() else ","
-    candidates = []
-    for number, line in enumerate(itertools.islice(_lines(path), _LINES_SEARCHED), 1):
-        for delimiter in usual + _DELIMITERS:
-            names = [name for cell in next(csv.reader([line], delimiter=delimiter), []) if (name := _name(cell))]
-            candidates.append((sum(name in known_columns for name in names), len(names), number, delimiter))
-    named = [candidate for candidate in candidates if candidate[0]]
-    filled = [candidate for candidate in candidates if candidate[1]]
-    on_one_line = [candidate for candidate in named or filled if candidate[2] == (named or filled)[0][2]]
-    return max(on_one_line, key=lambda candidate: candidate[:2], default=(0, 0, 1, usual))[2:]
+    ranks = {delimiter: [rank(line, delimiter) for line in lines] or [(0, 0)] for delimiter in usual + _DELIMITERS}
+    delimiter = max(ranks, key=lambda delimiter: max(ranks[delimiter]))
+    _, width = max(ranks[delimiter])
+    as_wide = [number for number, (_, cells) in enumerate(ranks[delimiter], 1) if cells == width]
+    named = [number for number in as_wide[: 2 if width > 1 else None] if ranks[delimiter][number - 1][0]]
+    return (named or as_wide)[0], delimiter
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -69,9 +72,12 @@ def _name(cell: str) -> str:
     return cell.strip().strip('"').lower()
 
 
-def _values(names: list[str], cells: list[str]) -> dict[str, str] | BadRow:
-    if any(map(str.strip, cells[len(names) :])) or any(names[len(cells) :]):
-        return BadRow(f"the row has {len(cells)} cells, and the header {len(names)}. {_QUOTING}")
+def _values(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRow:
+    width = max(number for number, name in enumerate(names, 1) if name)
+    if any(map(str.strip, cells[width:])) or len(cells) < width:
+        return BadRow(f"the row has {len(cells)} cells, and the header {width}. {_QUOTING}")
+    if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+        return BadRow(f"a cell begins with a quote, and so takes in the next lines. {_QUOTING}")
     if all(_name(cell) == name for name, cell in zip(names, cells, strict=False)):
         return BadRow("the header is repeated here. Remove the line.")
     return {name: cell for name, cell in zip(names, cells, strict=False) if name}

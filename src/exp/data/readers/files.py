@@ -19,7 +19,12 @@ from exp.errors import UserError, first_line
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 READABLE = f"a file that ends in {', '.join(SUFFIXES)} (or those and .gz), or a folder of such files"
 
-_SPLIT_WORDS = {"train": "train|training", "test": "test|testing", "validation": "validation|valid|val|dev|eval"}
+_SPLIT_WORDS = {
+    "train": "train|training|trainset",
+    "test": "test|testing|testset",
+    "validation": "validation|valid|val|valset|dev|eval",
+}
+_SINGLY = "Rename or move it, or give single files as dataset.path and dataset.eval_path."
 _NOT_DATA = re.compile(r"(readme|license|licence|dataset_infos?|requirements)\b|[._]", re.IGNORECASE)
 
 
@@ -49,20 +54,20 @@ def files_by_split(folder: Path) -> dict[str, list[Path]]:
     splits: dict[str | None, list[Path]] = {}
     for path in files:
         splits.setdefault(_split_of(path), []).append(folder / path)
-    unnamed = splits.pop(None, [])
-    if unnamed and "train" in splits:
+    if None in splits and len(splits) > 1:
+        raise UserError(f"The name of {splits[None][0]} doesn't say which split it is, as others there do. {_SINGLY}")
+    if (texts := [path for path in files if suffix_of(path) == ".txt"]) and len(texts) < len(files):
         raise UserError(
-            f"The name of {unnamed[0]} doesn't say which split it is, as those beside it do. "
-            "Rename or move it, or give single files as dataset.path and dataset.eval_path."
+            f"{folder / texts[0]} may be data or notes, since the other files there are not text. {_SINGLY}"
         )
-    return {str(name): paths for name, paths in {"train": unnamed, **splits}.items() if paths}
+    return {name or "train": paths for name, paths in splits.items()}
 
 
 def _split_of(path: Path) -> str | None:
     for part in reversed(path.parts):
-        for name, words in _SPLIT_WORDS.items():
-            if re.search(rf"(?<![a-z])({words})(?![a-z])", part.lower()):
-                return name
+        found = [n for n, words in _SPLIT_WORDS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", part.lower())]
+        if found:
+            return found[0] if len(found) == 1 else None
     return None
 
 

@@ -51,5 +51,9 @@ def text_rows(path: Path) -> Iterator[Row]:
     for number, line in lines_of(path):
         if isinstance(line, BadRow):
             yield Row(f"{path}, line {number}", line)
+        elif number == 1 and re.match(r'\s*\[?\s*\{\s*"', line):
+            raise UserError(
+                f"{path} holds JSON, but a .txt file is read as one prompt on each line. Rename it to .json."
+            )
         elif line.strip():
             yield Row(f"{path}, line {number}", {"prompt": line.rstrip()})

@@ -131,6 +131,11 @@ def test_the_curriculum_rises_falls_and_avoids_what_is_not_allowed():
     assert curriculum.pose(first, lambda record: record != posed)["prompt"] != posed["prompt"]
 
 
+def test_levels_that_a_task_refuses_are_passed_over():
+    held_out = splits(GYM, task="caesar_cipher", curriculum=True, size=2, eval_size=4).held_out
+    assert {row["gym_address"]["level"] for row in held_out} == {0, 1}
+
+
 def test_a_gym_run_reports_each_task_and_resumes_its_curriculum(cli, small, tmp_path):
     settings = [override for override in small if not override.startswith(("dataset=", "dataset.path", "reward="))]
     settings += ["dataset=reasoning_gym", "dataset.tasks.chain_sum=1", "dataset.tasks.gcd=1", "dataset.size=20"]

@@ -64,11 +64,11 @@ class _Questions:
     def __init__(self, mix: Mapping[str, TaskSettings], rules: CurriculumSettings | None, seed: int) -> None:
         self._mix, self._seed = mix, seed
         self.levels = {task: _levels(task, mix[task].settings, rules) for task in mix}
-        self._first_level = rules.start_level if rules else None
+        self.start = {task: _start(task, levels, rules) for task, levels in self.levels.items()}
 
     def for_training(self, count: int) -> Iterator[Row]:
         tasks = zip(range(count), self._tasks("train"), strict=False)
-        return iter(numbered("dataset", (self.make(task, self._first_level, "train", n) for n, task in tasks)))
+        return iter(numbered("dataset", (self.make(task, self.start[task], "train", n) for n, task in tasks)))
 
     def held_out(self, count: int) -> Iterator[Row]:
         """Different questions, as far as the tasks have that many, and from every level."""
@@ -106,10 +106,17 @@ def _levels(task: str, settings: dict[str, Any], rules: CurriculumSettings | Non
         return [None]
     if not checked["levels"]:
         raise UserError(f"reasoning-gym's {task} has no curriculum. Set dataset.curriculum=false.")
-    levels = range(checked["levels"])[: None if rules.max_level is None else rules.max_level + 1]
-    if rules.start_level not in levels or rules.lower_at >= rules.raise_at:
-        raise UserError(f"dataset.curriculum needs a start_level from 0 to {levels[-1]}, and lower_at below raise_at.")
-    return levels
+    if rules.lower_at >= rules.raise_at:
+        raise UserError("dataset.curriculum needs its lower_at below its raise_at.")
+    return [level for level in checked["levels"] if rules.max_level is None or level <= rules.max_level]
+
+
+def _start(task: str, levels: Sequence[int | None], rules: CurriculumSettings | None) -> int | None:
+    if not rules:
+        return None
+    if not (reachable := [level for level in levels if (level or 0) >= rules.start_level]):
+        raise UserError(f"{task} has no level from dataset.curriculum.start_level up to max_level. Widen them.")
+    return reachable[0]
 
 
 class Curriculum:
@@ -117,7 +124,7 @@ class Curriculum:
 
     def __init__(self, questions: _Questions, rules: CurriculumSettings) -> None:
         self._questions, self._rules = questions, rules
-        self._levels = dict.fromkeys(questions.levels, rules.start_level)
+        self._levels = dict(questions.start)
         self._recent: dict[str, deque[float]] = {task: deque(maxlen=rules.window) for task in questions.levels}
 
     def pose(self, record: Record, is_allowed: Callable[[Record], bool]) -> Record:
@@ -135,7 +142,7 @@ class Curriculum:
         results = [(name.partition("/exact/")[2], value) for row in measures for name, value in row.items()]
         if not any(task for task, _ in results):
             raise UserError("dataset.curriculum follows the accuracy, which no reward measures. Add reward=accuracy.")
-        in_use = {f"curriculum/level/{task}": float(level) for task, level in self._levels.items()}
+        in_use = {f"curriculum/level/{task}": float(level or 0) for task, level in self._levels.items()}
         for task, recent in self._recent.items():
             recent.extend(value for name, value in results if name == task)
             if len(recent) == recent.maxlen:
@@ -143,9 +150,12 @@ class Curriculum:
         return in_use
 
     def _adjust(self, task: str, accuracy: float) -> None:
-        level = self._levels[task] + (accuracy >= self._rules.raise_at) - (accuracy <= self._rules.lower_at)
-        if level != self._levels[task] and level in self._questions.levels[task]:
-            self._levels[task] = level
+        levels, move = (
+            self._questions.levels[task],
+            (accuracy >= self._rules.raise_at) - (accuracy <= self._rules.lower_at),
+        )
+        if move and 0 <= (place := levels.index(self._levels[task]) + move) < len(levels):
+            self._levels[task] = levels[place]
             self._recent[task].clear()
 
     def state_dict(self) -> Any:

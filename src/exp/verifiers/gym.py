@@ -20,7 +20,7 @@ _BLOCK = 500  # entries of one dataset object: some tasks make all of theirs at 
 
 
 def check(task: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """What is wrong with these, if anything, and how many levels the task's curriculum has."""
+    """What is wrong with these, if anything, and the levels of the task's curriculum that it accepts."""
     if task not in DATASETS or task == "composite":
         hint = " For a mix, set dataset.tasks." if task == "composite" else did_you_mean(task, DATASETS)
         return {"problem": f"reasoning-gym has no task {task}.{hint}"}
@@ -34,7 +34,17 @@ def check(task: str, settings: dict[str, Any]) -> dict[str, Any]:
     except (AssertionError, ValueError) as error:
         return {"problem": f"{task} refuses its settings: {error}."}
     attributes = CURRICULA[task]().attributes.values() if task in CURRICULA else []
-    return {"levels": max((len(attribute.levels) for attribute in attributes), default=0)}
+    levels = range(max((len(attribute.levels) for attribute in attributes), default=0))
+    return {"levels": [level for level in levels if _is_accepted(task, settings, level)]}
+
+
+def _is_accepted(task: str, settings: dict[str, Any], level: int) -> bool:
+    """Several curricula have levels that their own task refuses."""
+    try:
+        getattr(_config(task, settings, level), "validate", lambda: None)()
+    except (AssertionError, ValueError, TypeError):
+        return False
+    return True
 
 
 def question(address: dict[str, Any]) -> dict[str, Any]:
@@ -60,13 +70,16 @@ def _entry(written: str) -> tuple[ProceduralDataset, dict[str, Any]]:
 
 @functools.lru_cache(maxsize=64)
 def _dataset(task: str, settings: str, level: int | None, seed: int) -> ProceduralDataset:
-    dataset_class, config_class = DATASETS[task]
+    config = dataclasses.replace(_config(task, json.loads(settings), level), seed=seed, size=_BLOCK)
+    return DATASETS[task][0](config=config)
+
+
+def _config(task: str, settings: dict[str, Any], level: int | None) -> Any:
+    config_class = DATASETS[task][1]
     config = config_class()
     if level is not None:
         curriculum = CURRICULA[task]()
         curriculum.set_global_level(level)
         config = curriculum.generate_configuration()
-    given = json.loads(settings)
-    typed = TypeAdapter(config_class).validate_python(given) if given else config
-    config = dataclasses.replace(config, **{name: getattr(typed, name) for name in given}, seed=seed, size=_BLOCK)
-    return dataset_class(config=config)
+    typed = TypeAdapter(config_class).validate_python(settings) if settings else config
+    return dataclasses.replace(config, **{name: getattr(typed, name) for name in settings})

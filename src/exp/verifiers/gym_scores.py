@@ -35,7 +35,8 @@ def score(address: dict[str, Any], answer: str) -> float:
         return float(entry["answer"] == "")
     if task in _EVALUATE_LISTS:
         vars(sys.modules[type(dataset).__module__])["eval"] = ast.literal_eval
-    if task in _PARSE_WITH_SYMPY and not is_formula(answer):
+    # A few right answers hold an `Integral`. Allowed in general, that would answer every such question.
+    if task in _PARSE_WITH_SYMPY and not (is_formula(answer) or answer == entry["answer"]):
         return 0.0
     if not _CHECKS.get(task, lambda *_: True)(answer, entry):
         return 0.0

@@ -28,6 +28,7 @@ def test_every_shipped_config_composes_and_validates(choice, prompts, policy, tm
         "env=tools": ["env.functions=[user_rewards.varied]"],
         "env=openenv": ["env.url=http://127.0.0.1:1"],
         "reward=http": ["reward.http.url=http://127.0.0.1:1"],
+        "experiment=hh_ppo": [f"reward.rm.path={policy}"],
         "launcher=slurm": ["hardware=8xa100"],
         "hardware/deepspeed=file": [f"hardware.deepspeed.path={tmp_path / 'ds.json'}"],
         "experiment=rm_grpo": [f"model.path={policy}", f"reward.rm.path={policy}", f"dataset.path={prompts}"],

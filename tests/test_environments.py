@@ -113,6 +113,17 @@ def test_a_failed_episode_is_unscored_and_counted():
     assert (failed.episode.reward, failed.episode.metrics, fine.episode.reward) == (None, {"failed": True}, 2)
 
 
+@pytest.mark.parametrize("algo", ["grpo", "ppo"])
+def test_a_run_outlives_a_batch_of_failures_but_not_three(plain, tmp_path, algo):
+    trainer = build_trainer(tmp_path, *plain, *ECHO, "env._target_=user_environments.Flaky", f"algo={algo}")
+    trainer.model.train()
+    for _ in range(2):
+        advantages = trainer._generate_and_score_completions([{"prompt": "a day it"}] * 4)["advantages"]
+        assert trainer.scores().isnan().all() and (algo == "ppo" or not advantages.any())
+    with pytest.raises(UserCodeError, match="the simulator is busy"):
+        trainer._generate_and_score_completions([{"prompt": "a day it"}] * 4)
+
+
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
@@ -183,8 +194,9 @@ def test_an_openenv_server_keeps_episodes_apart_and_may_hang_or_die(cli, plain, 
         assert cli(*own_data, *settings, "dataset=episodes", "trainer.max_steps=1", "run_dir=run").status == 0
         assert {row["metrics"]["env/turns"] for row in read(tmp_path / "run" / "samples.jsonl")} == {2}
         for reply, more in (("hang", ["env.timeout=1"]), ("die", []), ("a", [])):
-            with pytest.raises(UserCodeError, match=f"all 2 episodes failed.*{port}"):
-                play([*settings, *more], records[:2], reply)
+            assert all(str(port) in r.episode.failure for r in play([*settings, *more], records[:2], reply))
+        result = cli(*own_data, *settings, "dataset=episodes")
+        assert (result.status, "all 16 episodes failed" in result.err) == (1, True)
     finally:
         server.kill()
         server.wait()
@@ -242,10 +254,13 @@ def test_squad_episodes_hold_the_answer_once_in_either_layout(tmp_path):
         for p in paragraphs
         for q in p["qas"]
     ]
-    load = partial(splits, "exp.data.squad.load_squad", chunk_words=6)
+    load = partial(splits, "exp.data.squad.load_squad", chunk_words=6, eval_size=12)
     nested, from_rows = load(path=tmp_path / "nested.json"), load(path=write(tmp_path / "flat.jsonl", flat))
     assert (nested.whole_fingerprint, nested.left_out["questions with no answer"]) == (from_rows.whole_fingerprint, 30)
     for row in nested.train:
         assert [row["answer"] in chunk for chunk in row["chunks"]] == [n == row["answer_chunk"] for n in range(5)]
         assert row["chunks"][row["answer_chunk"]].startswith("Bridge")
+    assert not {c for row in nested.train for c in row["chunks"]} & {
+        c for row in nested.held_out for c in row["chunks"]
+    }
     assert set(nested.train["answer_chunk"]) == set(range(5))

@@ -8,11 +8,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 import tiny
 import user_rewards
 from exp.errors import UserError
-from exp.rewards import model as reward_model
 from exp.rewards.combined import Reward, Rewards
 from exp.rewards.inputs import InputEncoder
 from exp.rewards.model import RewardModel
 from exp.rewards.shape import Length, repetition
+from exp.rewards.usage import KNOWN_USAGE
 from exp.rollout.record import Rollout
 from harness import complete, read
 from loading import chat
@@ -190,7 +190,7 @@ def test_label_and_score_pick_the_output(tmp_path):
 
 
 def test_another_path_does_not_inherit_how_the_default_is_read(tmp_path):
-    assert reward_model._KNOWN_USAGE[complete().reward["rm"].arguments["path"]].form == "reply"
+    assert KNOWN_USAGE[complete().reward["rm"].arguments["path"]].form == "reply"
     tiny.save(tmp_path, tiny.classifier(), tiny.tokenizer(chat=False))
     reward = RewardModel(**complete(f"reward.rm.path={tmp_path}").reward["rm"].arguments, device=CPU)
     assert reward.description.endswith("reads prompt and reply as one text; logit")

@@ -24,6 +24,7 @@ from loading import SAMPLES, real, splits, write
 GYM = "exp.data.gym.load_gym"
 SUMS = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 1}
 WITHOUT_GOLD = {"boxnet", "graph_color", "propositional_logic", "rubiks_cube", "rush_hour"}
+READ_LOOSELY = {"kakurasu", "knights_knaves", "quantum_lock", "sokoban", "survo"}  # these pass over stray words
 JUNK = ["zzqx", "nan", "inf", "[]", "{}", "[[]]", "1e999", "?", "-987654", "1/0"]
 
 
@@ -52,6 +53,7 @@ def test_a_task_pays_for_its_gold_answer_but_not_for_junk_and_runs_no_code(task,
         assert (gold is None) == (task in WITHOUT_GOLD)
         if gold is not None:
             assert judge([gold], at=at, timeout=60)[0] == [1]
+            assert max(judge([f"{gold} or 5 or 6", f"not {gold}"], at=at)[0]) < 1 or task in READ_LOOSELY
         paid, _ = judge([junk for junk in JUNK + code if junk != gold], at=at)
         assert max(paid) < 0.5 and paid[0] == 0
     assert not marker.exists()
@@ -64,6 +66,9 @@ def test_scorers_that_pay_for_wrong_answers_are_overruled():
         assert judge(["0"], at=address("coin_flip", index))[0] == [0]
         total = question(at := address("chain_sum", index, **SUMS))["answer"]
         assert judge([total + "2"], at=at)[0] == [0]
+    assert judge(["TrueFalse"], at=address("ransom_note"))[0] == [0]
+    multiple = int(question(at := address("lcm"))["answer"])
+    assert judge([f"{multiple:,}.0"], at=at)[0] == [1]
     assert judge(["6*4*1*1"], at=address("puzzle24", min_value=1, max_value=10))[0] == [0]
     numbers = json.loads(question(at := address("number_sorting"))["answer"].replace("'", '"'))
     assert judge([json.dumps([float(number) + 0.5 for number in numbers])], at=at)[0] == [0]
@@ -162,6 +167,8 @@ def test_a_gym_run_reports_each_task_and_resumes_its_curriculum(cli, small, tmp_
         ("last_number", "So 3 - 8 = -5.", "-5"),
         ("last_number", "It is 9-4", "4"),
         ("last_number", "2 cost $1,250.50!", "1250.50"),
+        ("last_number", "it is \u22123, or -$4", "-4"),
+        ("last_number", "1e5", "100000"),
         ("last_number", "none", None),
     ],
 )
@@ -181,12 +188,27 @@ def test_an_answer_is_found_whatever_surrounds_it(before, number, after):
         ("So 6 * 3.\n#### 1,018", ["1018", "$1,018.00", "1018 dollars", "x = 1018"], ["18", "1, 2, 1018", "3 or 1018"]),
         (r"\frac{1}{2}", ["0.5", "1/2", r"$\frac{2}{4}$"], ["2", "0.4"]),
         (7, ["007", "7.0"], ["-7", "77", "7 million"]),
+        (
+            18,
+            ["**18**", "She makes $18 a day."],
+            ["18} or 19", r"18\text{ or 19}", "6*3", "36/2", "17=18", r"18\pi", "18!"],
+        ),
+        ("0.5", ["50%", "1/2", r"\frac{1}{2}"], ["50", "0.5000001"]),
+        (0.00001, ["0.00001"], ["0.00004"]),
+        ("2020-01-02", [], ["2020-02-01"]),
+        ("007", ["007"], ["7"]),
+        ("5 dogs", ["5"], ["5 cats"]),
         ("Paris", ["paris."], ["sirap", "Paris or Rome"]),
         (["4", "four"], ["Four"], ["5"]),
     ],
 )
 def test_maths_answers_are_compared_by_value(gold, right, wrong):
     assert judge(right + wrong, gold)[0] == [1] * len(right) + [0] * len(wrong)
+
+
+def test_a_row_without_its_answer_is_refused_before_training(cli, small, tmp_path):
+    write(tmp_path / "a.jsonl", [{"prompt": f"a {n}", "answer": "x ####" if n == 19 else "1"} for n in range(20)])
+    assert "'a 19' has no answer" in cli(*small, "dataset.path=a.jsonl", "reward=[custom,accuracy]", "dry_run=true").err
 
 
 def test_gsm8k_keeps_the_result_and_holds_out_its_test_split(tmp_path):

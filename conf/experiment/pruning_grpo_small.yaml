@@ -15,7 +15,7 @@ dataset:
   format: text
   chunks: 2
   chunk_words: 8
-  examples: 1
+  examples: 2
   eval_size: 30
 eval:
   samples: 2
@@ -26,11 +26,11 @@ trainer:
   beta: 0
   # Without a bonus for entropy the model settles on one mask before it has learnt to read; with a constant one it babbles.
   use_adaptive_entropy: true
-  entropy_target: 0.3
-  entropy_coef: 0.15
-  entropy_coef_min: 0.15
-  entropy_coef_max: 0.15
-  learning_rate: 2e-4
-  warmup_steps: 30
+  entropy_target: 0.4
+  entropy_coef: 0.25
+  entropy_coef_min: 0.25
+  entropy_coef_max: 0.25
+  learning_rate: 1.5e-4
+  warmup_steps: 15
   max_steps: 200
   save_steps: 100

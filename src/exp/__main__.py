@@ -15,6 +15,10 @@ _RUN = {"type": Path, "metavar": "RUN", "help": "a run's or a sweep's folder"}
 _FOLDERS = {"type": Path, "nargs": "*", "metavar": "FOLDER", "default": [Path("outputs")], "help": "default: outputs"}
 
 
+def _is_option(options: dict[str, Any]) -> bool:
+    return "action" in options or ("default" in options and "nargs" not in options)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("exp", description="Look after runs. To start one: python -m exp.run --help")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -22,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, **arguments: dict[str, Any]) -> None:
         subparser = commands.add_parser(name, help=summary, description=summary)
         for argument, options in arguments.items():
-            subparser.add_argument(f"--{argument}" if "action" in options else argument, **options)
+            subparser.add_argument(f"--{argument.replace('_', '-')}" if _is_option(options) else argument, **options)
 
     overrides = {"nargs": "*", "metavar": "KEY=VALUE", "help": "such as trainer.max_steps=200 or launcher.time=8:00:00"}
     command("ls", "list runs, with their status, progress and reward", folders=_FOLDERS)
@@ -35,6 +39,22 @@ def _parser() -> argparse.ArgumentParser:
         yes={"action": "store_true", "help": "don't ask"},
     )
     command("fetch", "download what a run needs; takes the arguments of python -m exp.run")
+    command(
+        "generate",
+        "answer prompts with a run's model",
+        run={**_RUN, "help": "a finished run's folder"},
+        prompt={"nargs": "?", "metavar": "PROMPT"},
+        file={"type": Path, "default": None, "help": "prompts, as dataset=file reads them; the answers are JSONL"},
+        max_new_tokens={"type": int, "default": None, "metavar": "N", "help": "default: as in training, or 256"},
+        temperature={"type": float, "default": 0.0, "metavar": "T", "help": "default: 0, which is greedy"},
+        seed={"type": int, "default": 0},
+    )
+    command(
+        "import",
+        "print the experiment for an EasyDistill or TRL config",
+        file={"type": Path, "metavar": "FILE"},
+        algo={"default": None, "help": "which algorithm or stage, where the file doesn't say"},
+    )
     return parser
 
 
@@ -43,9 +63,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     parsed, rest = parser.parse_known_args(arguments)
     options = vars(parsed)
-    name = options.pop("command")
+    name = options.pop("command").replace("import", "import_config")
     if name == "fetch":
         options["arguments"] = rest
+    elif name == "generate" and len(rest) == 1 and options["prompt"] is None and not rest[0].startswith("--"):
+        options["prompt"] = rest[0]  # argparse loses an optional argument that follows an option
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:

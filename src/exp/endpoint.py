@@ -13,11 +13,11 @@ _WORTH_RETRYING = (408, 425, 429, 500, 502, 503, 504)
 _LONGEST_WAIT = 30  # seconds
 
 
-def _without_secrets(url: str) -> str:
+def without_secrets(url: str) -> str:
     parts = urllib3.util.parse_url(url)
     if parts.scheme not in ("http", "https", "ws", "wss") or not parts.host:
         raise ValueError("should be an address such as http://localhost:8000")
-    if parts.auth or re.search(r"(key|token|secret|password)[^&=]*=", parts.query or "", re.IGNORECASE):
+    if parts.auth or re.search(r"(key|token|secret|password|auth|sig|signature)=", parts.query or "", re.IGNORECASE):
         raise ValueError("holds a secret, which would be saved with the run; put that in an environment variable")
     return url
 
@@ -28,7 +28,7 @@ def _variable_name(name: str) -> str:
     return name
 
 
-Url = Annotated[str, AfterValidator(_without_secrets)]
+Url = Annotated[str, AfterValidator(without_secrets)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from exp.algos.trl_bridge.online import OnlineTrainer
+from exp.algos.stage import Stage
 from exp.data.splits import Splits
 from exp.errors import SaveError, UserError, first_line
 from exp.runs import checkpoints
@@ -37,12 +37,12 @@ def check_same_data(start: Checkpoint | None, splits: Splits) -> None:
 class Checkpointing(TrainerCallback):
     """Puts a save off until the sampled batch is used up: completions are not saved, so only there is resume exact."""
 
-    def __init__(self, trainer: OnlineTrainer, score_at: Callable[[int], float | None]) -> None:
-        self._trainer, self._job, self._score_at = trainer, trainer.task.job, score_at
+    def __init__(self, stage: Stage, score_at: Callable[[int], float | None]) -> None:
+        self._stage, self._trainer, self._job, self._score_at = stage, stage.trainer, stage.job, score_at
         self._folder = self._job.folder.checkpoints
         self._settings = self._job.config.checkpoint
         # Trainer would delete the oldest checkpoint before the newest is sealed.
-        self._keep_last, trainer.args.save_total_limit = trainer.args.save_total_limit, None
+        self._keep_last, stage.trainer.args.save_total_limit = stage.trainer.args.save_total_limit, None
         self._saved_state: dict[str, Any] = {}
         self._best_score: float | None = None
         self._due = self._stopping = False
@@ -57,7 +57,7 @@ class Checkpointing(TrainerCallback):
         best = checkpoints.best_checkpoint(self._folder)
         self._best_score = best.score if best else None
         if start := checkpoints.latest_checkpoint(self._folder):
-            check_same_data(start, self._trainer.task.splits)
+            check_same_data(start, self._stage.splits)
             self._saved_state = pickle.loads(self._state_file(start.path).read_bytes())
         return start
 
@@ -92,7 +92,7 @@ class Checkpointing(TrainerCallback):
             checkpoints.flush_to_disk(path)
         barrier()
         if self._job.is_main:
-            checkpoints.seal(self._folder, step, self._score_at(step), self._trainer.task.splits.whole_fingerprint)
+            checkpoints.seal(self._folder, step, self._score_at(step), self._stage.splits.whole_fingerprint)
             checkpoints.prune(self._folder, self._keep_last, self._settings.keep_best)
         self._saving, self._due = None, False
         self._saved_at, self._saved_step = time.monotonic(), step
@@ -120,7 +120,7 @@ class Checkpointing(TrainerCallback):
             ) from error
 
     def _save_if(self, wanted: bool, state: TrainerState, control: TrainerControl) -> None:
-        control.should_save = wanted and self._trainer.between_generations()
+        control.should_save = wanted and self._trainer.may_save()
         if control.should_save:
             self._saving = checkpoints.checkpoint_path(self._folder, state.global_step)
 
@@ -134,14 +134,7 @@ class Checkpointing(TrainerCallback):
         return [count > 0 for count in counts.tolist()]
 
     def _parts(self) -> dict[str, Stateful]:
-        task = self._trainer.task
-        rewards = {f"reward.{r.name}": getattr(r.function, "func", r.function) for r in task.rewards.each}
-        parts = {
-            "trainer": self._trainer,
-            "dataset": task.splits.source,
-            "curriculum": task.splits.curriculum,
-            **rewards,
-        }
+        parts = self._stage.stateful_parts()
         # A reward that is a torch module has these methods too, for weights that never change.
         return {n: p for n, p in parts.items() if isinstance(p, Stateful) and not isinstance(p, torch.nn.Module)}
 

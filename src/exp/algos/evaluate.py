@@ -36,24 +36,18 @@ class Evaluate(SamplingAlgorithm):
 
     def run(self, job: Job) -> None:
         task = self.load_task(job)
-        model = task.policy.load_start()
-        if not job.config.model.quantization:
-            model.to(job.device)
-        job.say(task.plan(model, "whole on every device"))
+        model = task.load_for_sampling()
         if unused := job.config.trainer.keys() - set(TASK_FIELDS):
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
-        if problem := task.sampler.fit(model, task.sequence_bound):
-            job.note(f"the stock sampler is used: {problem}")
         normalize_rewards(task, model, Path(job.config.model.path.removesuffix("/final_model")))
         if job.is_main:
             job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says
-            recorder = Recorder(job.folder)
-        evaluation = task.evaluate(model, TrainerState(), "after")
-        Health(task.rewards, f"eval.max_new_tokens={job.config.eval.max_new_tokens}", 1, job.warn).observe(
-            evaluation.rows
-        )
+        evaluation = task.evaluate(model, TrainerState())
+        cap = f"eval.max_new_tokens={job.config.eval.max_new_tokens}"
+        Health(task.rewards, cap, 1, job.warn).observe(evaluation.rows)
         if job.is_main:
-            with closing(recorder):
+            with closing(Recorder(job.folder)) as recorder:
+                evaluation.save(job.folder, "after", task.splits.fingerprint)
                 recorder.metrics(0, evaluation.scalars())
 
     def rehearse(self, job: Job, trial: Trial) -> Needs:

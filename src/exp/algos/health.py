@@ -15,17 +15,19 @@ class Health:
     def __init__(self, rewards: Rewards, cap: str, group_size: int, warn: Callable[[str], None]) -> None:
         """`cap` is the setting that limits a reply, with its value. At a `group_size` of 1, groups don't matter."""
         self._rewards, self._cap, self._group_size, self._warn = rewards, cap, group_size, warn
-        self._recent: deque[Sequence[Row]] = deque(maxlen=_STEPS)
+        self._recent: deque[Sequence[Row]] = deque()
         self._values: dict[str, set[float | None]] = {reward.name: set() for reward in rewards.each}
         self._said: set[str] = set()
 
     def observe(self, samples: Sequence[Row], is_last: bool = False) -> None:
         self._recent.append(samples)
+        while len(self._recent) > _STEPS and sum(map(len, self._recent)) - len(self._recent[0]) >= _REPLIES:
+            self._recent.popleft()
         for name, values in self._values.items():
             values.update(row["rewards"][name] for row in samples if len(values - {None}) < 2)
         rows = [row for step in self._recent for row in step]
         if len(rows) >= _REPLIES:
-            for topic, warning in self._problems(rows, is_last or len(self._recent) == _STEPS):
+            for topic, warning in self._problems(rows, is_last or len(self._recent) >= _STEPS):
                 if topic not in self._said:
                     self._said.add(topic)
                     self._warn(warning)
@@ -33,6 +35,12 @@ class Health:
     def _problems(self, rows: Sequence[Row], has_had_time: bool) -> Iterator[tuple[str, str]]:
         if (cut := sum(row["stop"] == "length" for row in rows) / len(rows)) >= _NEARLY_ALL:
             yield "cap", f"{cut:.0%} of replies were cut at {self._cap}. If they need to finish, raise it."
+        for name in self._values:
+            if sum(row.get("metrics", {}).get(f"{name}/scorer_failed", 0) for row in rows) > len(rows) / 2:
+                yield (
+                    f"{name} fails",
+                    f"most checks of reward.{name} fail. If they are slow, raise reward.{name}.timeout.",
+                )
         if not has_had_time:
             return
         totals, size = [self._rewards.total(row["rewards"]) for row in rows], self._group_size

@@ -12,6 +12,7 @@ from exp.algos.arguments import training_arguments, try_arguments
 from exp.algos.base import Job, Trial
 from exp.algos.checkpointing import check_same_data
 from exp.algos.memory import Training, estimate
+from exp.algos.online_stage import OnlineStage
 from exp.algos.samples import show_sample
 from exp.algos.task import DEFAULT_COMPLETION_LENGTH, SamplingAlgorithm, Task, with_eval_length
 from exp.algos.training import train
@@ -60,7 +61,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         }
 
     def run(self, job: Job) -> None:
-        train(self.build_trainer(job), self.name.upper())
+        train(OnlineStage(self.build_trainer(job)), self.name.upper())
 
     def rehearse(self, job: Job, trial: Trial) -> Needs:
         arguments = try_arguments(self.argument_class, job.config)

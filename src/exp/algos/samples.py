@@ -26,6 +26,8 @@ def show_sample(task: Task, trial: Trial) -> None:
     draw = Draw((task.splits.train or task.splits.held_out)[0], 0, 0)
     with _as_bad_input(task):
         (record,), (rollout,) = player.play([draw], lambda requests: [stopper.finish(r, reply_ids) for r in requests])
+        if rollout.episode and rollout.episode.failure:
+            raise UserCodeError(f"the episode failed: {rollout.episode.failure}")
     prompt, read = record["prompt"], tokenizer.decode(rollout.prompt_ids)
     lines = [("sample", f"the policy reads {read!r}, and suppose it says {rollout.text!r}")]
     if not all(rollout.own_tokens):

@@ -1,5 +1,6 @@
 """The parts that every sampling algorithm needs: a policy, prompts, rewards, and an evaluation over them."""
 
+import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,7 +18,6 @@ from exp.data.rows import Record
 from exp.data.splits import Splits, load_splits
 from exp.environments.loading import load_player
 from exp.environments.player import Player
-from exp.environments.tools import Tools
 from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation, Evaluator
 from exp.models.policy import PolicyLoader
@@ -25,9 +25,9 @@ from exp.models.tokenizer import declared_end_ids
 from exp.rewards.combined import Rewards, prompt_readers
 from exp.rewards.episode import EpisodeReward
 from exp.rewards.model import RewardModel
+from exp.rewards.verifiable import Accuracy
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
-from exp.runs.files import write_rows
 
 DEFAULT_COMPLETION_LENGTH = 20
 _AS_MEASURED = ", normalized as measured"
@@ -45,10 +45,9 @@ class SamplingAlgorithm(Algorithm):
     ) -> None:
         self._speed_settings = fast, max_rows, token_budget
 
-    def load_task(self, job: Job, fewest_training_prompts: int = 0) -> "Task":
-        return Task.load(
-            job, Speed.on(torch.device(job.config.hardware.device), *self._speed_settings), fewest_training_prompts
-        )
+    def load_task(self, job: Job, fewest_training_prompts: int = 0, hold_out: bool = True) -> "Task":
+        speed = Speed.on(torch.device(job.config.hardware.device), *self._speed_settings)
+        return Task.load(job, speed, fewest_training_prompts, hold_out)
 
 
 @dataclass(frozen=True)
@@ -62,13 +61,13 @@ class Task:
     eval_sampling: Sampling
 
     @classmethod
-    def load(cls, job: Job, speed: Speed, fewest_training_prompts: int = 0) -> "Task":
+    def load(cls, job: Job, speed: Speed, fewest_training_prompts: int = 0, hold_out: bool = True) -> "Task":
         """Check the cheap things first. The policy's weights are left for the caller to load."""
         config = job.config
         policy = PolicyLoader(config.model, config.hardware, job.device)
         player = load_player(config, policy.tokenizer, _room_for_prompt(config, policy))
         readers = prompt_readers(config.reward, config.dataset.bounds_length)
-        splits = load_splits(config.dataset, player.encoder, player.room, readers=readers)
+        splits = load_splits(config.dataset, player.encoder, player.room, readers=readers, hold_out=hold_out)
         if len(splits.train) < fewest_training_prompts:
             raise UserError(
                 f"A batch takes {fewest_training_prompts} prompts, but the dataset has {splits.describe()}. "
@@ -76,6 +75,7 @@ class Task:
             )
         rewards = Rewards.load(config.reward, splits.train.column_names, job.device)
         _check_episode_reward(config, player, rewards)
+        _check_answers(splits, rewards)
         sampling = Sampling(
             max_new_tokens=config.eval.max_new_tokens or DEFAULT_COMPLETION_LENGTH,
             end_ids=declared_end_ids(policy.source) | set(player.encoder.end_ids),
@@ -141,20 +141,32 @@ class Task:
             *(("reward", reward.describe() + _AS_MEASURED * (reward.name in measured)) for reward in self.rewards.each),
         ]
 
-    def evaluate(self, model: PreTrainedModel, state: TrainerState, label: str) -> Evaluation:
-        """Evaluate on every rank, and store the result as `evals/<label>.jsonl`."""
-        job = self.job
-        evaluation = self.evaluator.evaluate(model, self.splits.held_out, self.splits.held_out_ids, state)
-        if job.is_main:
-            job.folder.evaluation_file(label).parent.mkdir(exist_ok=True)
-            write_rows(job.folder.evaluation_file(label), evaluation.rows)
-            if label in ("before", "after"):
-                job.folder.update_evaluation(**{label: evaluation.summary()}, fingerprint=self.splits.fingerprint)
-        return evaluation
+    def load_for_sampling(self) -> PreTrainedModel:
+        """The whole policy on this rank's device, where nothing is trained. Says the plan."""
+        model = self.policy.load_start()
+        if not self.job.config.model.quantization:
+            model.to(self.job.device)
+        self.job.say(self.plan(model, "whole on every device"))
+        if problem := self.sampler.fit(model, self.sequence_bound):
+            self.job.note(f"the stock sampler is used: {problem}")
+        return model
+
+    def evaluate(self, model: PreTrainedModel, state: TrainerState) -> Evaluation:
+        """Called on every rank."""
+        return self.evaluator.evaluate(model, self.splits.held_out, self.splits.held_out_ids, state)
+
+
+def _check_answers(splits: Splits, rewards: Rewards) -> None:
+    checkers = [reward.function for reward in rewards.each if isinstance(reward.function, Accuracy)]
+    if splits.curriculum and not checkers:
+        raise UserError("dataset.curriculum follows the accuracy, which no reward measures. Add reward=accuracy.")
+    for checker, side in itertools.product(checkers, (splits.train, splits.held_out)):
+        for record in side:
+            checker.check_row(record)
 
 
 def _check_episode_reward(config: RunConfig, player: Player, rewards: Rewards) -> None:
-    pays = player.new_environment is not None and not isinstance(player.new_environment(), Tools)
+    pays = player.pays
     names = [reward.name for reward in rewards.each if isinstance(reward.function, EpisodeReward)]
     if names and not pays:
         raise UserError(

@@ -9,10 +9,7 @@ from typing import Any
 from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from exp.algos.checkpointing import Checkpointing
-from exp.algos.health import Health
-from exp.algos.normalization import normalize_rewards
-from exp.algos.task import Task
-from exp.algos.trl_bridge.online import OnlineTrainer
+from exp.algos.stage import Stage
 from exp.models import export
 from exp.report.model_card import model_card
 from exp.report.results import format_summary
@@ -20,45 +17,43 @@ from exp.report.terminal import TrainingProgress
 from exp.runs.recorder import Recorder
 
 
-def train(trainer: OnlineTrainer, algorithm: str) -> None:
-    task, job = trainer.task, trainer.task.job
+def train(stage: Stage, algorithm: str) -> None:
+    trainer = stage.trainer
     scores: dict[int, float | None] = {}  # the held-out reward, by step
-    checkpointing = Checkpointing(trainer, scores.get)
+    checkpointing = Checkpointing(stage, scores.get)
     start = checkpointing.find_start()
     if start:
-        job.say([("resume", f"from step {start.step}")])
-    log = RunLog(trainer, start.step if start else 0, scores)
+        stage.job.say([("resume", f"from step {start.step}")])
+    log = RunLog(stage, start.step if start else 0, scores)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(log)
     trainer.add_callback(checkpointing)
     with closing(log), checkpointing.explaining_failed_saves():
         trainer.train(resume_from_checkpoint=str(start.path) if start else None)
-    _save_final_model(trainer, task, algorithm)
+    _save_final_model(stage, algorithm)
 
 
 class RunLog(TrainerCallback):
     """Evaluates on every rank; on rank 0, writes down and shows what happens."""
 
-    def __init__(self, trainer: OnlineTrainer, first_step: int, scores: dict[int, float | None]) -> None:
-        self._trainer, self._task, self._first_step, self._scores = trainer, trainer.task, first_step, scores
-        self._recorder = Recorder(self._task.job.folder, first_step) if self._task.job.is_main else None
+    def __init__(self, stage: Stage, first_step: int, scores: dict[int, float | None]) -> None:
+        self._stage, self._job, self._first_step, self._scores = stage, stage.job, first_step, scores
+        self._recorder = Recorder(self._job.folder, first_step) if self._job.is_main else None
         self._progress: TrainingProgress | None = None
         self._throughput = Throughput()
-        cap = f"trainer.max_completion_length={trainer.max_completion_length}"
-        self._health = Health(self._task.rewards, cap, trainer.compared_replies, self._task.job.warn)
         self._evaluated: dict[str, float | None] = {}  # joins this step's row of metrics
         self._reward: float | None = None  # of the batch in use, which may serve several steps
+        self._loss: float | None = None  # the latest that was logged
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # a resumed state would keep the old intervals
         if self._recorder:
-            self._task.job.folder.update_record("running", steps=state.max_steps)
-        with self._trainer.whole_policy() as policy:
-            normalize_rewards(self._task, policy, self._task.job.folder.path if self._first_step else None)
+            self._job.folder.update_record("running", steps=state.max_steps)
+        self._stage.begin(resumed=bool(self._first_step))
         if not self._first_step:
             self._plot(state, self._evaluate(state, "before"))
         if self._recorder:
-            self._progress = TrainingProgress(self._task.job.console, self._first_step, state.max_steps)
+            self._progress = TrainingProgress(self._job.console, self._first_step, state.max_steps)
         self._throughput.start(state.num_input_tokens_seen)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -66,15 +61,13 @@ class RunLog(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._throughput.end_step()
-        step, samples = state.global_step, self._trainer.take_samples()
+        step, (samples, reward) = state.global_step, self._stage.take_samples(state.global_step >= state.max_steps)
         if self._recorder and samples:
             self._recorder.samples(step, samples)
-            totals = [total for row in samples if (total := self._task.rewards.total(row["rewards"])) is not None]
-            self._reward = sum(totals) / len(totals)
-            self._health.observe(samples, is_last=step >= state.max_steps)
+            self._reward = reward
         if self._progress:
-            self._progress.update(step, self._reward)
-        every = self._task.job.config.eval.every
+            self._progress.update(step, *(("loss", self._loss) if self._reward is None else ("reward", self._reward)))
+        every = self._job.config.eval.every
         if every and step % every == 0 and step < state.max_steps:
             self._evaluated = self._evaluate(state, f"step-{step}")
             self._scores[step] = self._evaluated["eval/reward"]
@@ -83,7 +76,7 @@ class RunLog(TrainerCallback):
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
         logs = event["logs"]
         if self._recorder and "loss" in logs:  # the closing summary has none
-            speed = self._throughput.take(state.num_input_tokens_seen)
+            self._loss, speed = logs["loss"], self._throughput.take(state.num_input_tokens_seen)
             self._recorder.metrics(state.global_step, {"reward": self._reward, **logs, **speed, **self._evaluated})
         self._evaluated = {}
 
@@ -97,10 +90,13 @@ class RunLog(TrainerCallback):
             self._recorder.close()
 
     def _evaluate(self, state: TrainerState, label: str) -> dict[str, float | None]:
-        with self._trainer.whole_policy() as policy:
-            evaluation = self._task.evaluate(policy, state, label)
+        evaluation = self._stage.evaluate(state)
+        if self._job.is_main:
+            evaluation.save(self._job.folder, label, self._stage.splits.fingerprint)
         if label != "after":
-            self._task.job.say([("eval", f"{format_summary(evaluation.reward)} at step {state.global_step}")])
+            # Where no reward is involved, the first metric is what people look for.
+            name, summary = ("", evaluation.reward) if evaluation.rewards else next(iter(evaluation.metrics.items()))
+            self._job.say([("eval", f"{name} {format_summary(summary)} at step {state.global_step}".lstrip())])
         return evaluation.scalars()
 
     def _plot(self, state: TrainerState, values: Mapping[str, float | None]) -> None:
@@ -136,8 +132,8 @@ class Throughput:
         return {"tokens_per_second": tokens / seconds, "time/step": seconds / steps}
 
 
-def _save_final_model(trainer: OnlineTrainer, task: Task, algorithm: str) -> None:
-    job, policy = task.job, task.policy
+def _save_final_model(stage: Stage, algorithm: str) -> None:
+    job, policy, trainer = stage.job, stage.loader, stage.trainer
     staged = job.folder.checkpoints / "final"
     if job.is_main:
         shutil.rmtree(staged, ignore_errors=True)
@@ -147,7 +143,8 @@ def _save_final_model(trainer: OnlineTrainer, task: Task, algorithm: str) -> Non
     adapter = export.saves_adapter(policy, job.config.export)
     if job.config.model.lora and not adapter:
         export.merge_in_place(staged, policy)
-    card = model_card(job.folder, job.config.model.path, algorithm, adapter)
+    stage.describe_use(staged)
+    card = model_card(job.folder, job.config.model.path, algorithm, adapter, policy.auto_class.__name__)
     (staged / "README.md").write_text(card, encoding="utf-8")
     export.publish(staged, job.folder.final_model)
     export.push(job.folder.final_model, job.config.export)

@@ -61,7 +61,7 @@ def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Ite
         del values["hardware"]["deepspeed"]
     if "algo" in groups:
         values["trainer"] = {name: value for name, value in values["trainer"].items() if name in TASK_FIELDS}
-    kept = {key: _literal(value) for key, value in values.items() if key not in groups and value is not None}
+    kept = {key: literal(value) for key, value in values.items() if key not in groups and value is not None}
     defaults = ["base", "_self_", *({group: None} for group in groups)]
     ConfigStore.instance().store(name="saved", node={"name": None, **kept, "defaults": defaults, "run_dir": None})
     return "saved"
@@ -77,12 +77,12 @@ def compose_saved(values: dict[str, Any], overrides: Sequence[str], chosen_group
             raise UserError(first_line(error)) from None
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """Saved values are final: a "${" in one is text."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_literal(item) for item in value]
+        return [literal(item) for item in value]
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 

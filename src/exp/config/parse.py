@@ -57,7 +57,7 @@ def _explain(key: str, details: ErrorDetails, section: type[BaseModel], beside: 
     if details["type"] in ("model_type", "dict_type"):
         return f"{key}={details['input']!r}: this holds several settings. Set one of them, as {key}.NAME=VALUE."
     reason = details["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
-    return f"{key}={details['input']!r}: {reason}."
+    return f"{key}: {reason}." if key.endswith((".url", ".key_variable")) else f"{key}={details['input']!r}: {reason}."
 
 
 def _names_at(section: type[BaseModel], path: Iterable[int | str]) -> list[str]:

@@ -103,7 +103,9 @@ _NARROWER: dict[str, Any] = {
     "multi_objective_aggregation": Literal["sum_then_normalize", "normalize_then_sum"],
     "vllm_mode": Literal["colocate", "server"],
     "save_strategy": Literal["steps", "epoch", "no"],
+    "max_length": PositiveInt | None,
 }
+_OFFLINE_LOSSES = Literal["nll", "dft"], list[str] | str
 
 
 def checked_trainer(values: Mapping[str, Any], argument_class: type) -> dict[str, Any]:
@@ -117,9 +119,11 @@ def checked_trainer(values: Mapping[str, Any], argument_class: type) -> dict[str
             raise UserError(f"trainer.{name} is set by the run. Use {OWNED[name]} instead.")
         if name in unused:
             advice = f"Use {unused[name]} instead." if unused[name] else "Remove it."
-            raise UserError(f"trainer.{name} is a setting of GRPO that this algorithm doesn't have. {advice}")
+            raise UserError(f"trainer.{name} is a setting of TRL's that this algorithm doesn't heed. {advice}")
+    samples = hasattr(argument_class, "num_generations")  # SFT and DPO have losses of their own
+    narrower = _NARROWER if samples else {**_NARROWER, "loss_type": _OFFLINE_LOSSES[hasattr(argument_class, "beta")]}
     fields: dict[str, Any] = {
-        field.name: (_NARROWER.get(field.name) or _enum_if_any(field.type), None)
+        field.name: (narrower.get(field.name) or _enum_if_any(field.type), None)
         for field in dataclasses.fields(argument_class)
         if field.init and field.name not in OWNED and field.name not in unused
     }

@@ -67,13 +67,13 @@ class _Questions:
         self.start = {task: _start(task, levels, rules) for task, levels in self.levels.items()}
 
     def for_training(self, count: int) -> Iterator[Row]:
-        tasks = zip(range(count), self._tasks("train"), strict=False)
+        tasks = zip(range(count), self._tasks(), strict=False)
         return iter(numbered("dataset", (self.make(task, self.start[task], "train", n) for n, task in tasks)))
 
     def held_out(self, count: int) -> Iterator[Row]:
-        """Different questions, as far as the tasks have that many, and from every level."""
+        """Different questions, as far as the tasks have that many, and from every task and level alike."""
         found: dict[str, Record] = {}
-        for index, task in zip(range(_TRIES * count), self._tasks("eval"), strict=False):
+        for index, task in itertools.product(range(_TRIES * count), self._mix):
             record = self.make(task, self.levels[task][index % len(self.levels[task])], "eval", index)
             found.setdefault(record["prompt"], record)
             if len(found) == count:
@@ -93,8 +93,8 @@ class _Questions:
             ) from None
         return {**made, "task": task, "gym_address": address}
 
-    def _tasks(self, stream: str) -> Iterator[str]:
-        chance, weights = random.Random(f"{self._seed} {stream}"), [task.weight for task in self._mix.values()]
+    def _tasks(self) -> Iterator[str]:
+        chance, weights = random.Random(f"{self._seed} train"), [task.weight for task in self._mix.values()]
         return (chance.choices(list(self._mix), weights)[0] for _ in itertools.count())
 
 
@@ -140,8 +140,6 @@ class Curriculum:
 
     def observe(self, measures: Sequence[Mapping[str, float]]) -> dict[str, float]:
         results = [(name.partition("/exact/")[2], value) for row in measures for name, value in row.items()]
-        if not any(task for task, _ in results):
-            raise UserError("dataset.curriculum follows the accuracy, which no reward measures. Add reward=accuracy.")
         in_use = {f"curriculum/level/{task}": float(level or 0) for task, level in self._levels.items()}
         for task, recent in self._recent.items():
             recent.extend(value for name, value in results if name == task)

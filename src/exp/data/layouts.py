@@ -8,7 +8,7 @@ from exp.config.schema import ColumnRole
 from exp.data.cells import messages_in, text_in, text_or_messages
 from exp.data.records import Text, as_messages, as_plain
 from exp.data.rows import BadRow, Example, Kind, Layout, LeftOut, Record, Wanted
-from exp.data.transcripts import NEW_TURNS, RAW_PROMPT, is_transcript, split_replies, to_messages
+from exp.data.transcripts import ASSISTANT, HUMAN, NEW_TURNS, RAW_PROMPT, is_transcript, split_replies, to_messages
 from exp.errors import UserError
 
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query")
@@ -66,7 +66,8 @@ def recognise(first: Record, mapping: Mapping[ColumnRole, str], wanted: Wanted, 
     others = [name for name in row if name not in (*used, *mapping.values())]
     description = f"{best.name} ({', '.join(named.get(name, name) for name in used)})"
     description += f", with {', '.join(others):.200} outside the prompt" * bool(others)
-    return Layout(description, partial(_example, best, more[:1], wanted), NEW_TURNS if best.is_transcript else ())
+    read, frame = partial(_example, best, more[:1], wanted), ("", "") if wanted.chat else (f"{HUMAN} ", ASSISTANT)
+    return Layout(description, read, NEW_TURNS, frame) if best.is_transcript else Layout(description, read)
 
 
 def example_of(row: Record, prompt: Text, replies: Sequence[str], kind: Kind) -> Record:

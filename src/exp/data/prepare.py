@@ -1,9 +1,10 @@
 """One pass over a source: check every row, make its record, and count its tokens."""
 
+import functools
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
@@ -27,6 +28,17 @@ class Reader(Protocol):
     def lengths(self, inputs: Sequence[list[str]]) -> list[int]: ...
 
 
+class Tokenize(Protocol):
+    """Makes the columns that a trainer takes of a record, with `length` and `was_cut`. It may leave the record out."""
+
+    @property
+    def max_length(self) -> int: ...
+    def __call__(self, record: Record) -> Record: ...
+    def identity(self) -> Any: ...
+    def describe(self) -> str: ...
+    def show(self, record: Record) -> list[str]: ...
+
+
 @dataclass(frozen=True)
 class _Checked:
     place: str
@@ -38,28 +50,41 @@ class _Checked:
 
 
 def prepare(
-    source: Source, config: DatasetConfig, kind: Kind, encoder: PromptEncoder, readers: Sequence[Reader]
+    source: Source,
+    config: DatasetConfig,
+    kind: Kind,
+    encoder: PromptEncoder,
+    readers: Sequence[Reader],
+    tokenize: Tokenize | None = None,
 ) -> Prepared:
     key = None
     tables = [*source.train, *source.held_out]
     if all(table.identity for table in tables):
         contents = [(table.name, table.identity and table.identity()) for table in tables], len(source.train)
         settings = config.target, config.arguments, config.columns, config.skip_bad_rows, config.seed, kind
-        key = digest([_code(), contents, settings, encoder.identity(), [reader.identity() for reader in readers]])[:32]
-    return prepared(key, _Pass(source, config, Wanted(kind, encoder.chat), encoder, readers).write)
+        encoders = [part.identity() for part in (encoder, *readers, tokenize) if part]
+        key = digest([_code(), contents, settings, encoders])[:32]
+    return prepared(key, _Pass(source, config, Wanted(kind, encoder.chat), encoder, readers, tokenize).write)
 
 
+@functools.cache
 def _code() -> str:
-    """What another version of this package prepared is not reused."""
-    return digest([file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))])
+    """What another version of exp prepared is not reused."""
+    return digest([file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
 class _Pass:
     def __init__(
-        self, source: Source, config: DatasetConfig, wanted: Wanted, encoder: PromptEncoder, readers: Sequence[Reader]
+        self,
+        source: Source,
+        config: DatasetConfig,
+        wanted: Wanted,
+        encoder: PromptEncoder,
+        readers: Sequence[Reader],
+        tokenize: Tokenize | None,
     ) -> None:
         self._source, self._config, self._wanted = source, config, wanted
-        self._encoder, self._readers = encoder, readers
+        self._encoder, self._readers, self._tokenize = encoder, readers, tokenize
         self._layouts: list[Layout] = []
         self._left_out: Counter[str] = Counter()
         self._seen = 0  # rows of the side that is being read
@@ -80,6 +105,7 @@ class _Pass:
             {
                 "layout": "; ".join(dict.fromkeys(layout.description for layout in self._layouts)),
                 "stop_strings": list(dict.fromkeys(stop for layout in self._layouts for stop in layout.stop_strings)),
+                "frame": self._layouts[0].frame,
                 "left_out": self._left_out,
             }
         )
@@ -111,6 +137,9 @@ class _Pass:
         cells, rendered = to_cells(example.record), self._encoder.render(prompt)
         self._encoder.check(prompt, rendered)
         for_readers = [reader.texts(example.record, "") for reader in self._readers]
+        if self._tokenize:
+            example = replace(example, record={**example.record, **(tokens := self._tokenize(example.record))})
+            cells |= to_cells(tokens)
         self._prompt_type = type(prompt)
         return _Checked(place, self._seen - 1, example, cells, rendered, for_readers)
 

@@ -58,6 +58,7 @@ class Layout:
     description: str
     read: Callable[[Record], Example]
     stop_strings: tuple[str, ...] = ()
+    frame: tuple[str, str] = ("", "")  # what stands before and after the text of a prompt of one turn
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from datasets import Dataset
 from exp.config.components import build
 from exp.config.schema import DatasetConfig
 from exp.data.encoding import PromptEncoder
-from exp.data.prepare import Reader, prepare
+from exp.data.prepare import Reader, Tokenize, prepare
 from exp.data.rows import Curriculum, Kind, Source, Table, numbered
 from exp.data.store import Prepared
 from exp.errors import UserError
@@ -31,6 +31,7 @@ class Splits:
     left_out: dict[str, int]  # reason -> rows
     longest_prompt: int  # in tokens
     stop_strings: tuple[str, ...]  # which end a reply in this data
+    frame: tuple[str, str]  # as in `Layout`
     origin: str  # for the plan
     fingerprint: str  # equal for two runs exactly when they are evaluated on the same rows
     whole_fingerprint: str  # of the training rows too
@@ -38,8 +39,12 @@ class Splits:
     curriculum: Curriculum | None = None
 
     def describe(self) -> str:
-        omissions = "".join(f", {count} left out ({reason})" for reason, count in self.left_out.items() if count)
-        return f"{len(self.train)} {self.kind}s to train on, {len(self.held_out)} held out{omissions}"
+        sides = f" to train on, {len(self.held_out)} held out" if self.held_out else ""
+        return f"{len(self.train)} {self.kind}s{sides}{_omissions(self.left_out)}"
+
+
+def _omissions(left_out: Mapping[str, int]) -> str:
+    return "".join(f", {count} left out ({reason})" for reason, count in left_out.items() if count)
 
 
 def load_splits(
@@ -48,14 +53,18 @@ def load_splits(
     room: int | None,
     kind: Kind = "prompt",
     readers: Sequence[Reader] = (),
+    tokenize: Tokenize | None = None,
+    hold_out: bool = True,
 ) -> Splits:
     """`room` is the longest prompt after which a completion still fits in the model's context."""
     given = build(config, "dataset")
     source = given if isinstance(given, Source) else Source([Table("dataset", lambda: numbered("dataset", given))])
-    data = prepare(source, config, kind, encoder, readers)
+    data = prepare(source, config, kind, encoder, readers, tokenize)
     division = _Division(data, config, source, kind)
-    held_out = division.held_out()
+    held_out = division.held_out() if hold_out else np.arange(0)
     train = division.train(held_out)
+    if not (hold_out or len(train)):
+        raise UserError(f"No prompt is left{_omissions(division.left_out)}. Widen the bounds.")
     content = data.column("content")
     return Splits(
         kind=kind,
@@ -65,7 +74,8 @@ def load_splits(
         left_out=dict(division.left_out),
         longest_prompt=_longest(data, np.concatenate([train, held_out]), room),
         stop_strings=tuple(data.facts["stop_strings"]),
-        origin=_origin(source, data, division.is_given),
+        frame=tuple(data.facts["frame"]),
+        origin=_origin(source, data, division.is_given if hold_out else None),
         fingerprint=_digest(content[held_out])[:16],
         whole_fingerprint=_digest(content[held_out], content[train]),
         source=given,
@@ -159,14 +169,13 @@ def _longest(data: Prepared, rows: Rows, room: int | None) -> int:
     return int(tokens[row])
 
 
-def _origin(source: Source, data: Prepared, is_given: bool) -> str:
+def _origin(source: Source, data: Prepared, is_given: bool | None) -> str:
     def names(tables: Sequence[Table]) -> str:
         return tables[0].name + f" and {len(tables) - 1} more" * (len(tables) > 1)
 
     given = f"from {names(source.held_out)}" if source.held_out else "as the rows say"
-    return (
-        f"{names(source.train)} read as {data.facts['layout']}; held out {given if is_given else 'from the same rows'}"
-    )
+    held_out = "" if is_given is None else f"; held out {given if is_given else 'from the same rows'}"
+    return f"{names(source.train)} read as {data.facts['layout']}{held_out}"
 
 
 def _digest(*hashes: np.ndarray) -> str:

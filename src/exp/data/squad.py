@@ -4,7 +4,7 @@ import json
 import random
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -37,13 +37,21 @@ def load_squad(
     chunk_words: PositiveInt = 50,
     examples: Annotated[int, Field(ge=0, le=MOST_EXAMPLES)] = 1,
     eval_path: DataPath | None = None,
+    eval_size: float | None = None,
     seed: int = 0,
 ) -> Source:
     root = Path(path) if is_local(path) else download(path, ["*.parquet"])
     sides = usual_sides(open_local(root, ()), "validation", eval_path)
-    train, held_out = (
-        [replace(table, rows=partial(_episodes, table, chunks, chunk_words, seed)) for table in side] for side in sides
-    )
+    if eval_size is not None and eval_size < 1:
+        raise UserError(f"dataset.eval_size={eval_size} is a share. For dataset=squad, give a count of paragraphs.")
+
+    def episodes(table: Table, held_out: int | None) -> Table:
+        rows = partial(_episodes, table, chunks, chunk_words, seed, held_out)
+        return Table(table.name, rows, lambda: f"{table.identity and table.identity()} {held_out}")
+
+    count = None if eval_size is None else int(eval_size)
+    train = [episodes(table, 0 if sides[1] else count) for table in sides[0]]
+    held_out = [episodes(table, 0) for table in sides[1]]
 
     def layout(wanted: Wanted) -> Layout:
         if wanted.kind == "pair":
@@ -58,18 +66,30 @@ def words_of(text: str) -> list[str]:
 
 
 def _example(examples: int, wanted: Wanted, row: Record) -> Example:
-    paragraph, chunks = row.pop("paragraph"), row["chunks"]
+    paragraph, is_held_out, chunks = row.pop("paragraph"), row.pop("is_held_out"), row["chunks"]
     mask = str([int(place == row["answer_chunk"]) for place in range(len(chunks))])
     prompt = pruning_prompt(row["question"], chunks, examples)
-    return Example(example_of(row, prompt, [mask if wanted.chat else f" {mask}"], wanted.kind), group=paragraph)
+    return Example(example_of(row, prompt, [mask if wanted.chat else f" {mask}"], wanted.kind), paragraph, is_held_out)
 
 
-def _episodes(table: Table, chunks: int, chunk_words: int, seed: int) -> Iterator[Row]:
-    """Distractors are other questions' chunks, so that nothing but the question tells the right one apart."""
+def _episodes(table: Table, chunks: int, chunk_words: int, seed: int, held_out: int | None) -> Iterator[Row]:
+    """Distractors are other questions' chunks, so that nothing but the question tells the right one apart.
+
+    The `held_out` paragraphs are set aside here, so that training sees none of their text, even as a distractor.
+    """
     read = [Row(place, _question(values, chunk_words)) for place, values in _flat_rows(table)]
-    pool = [question for _, question in read if isinstance(question, _Question)]
+    questions = [question for _, question in read if isinstance(question, _Question)]
+    paragraphs = sorted({question.paragraph for question in questions})
+    random.Random(seed).shuffle(paragraphs)
+    aside = set(paragraphs[: len(paragraphs) // 5 if held_out is None else held_out])
+    pools = {side: [q for q in questions if (q.paragraph in aside) == side] for side in (False, True)}
     for place, question in read:
-        yield Row(place, _episode(question, pool, chunks, seed) if isinstance(question, _Question) else question)
+        if isinstance(question, _Question):
+            side = question.paragraph in aside
+            episode = _episode(question, pools[side], chunks, seed)
+            yield Row(place, {**episode, "is_held_out": side} if isinstance(episode, dict) else episode)
+        else:
+            yield Row(place, question)
 
 
 def _episode(question: _Question, pool: Sequence[_Question], count: int, seed: int) -> Record | LeftOut:

@@ -11,7 +11,7 @@ from exp.data.layouts import KNOWN_COLUMNS, example_of
 from exp.data.readers.locations import DataPath, download, is_local, open_local, subset_if_any
 from exp.data.rows import BadRow, Example, Layout, LeftOut, Record, Source, Wanted
 
-_PROMPT = "### Instruction: Generate a one-sentence summary of this post. ### Input: {post} ### Response:"
+_FRAME = "### Instruction: Generate a one-sentence summary of this post. ### Input: ", " ### Response:"
 _CONVERTED = "refs/convert/parquet"  # the main branch has only a loading script
 
 
@@ -28,7 +28,7 @@ def load_summarize(
 
     def layout(wanted: Wanted) -> Layout:
         read = partial(_example, range(min_characters, max_characters + 1), wanted, not held_out)
-        return Layout("comparisons of summaries", read, stop_strings=("###",))
+        return Layout("comparisons of summaries", read, stop_strings=("###",), frame=_FRAME)
 
     return Source(train, held_out, layout, one_prompt_per_group=True, most_held_out=2000)
 
@@ -47,5 +47,5 @@ def _example(lengths: range, wanted: Wanted, rows_name_their_split: bool, row: R
         raise LeftOut(f"posts outside {lengths.start}-{lengths.stop - 1} characters")
     post = re.sub(r"\r\n|[\r\n]", " ", post)
     replies = [reply.strip() if wanted.chat else reply for reply in replies]
-    record = example_of({"id": post_id, "post": post}, _PROMPT.format(post=post), replies, wanted.kind)
+    record = example_of({"id": post_id, "post": post}, post.join(_FRAME), replies, wanted.kind)
     return Example(record, post_id, rows_name_their_split and str(row.get("split")).startswith("valid"))

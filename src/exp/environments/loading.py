@@ -19,10 +19,11 @@ def load_player(config: RunConfig, tokenizer: PreTrainedTokenizerBase, room: int
         return Player(PromptEncoder(tokenizer, config.dataset, options), room)
     new: Callable[[], Any] = factory(config.env, "env", count_tokens=lambda text: len(tokenizer.tokenize(text)))
     environment = new()
+    getattr(environment, "close", lambda: None)()
     if missing := [name for name in ("reset", "step") if not callable(getattr(environment, name, None))]:
         raise UserError(f"env._target_={config.env.target} has no {missing[0]} method. It needs reset and step.")
     if isinstance(environment, Tools):
         encoder = PromptEncoder(tokenizer, config.dataset, {**options, "tools": environment.schemas()})
         environment.check_template(encoder)
         return Player(encoder, room, config.env, new)
-    return Player(PromptEncoder(tokenizer, config.dataset, options), room, config.env, new)
+    return Player(PromptEncoder(tokenizer, config.dataset, options), room, config.env, new, pays=True)

@@ -4,9 +4,12 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from exp.config.schema import EnvConfig
 from exp.data.encoding import PromptEncoder
@@ -35,6 +38,7 @@ class Player:
     room: int | None  # the most tokens after which a turn still fits in the model's context
     config: EnvConfig | None = None
     new_environment: Callable[[], Environment] | None = None
+    pays: bool = False
 
     def play(self, draws: Sequence[Draw], sample: Sample) -> tuple[list[Record], list[Rollout]]:
         """The records, with the prompts that the model really got, and their rollouts."""
@@ -52,13 +56,13 @@ class Player:
             each = pool.map if self.config.threads > 1 else map
             for start in range(0, len(games), at_once):
                 _play_together(games[start : start + at_once], sample, each)
-        if all(game.failure for game in games):
-            raise UserCodeError(f"env: all {len(games)} episodes failed. The last: {games[-1].failure}")
         return [game.record for game in games], [game.rollout() for game in games]
 
 
 def _play_together(games: Sequence["_Game"], sample: Sample, each: Callable[..., Any]) -> None:
-    try:
+    with ExitStack() as stack:
+        for game in games:
+            stack.callback(game.close)
         list(each(_Game.reset, games))
         for game in games:
             game.read_prompt()
@@ -66,9 +70,6 @@ def _play_together(games: Sequence["_Game"], sample: Sample, each: Callable[...,
             steps = list(each(_Game.step, live, sample([game.request() for game in live])))
             for game, step in zip(live, steps, strict=True):  # not in the threads: a tokenizer serves one at a time
                 game.go_on(step)
-    finally:
-        for game in games:
-            getattr(game.environment, "close", lambda: None)()
 
 
 class _Game:
@@ -127,6 +128,10 @@ class _Game:
             self._append(ids, own=False)
             self._messages += as_messages(step.observation)
 
+    def close(self) -> None:
+        if hasattr(self.environment, "close"):
+            self._call("close")
+
     def rollout(self) -> Rollout:
         reward = None if self.failure or not self._rewards else sum(self._rewards)
         counts = {"turns": len(self._replies), "unfinished": self._cut_short} if self._max_turns > 1 else {}
@@ -136,7 +141,7 @@ class _Game:
             prompt_ids=self._prompt,
             completion_ids=tuple(self._ids),
             own_tokens=tuple(self._own),
-            episode=Episode(reward, self._messages, metrics),
+            episode=Episode(reward, self._messages, metrics, self.failure),
         )
 
     def _append(self, ids: Sequence[int], own: bool) -> None:
@@ -146,9 +151,9 @@ class _Game:
     def _fits(self, more: int) -> bool:
         return self._player.room is None or len(self._prompt) + len(self._ids) + more <= self._player.room
 
-    def _call(self, method: str, argument: Any) -> Any:
+    def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            return getattr(self.environment, method)(argument)
+            return getattr(self.environment, method)(*arguments)
         except EpisodeFailed as failure:
             self.failure = str(failure) or "EpisodeFailed"
             return None
@@ -167,6 +172,7 @@ def _checked(answer: Any) -> Step:
     step = Step(*answer) if isinstance(answer, tuple) and len(answer) in (3, 4) else None
     if (
         step is None
+        or not isinstance(step.done, bool | np.bool_)
         or not (step.done or _is_text(step.observation))
         or not (step.reward is None or (isinstance(step.reward, Real) and math.isfinite(step.reward)))
         or not isinstance(step.metrics, dict)

@@ -72,7 +72,8 @@ class Tools:
 
 def calls_in(text: str) -> list[dict[str, Any]]:
     """JSON between <tool_call> tags, or a reply that is nothing but such JSON. An unreadable call is empty."""
-    tagged = [_call(body) for body in re.findall(r"<tool_call>(.*?)</tool_call>", text, re.DOTALL)]
+    text = text.rpartition("</think>")[2]
+    tagged = [_call(body) for body in re.findall(r"<tool_call>(.*?)(?:</tool_call>|$)", text, re.DOTALL)]
     return tagged or list(filter(None, [_call(text)]))
 
 

@@ -16,7 +16,8 @@ from exp.evaluation.intervals import Summary, summarise
 from exp.rewards.combined import Rewards
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
-from exp.runs.files import Row
+from exp.runs.files import Row, write_rows
+from exp.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Evaluation:
 
     def summary(self) -> Row:
         return {"reward": self.reward, "rewards": self.rewards, **({"metrics": self.metrics} if self.metrics else {})}
+
+    def save(self, folder: RunFolder, label: str, fingerprint: str) -> None:
+        folder.evaluation_file(label).parent.mkdir(exist_ok=True)
+        write_rows(folder.evaluation_file(label), self.rows)
+        if label in ("before", "after"):
+            folder.update_evaluation(**{label: self.summary()}, fingerprint=fingerprint)
 
     def scalars(self) -> dict[str, float | None]:
         return {
@@ -71,7 +78,7 @@ class Evaluator:
             for draw, row in zip(draws, self.rewards.judge(*played, trainer_state=state), strict=True)
         ]
         rows = sorted(gather_object(rows), key=lambda row: row["prompt_id"])
-        self.rewards.check_scored([row["rewards"] for row in rows])
+        self.rewards.check_scored(rows)
         return rows
 
 

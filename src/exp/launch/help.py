@@ -27,7 +27,7 @@ Options:
   --config-path RUN   start from an earlier run's config
   --hydra-help        Hydra's other options
 
-To list, resume, cancel or clean runs, or to download what one needs: exp --help"""
+To list, resume, cancel or clean runs, generate with one, or import an old config: exp --help"""
 
 
 def help_text(choices: dict[str, list[str]]) -> str:

@@ -11,7 +11,7 @@ from exp.launch.claim import claimed_folder, has_work_left
 from exp.launch.hardware import this_machine, under_torchrun
 from exp.report.terminal import new_console
 from exp.report.text import command_for, inert, print_error
-from exp.runs.checkpoints import latest_checkpoint
+from exp.runs.checkpoints import saved_step
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder, Status
 from exp.runs.outcome import DONE, Outcome, forget_failure, record_outcome
@@ -88,7 +88,7 @@ def conclude(folder: RunFolder, outcome: Outcome, resume_hint: bool = True) -> N
     print_error(outcome.message if outcome.exit == Exit.INTERRUPTED else f"Error: {outcome.message}")
     if outcome.exit == Exit.BAD_INPUT:
         folder.return_to_finished()
-    checkpoint = latest_checkpoint(folder.checkpoints)
+    step = saved_step(folder)
     can_go_on = folder.read_record()["status"] != "finished"
-    if resume_hint and can_go_on and (checkpoint or outcome.exit == Exit.INTERRUPTED):
-        print_error(f"To go on from step {checkpoint.step if checkpoint else 0}: {command_for('resume', folder)}")
+    if resume_hint and can_go_on and (step or outcome.exit == Exit.INTERRUPTED):
+        print_error(f"To go on from step {step}: {command_for('resume', folder)}")

@@ -14,7 +14,7 @@ from exp.config.components import build
 from exp.config.deepspeed import check_deepspeed, overruled_note
 from exp.config.schema import LauncherConfig, RunConfig
 from exp.errors import UserError
-from exp.launch.slurm.chain import model_to_check
+from exp.launch.slurm.chain import awaited_run, config_to_check
 from exp.report.needs import Needs, shortfalls
 from exp.report.terminal import new_console, print_labelled
 from exp.runs.folder import RunFolder
@@ -30,7 +30,11 @@ def rehearse(config: RunConfig, trial: "Trial") -> tuple[Needs, str]:
 
     from exp.algos.base import Job
 
-    config = config.model_copy(update={"model": model_to_check(config)})
+    if pairs := awaited_run(config.dataset.arguments.get("path"), config):
+        return Needs(), f"note     only the settings are checked, since {pairs} has yet to make the data\n"
+    given, config = config, config_to_check(config)
+    if trial == "all" and config.reward != given.reward:
+        trial = "functions"  # a reward model that has yet to be trained can't be tried
     plan = io.StringIO()
     with (
         mock.patch.dict(os.environ),  # what libraries write there would be passed on to the job

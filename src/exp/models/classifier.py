@@ -15,7 +15,7 @@ from exp.errors import UserError
 from exp.models.source import ADAPTER_FILES, Source
 
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
-_OUTPUT_LAYER = re.compile(r"(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
+OUTPUT_LAYER = re.compile(r"(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
 
 
 class ClassifierLoader:
@@ -27,9 +27,9 @@ class ClassifierLoader:
         with source.explaining_errors():
             self._adapter_shapes = _shapes(source.adapter.weight_files(names=ADAPTER_FILES) if source.adapter else [])
             shapes = _shapes(source.base.weight_files(download=device.type != "meta")) | self._adapter_shapes
-        heads = [shape for name, shape in shapes.items() if _OUTPUT_LAYER.fullmatch(name)]
+        heads = [shape for name, shape in shapes.items() if OUTPUT_LAYER.fullmatch(name)]
         saved_as = (self.config.architectures or [""])[0]
-        if source.adapter and any(map(_OUTPUT_LAYER.fullmatch, self._adapter_shapes)):
+        if source.adapter and any(map(OUTPUT_LAYER.fullmatch, self._adapter_shapes)):
             self._name_labels(source.adapter.file("config.json"), heads[0][0])
         elif heads:
             self.config.num_labels = heads[0][0]  # a config often has just its class's default
@@ -85,6 +85,13 @@ class ClassifierLoader:
                 f"{source.setting}.path={(source.adapter or source.base).path} has no weights for {missing[0]}, so its "
                 f"scores would be random. {advice}"
             )
+
+
+def length_limit(config: PreTrainedConfig, tokenizer_limit: int) -> int:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer_limit
+    if "roberta" in config.model_type or config.model_type in ("camembert", "longformer", "mpnet"):
+        positions -= 2  # they count from after their padding token
+    return min(positions, tokenizer_limit)
 
 
 def _shapes(files: list[Path]) -> dict[str, torch.Size]:

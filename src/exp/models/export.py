@@ -13,7 +13,9 @@ from exp.models.policy import PolicyLoader
 
 def saves_adapter(policy: PolicyLoader, export: ExportConfig) -> bool:
     """An adapter trained on top of another one has no base to name, so it is always merged."""
-    return policy.config.lora is not None and not export.merge and policy.source.adapter is None
+    return (
+        policy.saves_adapters and policy.config.lora is not None and not export.merge and policy.source.adapter is None
+    )
 
 
 def merge_in_place(folder: Path, policy: PolicyLoader) -> None:

@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AttentionInterface, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from exp.config.components import import_object
 from exp.config.schema import HardwareConfig, ModelConfig
@@ -43,11 +49,14 @@ def _check_attention(name: str, hardware: HardwareConfig) -> None:
 
 
 class PolicyLoader:
+    auto_class: Any = AutoModelForCausalLM
+    saves_adapters = True
+
     def __init__(self, config: ModelConfig, hardware: HardwareConfig, device: torch.device) -> None:
         self.config = config
         self.source = find_source("model", config.path, config.revision, config.trust_remote_code)
         self.architecture = self.source.read_config().get_text_config()
-        self.tokenizer = load_tokenizer(config, self.source)
+        self.tokenizer = self._read_tokenizer()
         self.precision = choose_precision(config, hardware, self.architecture.dtype)
         self._hardware = hardware
         self._device = device
@@ -81,7 +90,7 @@ class PolicyLoader:
         return self.make_trainable(self.load_start())
 
     def make_trainable(
-        self, model: PreTrainedModel, task_type: str | None = "CAUSAL_LM"
+        self, model: PreTrainedModel, task_type: str | None = "CAUSAL_LM", trained_whole: list[str] | None = None
     ) -> PreTrainedModel | PeftModel:
         """With `model.lora`'s adapter, or else with all weights unfrozen."""
         if (lora := self.config.lora) is None:
@@ -90,7 +99,12 @@ class PolicyLoader:
         targets = [lora.targets] if single_name else lora.targets  # peft reads a string as a regex of full names
         _check_targets(model, targets)
         settings = LoraConfig(
-            task_type=task_type, r=lora.r, lora_alpha=lora.alpha, target_modules=targets, lora_dropout=lora.dropout
+            task_type=task_type,
+            r=lora.r,
+            lora_alpha=lora.alpha,
+            target_modules=targets,
+            lora_dropout=lora.dropout,
+            modules_to_save=trained_whole,
         )
         # ZeRO-3 gathers parameters into one buffer, so adapters must share the base's dtype there.
         upcast = self._hardware.deepspeed.stage != 3
@@ -99,9 +113,12 @@ class PolicyLoader:
         except ValueError as error:
             raise UserError(f"model.lora.targets={lora.targets}: {first_line(error)}") from error
 
+    def _read_tokenizer(self) -> PreTrainedTokenizerBase:
+        return load_tokenizer(self.config, self.source)
+
     def _model_class(self) -> Any:
         named = self.config.model_class
-        return import_object(named, "model.model_class") if named else AutoModelForCausalLM
+        return import_object(named, "model.model_class") if named else self.auto_class
 
     def _load(self, options: dict[str, Any]) -> PreTrainedModel:
         source = self.source

@@ -16,7 +16,7 @@ def read_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_tokenizer(config: ModelConfig, source: Source) -> PreTrainedTokenizerBase:
+def load_tokenizer(config: ModelConfig, source: Source, needs_eos: bool = True) -> PreTrainedTokenizerBase:
     if config.tokenizer:
         try:
             tokenizer = read_tokenizer(find_source("model", config.tokenizer, None, config.trust_remote_code))
@@ -29,7 +29,7 @@ def load_tokenizer(config: ModelConfig, source: Source) -> PreTrainedTokenizerBa
         if token not in vocabulary:
             raise UserError(f"model.special_tokens.{role}={token!r} is not in the vocabulary. Name a token that is.")
         setattr(tokenizer, role, token)
-    if tokenizer.eos_token is None:
+    if needs_eos and tokenizer.eos_token is None:
         raise UserError("The tokenizer has no end-of-text token. Name one with model.special_tokens.eos_token=...")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token  # harmless, since masks come from lengths

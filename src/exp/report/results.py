@@ -30,7 +30,8 @@ def result_rows(evaluation: Row) -> list[list[str]]:
     moments = [moment for moment in _MOMENTS if moment in evaluation]
     names = list(evaluation["after"]["rewards"])
     rows = [["", *(moments if len(moments) > 1 else ["score"])]]
-    rows.append(["reward", *(format_summary(evaluation[moment]["reward"]) for moment in moments)])
+    if names:
+        rows.append(["reward", *(format_summary(evaluation[moment]["reward"]) for moment in moments)])
     for name in names if len(names) > 1 else []:
         rows.append([name, *(format_summary(evaluation[moment]["rewards"][name]) for moment in moments)])
     for name in _worth_showing([evaluation[moment].get("metrics", {}) for moment in moments]):
@@ -98,7 +99,7 @@ def _print_table(console: Console, rows: Sequence[Sequence[str]]) -> None:
 def _sample(folder: RunFolder) -> list[tuple[str, str]]:
     """The first held-out prompt, not a chosen one."""
     firsts = {moment: row for moment in _MOMENTS if (row := next(read_rows(folder.evaluation_file(moment)), None))}
-    if "after" not in firsts:
+    if "stop" not in firsts.get("after", {}):  # nothing was sampled
         return []
     prompt = firsts["after"]["prompt"]
     lines = [("prompt", prompt if isinstance(prompt, str) else prompt[-1]["content"])]
@@ -114,8 +115,16 @@ def _one_line(text: str, limit: int = 240) -> str:
 def _next_commands(folder: RunFolder) -> list[str]:
     again = shlex.join(["python", "-m", "exp.run", "--config-path", str(folder)])
     commands = [f"{shlex.join(['tensorboard', '--logdir', str(folder)])}  # curves and samples"]
-    if folder.final_model.exists():
-        model = shlex.quote(override("model.path", str(folder)))
-        commands.append(f"{again} algo=eval {model} eval.temperature=0  # greedy score")
+    model, data, reward = (
+        shlex.quote(override(key, str(folder))) for key in ("model.path", "dataset.path", "reward.rm.path")
+    )
+    if folder.pairs.exists():
+        commands.append(f"python -m exp.run algo=dpo dataset=file {data}  # or algo=reward_model")
+    elif (folder.final_model / "reward_usage.json").exists():
+        commands.append(f"python -m exp.run algo=ppo {reward}  # with your model and dataset")
+    elif folder.final_model.exists():
+        commands.append(f"{shlex.join(['exp', 'generate', str(folder)])} 'Your prompt'")
+        if folder.samples.exists() and folder.samples.stat().st_size:
+            commands.append(f"{again} algo=eval {model} eval.temperature=0  # greedy score")
         commands.append(f"{again} seed={folder.read_config_values()['seed'] + 1}  # another seed")
     return commands

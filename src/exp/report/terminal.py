@@ -46,10 +46,11 @@ class TrainingProgress:
         self._task = self._bar.add_task("", total=last_step, completed=first_step)
         self._bar.start()
 
-    def update(self, step: int, reward: float | None) -> None:
+    def update(self, step: int, name: str, value: float | None) -> None:
         now = time.monotonic()
         remaining = (now - self._started) / (step - self._first_step) * (self._last_step - step)
-        status = f"reward {'-' if reward is None else f'{reward:.3f}'}  ETA {timedelta(seconds=round(remaining))}"
+        shown = "-" if value is None else f"{value:.3f}" if isinstance(value, float) else value
+        status = f"{name} {shown}  ETA {timedelta(seconds=round(remaining))}"
         self._bar.update(self._task, completed=step, description=status)
         due = step in (self._first_step + 1, self._last_step) or now - self._last_line >= _SECONDS_BETWEEN_PLAIN_LINES
         if due and not self._console.is_terminal:

@@ -3,10 +3,9 @@
 import re
 from typing import Literal
 
-Extraction = Literal["tag", "boxed", "last_number", "regex", "whole"]
+from exp.verifiers.numbers import NUMBER, plain
 
-# A minus sign counts only where it can't be a subtraction or a hyphen.
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?")
+Extraction = Literal["tag", "boxed", "last_number", "regex", "whole"]
 
 
 def extract(text: str, how: Extraction, pattern: re.Pattern[str] | None = None) -> str | None:
@@ -19,9 +18,9 @@ def extract(text: str, how: Extraction, pattern: re.Pattern[str] | None = None) 
     elif how == "whole":
         found = text
     else:
-        last = [None, *(pattern or _NUMBER).finditer(text)][-1]
-        found = last and last[last.lastindex or 0]
-        found = found.replace(",", "") if found and how == "last_number" else found
+        last = [None, *(pattern or NUMBER).finditer(text)][-1]
+        found = last and last[min(1, last.re.groups)]
+        found = plain(found) if found and how == "last_number" else found
     return None if found is None else found.strip()
 
 

@@ -50,14 +50,14 @@ class BatchedClassifier:
             last_tokens = {encoding["input_ids"][-1] for encoding in encodings}
             config.pad_token_id = next(token for token in itertools.count() if token not in last_tokens)
         try:
-            return self._model(
-                **_right_padded(encodings, width, config.pad_token_id, self._model.device)
-            ).logits.float()
+            return self._model(**right_padded(encodings, width, config.pad_token_id, self._model.device)).logits.float()
         finally:
             config.pad_token_id = declared_pad
 
 
-def _right_padded(encodings: Sequence[Encoding], width: int, pad_id: int, device: torch.device) -> dict[str, Tensor]:
+def right_padded(
+    encodings: Sequence[Encoding], width: int, pad_id: int, device: torch.device | None = None
+) -> dict[str, Tensor]:
     rows = [{**encoding, "attention_mask": [1] * len(encoding["input_ids"])} for encoding in encodings]
     fills = {name: pad_id if name == "input_ids" else 0 for name in rows[-1]}
     return {

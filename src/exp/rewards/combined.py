@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 
 from exp.config.components import build, import_object
@@ -77,7 +78,7 @@ class Reward:
             values = self.function(**{k: v for k, v in arguments.items() if takes_all or k in parameters})
             if inspect.isawaitable(values):
                 values = loop.run_until_complete(values)
-        except UserError:
+        except (UserError, UserCodeError):
             raise
         except Exception as error:
             raise UserCodeError(f"reward.{self.name} raised {type(error).__name__}: {error}") from error
@@ -134,7 +135,7 @@ class Rewards:
         }
         with unsharded():  # a function may load its model on the first call
             columns = {reward.name: reward.call(arguments, self._loop) for reward in self.each}
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return [{name: values[row] for name, values in columns.items()} for row in range(len(records))]
 
     def judge(
         self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any
@@ -156,8 +157,11 @@ class Rewards:
         terms = [r.weight * value for r in self.each if r.weight and (value := scores[r.name]) is not None]
         return sum(terms) if terms else None
 
-    def check_scored(self, batch: Sequence[Scores]) -> None:
-        if all(self.total(scores) is None for scores in batch):
+    def check_scored(self, batch: Sequence[Mapping[str, Any]]) -> None:
+        """Of rows from `judge`."""
+        if all("failure" in row for row in batch):
+            raise UserCodeError(f"env: all {len(batch)} episodes failed. The last: {batch[-1]['failure']}")
+        if all(self.total(row["rewards"]) is None for row in batch):
             names = ", ".join(f"reward.{reward.name}" for reward in self.each if reward.weight)
             raise UserError(f"{names} scored none of {len(batch)} completions: all were None or NaN. Return numbers.")
 
@@ -169,11 +173,12 @@ def _completion(prompt: Text, rollout: Rollout) -> Text:
 
 
 def _row(record: Mapping[str, Any], rollout: Rollout, scores: Scores, measured: Mapping[str, Any]) -> dict[str, Any]:
-    numbers = {name: float(v) for name, v in measured.items() if isinstance(v, Real) and math.isfinite(v)}
+    numbers = {name: float(v) for name, v in measured.items() if isinstance(v, Real | np.bool_) and math.isfinite(v)}
     optional = {
         "turns": rollout.episode.messages if rollout.episode and len(rollout.episode.messages) > 1 else None,
+        "failure": rollout.episode and rollout.episode.failure,
         "metrics": numbers,
-        "extra": {name: str(v) for name, v in measured.items() if not (v is None or isinstance(v, Real))},
+        "extra": {name: str(v) for name, v in measured.items() if not (v is None or isinstance(v, Real | np.bool_))},
     }
     row = {"prompt": record["prompt"], "completion": rollout.text, "stop": rollout.stop, "rewards": scores}
     return row | {name: value for name, value in optional.items() if value}

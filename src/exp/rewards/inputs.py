@@ -64,9 +64,25 @@ class InputEncoder:
         return [len(encoding["input_ids"]) for encoding in self._tokenized(inputs)]
 
     def encode(self, record: Record, completion: Text) -> tuple[Encoding, bool]:
-        """The model's input, and whether it was cut to fit. A cut starts at the end that is farthest from the reply."""
+        """The model's input, and whether it was cut to fit."""
         (encoding,) = self._tokenized([self.texts(record, completion)])
-        return self._fit(encoding, structural=encoding.pop("special_tokens_mask"))
+        structural, ids = encoding.pop("special_tokens_mask"), encoding["input_ids"]
+        if not ids:
+            return {"input_ids": [self.tokenizer.eos_token_id or 0]}, False  # a model can't score zero tokens
+        if (excess := len(ids) - (self.max_length or len(ids))) <= 0:
+            return encoding, False
+        has_bos = ids[0] == self.tokenizer.bos_token_id
+        cut = set([i for i in self._dispensable_first(record, ids) if i >= has_bos and not structural[i]][:excess])
+        return {name: [v for i, v in enumerate(values) if i not in cut] for name, values in encoding.items()}, True
+
+    def _dispensable_first(self, record: Record, ids: list[int]) -> list[int]:
+        """The prompt from its start, or the source from its end, and only then the reply from its end."""
+        if self.form in _REPLY_FIRST:
+            return [*reversed(range(len(ids) - self.append_eos))]
+        bare = self._tokenized([self.texts(record, "")])[0]["input_ids"]
+        start = _shared(ids, bare)
+        end = len(ids) - _shared(ids[start:][::-1], bare[start:][::-1])  # a template closes the turn
+        return [*range(start), *reversed(range(start, end))]
 
     def texts(self, record: Record, completion: Text) -> list[str]:
         """One, or a pair. Whether the policy reads a transcript raw or as messages changes neither."""
@@ -125,14 +141,7 @@ class InputEncoder:
             encoding = {name: values + added.get(name, values[-1:] or [0]) for name, values in encoding.items()}
         return encoding
 
-    def _fit(self, encoding: Encoding, structural: list[int]) -> tuple[Encoding, bool]:
-        ids = encoding["input_ids"]
-        if not ids:
-            return {"input_ids": [self.tokenizer.eos_token_id or 0]}, False  # a model can't score zero tokens
-        excess = len(ids) - (self.max_length or len(ids))
-        if excess <= 0:
-            return encoding, False
-        has_bos = ids[0] == self.tokenizer.bos_token_id
-        removable = [i for i in range(has_bos, len(ids)) if not structural[i]]
-        cut = set(removable[-excess:] if self.form in _REPLY_FIRST else removable[:excess])
-        return {name: [v for i, v in enumerate(values) if i not in cut] for name, values in encoding.items()}, True
+
+def _shared(ids: Sequence[int], others: Sequence[int]) -> int:
+    """The length of their common start."""
+    return next((n for n, (a, b) in enumerate(zip(ids, others, strict=False)) if a != b), min(len(ids), len(others)))

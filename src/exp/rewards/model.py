@@ -1,7 +1,7 @@
 """`reward=rm`: a sequence classifier with its own tokenizer."""
 
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -14,27 +14,12 @@ from exp.data.records import Text
 from exp.data.rows import Record
 from exp.data.transcripts import RAW_PROMPT
 from exp.errors import UserError
-from exp.models.classifier import ClassifierLoader
+from exp.models.classifier import ClassifierLoader, length_limit
 from exp.models.source import find_source
 from exp.models.tokenizer import read_tokenizer
 from exp.rewards.batches import BatchedClassifier
 from exp.rewards.inputs import RENDERED, Form, InputEncoder, usual_form
-
-Score = Literal["logit", "probability"]
-
-
-@dataclass(frozen=True)
-class Usage:
-    form: Form | None = None
-    label: str | None = None
-    score: Score = "logit"
-
-
-# Kept by model, not in the YAML, so that another `path` doesn't inherit how this one is read.
-_KNOWN_USAGE = {
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": Usage("reply", "POSITIVE", "probability"),
-    "distilbert-base-uncased-finetuned-sst-2-english": Usage("reply", "POSITIVE", "probability"),
-}
+from exp.rewards.usage import Score, usage_of
 
 
 class RewardModel:
@@ -46,8 +31,8 @@ class RewardModel:
         input: Form | Literal["auto"] = "auto",
         label: int | str | None = None,
         score: Score | None = None,
-        source: str = "post",
-        append_eos: bool = False,
+        source: str | None = None,
+        append_eos: bool | None = None,
         position: Literal["auto", "last"] = "auto",
         max_length: PositiveInt | None = None,
         batch_size: PositiveInt = 16,
@@ -61,10 +46,11 @@ class RewardModel:
     ) -> None:
         self.source = find_source(setting, path, revision, trust_remote_code)
         self._loader, self.tokenizer = ClassifierLoader(self.source, model_class, device), read_tokenizer(self.source)
-        config, usage = self._loader.config, _KNOWN_USAGE.get(path, Usage())
+        config, usage = self._loader.config, usage_of(self.source)
         form = (usage.form or usual_form(self.tokenizer)) if input == "auto" else input
-        limit = _length_limit(config, self.tokenizer.model_max_length, max_length, setting)
-        self.encoder = InputEncoder(self.tokenizer, form, limit, source, append_eos, setting)
+        limit = _length_limit(config, self.tokenizer.model_max_length, max_length or usage.max_length, setting)
+        append_eos = usage.append_eos if append_eos is None else append_eos
+        self.encoder = InputEncoder(self.tokenizer, form, limit, source or usage.source, append_eos, setting)
         self.label = _label_index(config, usage.label if label is None else label, setting)
         self._score, self._at_last_token = score or usage.score, position == "last"
         self._batch_size, self._dtype = batch_size, dtype
@@ -120,9 +106,6 @@ def _label_index(config: PreTrainedConfig, label: int | str | None, setting: str
 
 
 def _length_limit(config: PreTrainedConfig, tokenizer_limit: int, asked: int | None, setting: str) -> int:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer_limit
-    if "roberta" in config.model_type or config.model_type in ("camembert", "longformer", "mpnet"):
-        positions -= 2  # they count from after their padding token
-    if asked and asked > positions:
+    if asked and asked > (positions := length_limit(config, sys.maxsize)):
         raise UserError(f"{setting}.max_length={asked}, but the model has {positions} positions. Lower it.")
-    return asked or min(positions, tokenizer_limit)
+    return asked or length_limit(config, tokenizer_limit)

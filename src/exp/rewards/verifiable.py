@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
 from exp.data.gym import SECONDS_TO_GENERATE
 from exp.data.records import Text, as_plain, final_reply
+from exp.data.rows import Record
 from exp.errors import UserError
 from exp.rewards.answers import Extraction, extract
 from exp.verifiers.process import VerifierError, verifier
@@ -32,6 +34,7 @@ class Accuracy:
         extract: Extraction = "tag",
         pattern: re.Pattern[str] | None = None,
         column: str = "answer",
+        compare: Literal["maths", "text"] = "maths",
         partial_credit: bool = True,
         timeout: PositiveFloat = 5,
         *,
@@ -41,6 +44,7 @@ class Accuracy:
             raise UserError(f"{setting}.extract=regex and {setting}.pattern go together. Set both, or neither.")
         self._how, self._pattern, self._partial_credit, self._timeout = extract, pattern, partial_credit, timeout
         self.columns, self._name = (column,), setting.removeprefix("reward.")
+        self._as_text = compare == "text"
         self.description = f"checks {_PLACES[extract]}"
 
     def __call__(
@@ -61,17 +65,27 @@ class Accuracy:
         log_extra(f"{self._name}/scorer_failed", [outcome is None for outcome in outcomes])
         return scores if self._partial_credit else exact
 
-    def _score(self, prompt: Text, answer: str | None, gold: Any, address: Any) -> float | None:
-        if address is None and not str("" if gold is None else gold).strip():
+    def check_row(self, record: Record) -> None:
+        if not record.get("gym_address"):
+            self._golds(record["prompt"], record[self.columns[0]])
+
+    def _golds(self, prompt: Text, gold: Any) -> list[str]:
+        given = gold if isinstance(gold, list) else [gold]
+        golds = ["" if one is None else str(one).rpartition("####")[2].strip() for one in given]
+        if not (golds and all(golds)):
             raise UserError(
                 f"reward.{self._name}: the row {as_plain(prompt)!r:.60} has no {self.columns[0]}. Fill it in."
             )
+        return golds
+
+    def _score(self, prompt: Text, answer: str | None, gold: Any, address: Any) -> float | None:
+        golds = [] if address else self._golds(prompt, gold)
         if answer is None:
             return 0.0
         try:
             if address is None:
-                golds = [str(one).rpartition("####")[2].strip() for one in (gold if isinstance(gold, list) else [gold])]
-                return float(any(verifier().call("is_same", self._timeout, answer=answer, gold=one) for one in golds))
+                check = partial(verifier().call, "is_same", self._timeout, answer=answer, as_text=self._as_text)
+                return float(any(check(gold=one) for one in golds))
             verifier().call("gym_question", SECONDS_TO_GENERATE, address=address)  # not on the scorer's clock
             return float(verifier().call("gym_score", self._timeout, address=address, answer=answer))
         except VerifierError:

@@ -20,6 +20,7 @@ class Episode:
     reward: float | None
     messages: list[Message]  # the model's replies, and the observations between them
     metrics: dict[str, float | None]
+    failure: str = ""  # why the environment gave it up, if it did
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from exp.runs.files import read_json, write_json
+from exp.runs.files import last_row, read_json, write_json
+from exp.runs.folder import RunFolder
 
 _SEAL = "complete.json"
 
@@ -101,3 +102,11 @@ def _damage(path: Path) -> str | None:
         if (found := (path / name).stat().st_size) != size:
             return f"{name} has {found} bytes, not {size}"
     return None
+
+
+def saved_step(folder: RunFolder) -> int:
+    """Where the run would go on from. One that makes pairs saves them with every step."""
+    if (folder.checkpoints / folder.pairs.name).exists():
+        return int(last_row(folder.metrics).get("step", 0))
+    checkpoint = latest_checkpoint(folder.checkpoints)
+    return checkpoint.step if checkpoint else 0

@@ -37,9 +37,12 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
     write_atomically(path, "".join(map(_encode, rows)))
 
 
-def append_rows(path: Path, rows: Iterable[Row]) -> None:
+def append_rows(path: Path, rows: Iterable[Row], durably: bool = False) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.writelines(map(_encode, rows))
+        if durably:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def read_rows(path: Path) -> Iterator[Row]:

@@ -55,6 +55,10 @@ class RunFolder:
         return self.path / "samples.jsonl"
 
     @property
+    def pairs(self) -> Path:
+        return self.path / "pairs.jsonl"
+
+    @property
     def normalization(self) -> Path:
         return self.path / "normalization.json"
 

@@ -18,6 +18,7 @@ from trl.trainer import grpo_trainer
 from trl.trainer.utils import RepeatSampler
 
 from exp.algos.task import Task
+from exp.algos.trl_bridge.resumable import Resumable
 from exp.algos.trl_bridge.scoring import own_tokens
 from exp.environments.player import Draw, Sample
 from exp.models.dropout import disable_dropout
@@ -25,8 +26,10 @@ from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Sampling, Stopper, derive_seed
 from exp.runs.files import Row
 
+_FAILED_BATCHES = 3  # in a row, that stop a run. One may be due to one row, which a resumed run would meet again.
 
-class OnlineTrainer(GRPOTrainer):
+
+class OnlineTrainer(Resumable, GRPOTrainer):
     def __init__(self, model: PreTrainedModel, args: GRPOConfig, task: Task) -> None:
         self.task = task
         self.sampling = training_sampling(args, task.eval_sampling)
@@ -35,7 +38,7 @@ class OnlineTrainer(GRPOTrainer):
         self._from_engine: list[Any] = [None, None]  # vLLM's log-probabilities and candidate tokens
         self._samples: list[Row] = []
         self._totals: list[float | None] = []  # of the latest generation, over all ranks
-        self._generations = 0
+        self._generations = self._failed_batches = 0
         self._said_all_cut = False
         model.generation_config.eos_token_id = sorted(self.sampling.end_ids)  # TRL and the saved model read it here
         if args.use_vllm:  # TRL hands it these as they are, and the end tokens by itself
@@ -49,8 +52,7 @@ class OnlineTrainer(GRPOTrainer):
                 processing_class=task.policy.tokenizer,
                 reward_funcs=[_named(reward.name) for reward in task.rewards.each],
             )
-        if "ref" in getattr(model, "peft_config", ()):
-            model.delete_adapter("ref")  # TRL's copy of an adapter that starts at zero: the base model says the same
+        self.drop_reference_adapter()
         self.mask_truncated_completions = False  # done in `_generate_and_score_completions`, which knows stop strings
 
     @property
@@ -94,40 +96,22 @@ class OnlineTrainer(GRPOTrainer):
         totals = [math.nan if total is None else total for total in self._totals]
         return torch.tensor(totals, device=self.accelerator.device)
 
-    def between_generations(self) -> bool:
+    def may_save(self) -> bool:
+        """Only between generations, since completions are not saved."""
         return self._step % (self.args.steps_per_generation * self.num_iterations) == 0
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs, and Trainer doesn't save. A subclass adds its own."""
-        return {
-            "micro_steps": self._step,
-            "generations": self._generations,
-            "not_yet_logged": (dict(self._metrics["train"]), self._tr_loss.item(), self._globalstep_last_logged),
-            "reference": [shard.cpu() for shard in self._moving_reference()],
-        }
+        return {**super().state_dict(), "micro_steps": self._step, "generations": self._generations}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self._step, self._generations = state["micro_steps"], state["generations"]
-        metrics, loss, self._globalstep_last_logged = state["not_yet_logged"]
-        self._metrics["train"].update(metrics)
-        self._tr_loss.fill_(loss)
-        for shard, saved in zip(self._moving_reference(), state["reference"], strict=True):
-            shard.copy_(saved)
         self._buffered_inputs: list[Any] = []  # at None, TRL guesses the step, wrongly after a short epoch's end
-
-    def _moving_reference(self) -> list[torch.Tensor]:
-        """This rank's part of a reference that follows the policy. One that stays put is loaded anew."""
-        weights = self.ref_model.parameters() if self.args.sync_ref_model else ()
-        return [getattr(weight, "ds_tensor", weight).data for weight in weights]
 
     def _load_reference(self) -> PreTrainedModel:
         reference = self.task.policy.load_start()
         disable_dropout(reference)
         return reference.requires_grad_(False)
-
-    def _run_epoch(self, **loop: Any) -> None:
-        if self.state.global_step < self.state.max_steps:  # else Trainer, resumed at its last step, takes another
-            super()._run_epoch(**loop)
 
     def _get_train_sampler(self, dataset: Any = None) -> RepeatSampler:
         sampler = super()._get_train_sampler(dataset)
@@ -183,7 +167,9 @@ class OnlineTrainer(GRPOTrainer):
         with self._timed("reward"):
             mine = rewards.judge(self._records, self._rollouts, trainer_state=self.state, log_metric=self._log_metric)
         samples = gather_object(mine)
-        rewards.check_scored([sample["rewards"] for sample in samples])
+        self._failed_batches = self._failed_batches + 1 if all("failure" in sample for sample in samples) else 0
+        if not 0 < self._failed_batches < _FAILED_BATCHES:
+            rewards.check_scored(samples)
         self._record_measures([sample.get("metrics", {}) for sample in samples])
         self._samples += samples
         self._totals = [rewards.total(sample["rewards"]) for sample in samples]

@@ -37,6 +37,10 @@ def is_local(path: str) -> bool:
 def open_local(path: Path, known_columns: Collection[str]) -> Tables:
     if not path.is_dir():
         return {"train": [file_table(path, known_columns)]}
+    if (path / "run.json").exists():
+        if not (path / "pairs.jsonl").exists():
+            raise UserError(f"{path} is a run with no pairs.jsonl. Give a finished run of algo=pairs.")
+        return {"train": [file_table(path / "pairs.jsonl", known_columns)]}
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         with _explained(f"{path} can't be loaded as a folder from save_to_disk"):
             return _arrow_tables(str(path), load_from_disk(str(path)))

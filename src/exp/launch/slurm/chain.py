@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from exp.config.schema import LauncherConfig, ModelConfig, RunConfig
+from exp.config.schema import LauncherConfig, ModelConfig, RewardConfig, RunConfig
 from exp.errors import UserError
 from exp.launch.slurm.queue import has_live_job, read_queue
 from exp.launch.status import runs_of, true_status
@@ -23,12 +23,41 @@ def awaited_jobs(launcher: LauncherConfig) -> list[str]:
     return [record["job_id"] for record in unfinished.values()]
 
 
-def model_to_check(config: RunConfig) -> ModelConfig:
+def config_to_check(config: RunConfig) -> RunConfig:
     """A model that is still to be trained has the shape and the tokenizer of the one that it starts from."""
-    path = Path(config.model.path)
-    source = RunFolder(path.parent if path.name == "final_model" else path)
-    if not config.launcher.after or source not in runs_of(config.launcher.after) or source.final_model.exists():
+    rewards = {name: _reward_to_check(reward, config) for name, reward in config.reward.items()}
+    return config.model_copy(update={"model": _model_to_check(config), "reward": rewards})
+
+
+def awaited_run(path: object, config: RunConfig) -> RunFolder | None:
+    """The unfinished run at `path`, if this one waits for it, directly or through others."""
+    if not (isinstance(path, str) and config.launcher.after):
+        return None
+    source = RunFolder(Path(path.removesuffix("/final_model")))
+    for folder in runs_of(config.launcher.after):
+        if folder.read_record()["status"] != "finished" and (
+            folder == source or awaited_run(path, folder.read_config())
+        ):
+            return source
+    return None
+
+
+def _model_to_check(config: RunConfig) -> ModelConfig:
+    if not (source := awaited_run(config.model.path, config)):
         return config.model
-    start = model_to_check(source.read_config())
+    start = _model_to_check(source.read_config())
     inherited = {"tokenizer": config.model.tokenizer or start.tokenizer, "path": start.path, "revision": start.revision}
     return config.model.model_copy(update=inherited)
+
+
+def _reward_to_check(reward: RewardConfig, config: RunConfig) -> RewardConfig:
+    if not (source := awaited_run(reward.arguments.get("path"), config)):
+        return reward
+    training = source.read_config()
+    start, read_as = _model_to_check(training), training.algo.arguments
+    given = {name: value for name, value in reward.arguments.items() if value not in (None, "auto")}
+    usage: dict[str, object] = {
+        name: given.get(name, read_as.get(name)) for name in ("input", "source") if name in read_as
+    }
+    headless = {"model_class": "transformers.AutoModelForSequenceClassification", "label": 0}
+    return reward.model_copy(update={**usage, **headless, "path": start.path, "revision": start.revision})

@@ -24,7 +24,7 @@ from exp.launch.slurm.script import grace_seconds
 from exp.report.results import print_run
 from exp.report.terminal import new_console
 from exp.report.text import print_error
-from exp.runs.checkpoints import latest_checkpoint
+from exp.runs.checkpoints import saved_step
 from exp.runs.files import Row, read_json, write_json
 from exp.runs.folder import RunFolder
 from exp.runs.outcome import DONE, INTERRUPTED, Outcome, claim_failure, first_failure, forget_failure
@@ -128,8 +128,7 @@ def _requeue(folder: RunFolder, record: Row) -> bool:
     if reason := _why_not_requeue(folder, record):
         print_error(f"Not requeued: {reason}.")
         return False
-    checkpoint = latest_checkpoint(folder.checkpoints)
-    print_error(f"Requeueing, to go on from step {checkpoint.step if checkpoint else 0}.")
+    print_error(f"Requeueing, to go on from step {saved_step(folder)}.")
     folder.update_record("queued", ended=None, error=None, exit_status=None)
     try:
         call("scontrol", "requeue", record["job_id"], tries=_TRIES)

@@ -1,0 +1,22 @@
+# @package _global_
+# The third stage of launch/pipeline.sh, sized for a laptop:
+#   experiment=hh_ppo model.path=SFT_RUN reward.rm.path=REWARD_RUN
+defaults:
+  - override /model: distilgpt2
+  - override /dataset: hh
+  - override /reward: rm
+  - override /algo: ppo
+
+name: hh_ppo
+reward:
+  rm:
+    path: ???
+    normalize: measured
+dataset:
+  eval_size: 48
+  max_prompt_tokens: 48
+  eval_max_prompt_tokens: 48
+trainer:
+  max_completion_length: 24
+  max_steps: 25
+  learning_rate: 3e-4

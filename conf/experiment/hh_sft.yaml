@@ -1,0 +1,16 @@
+# @package _global_
+# The first stage of launch/pipeline.sh, sized for a laptop: a base model learns to be the assistant.
+defaults:
+  - override /model: distilgpt2
+  - override /dataset: hh
+  - override /algo: sft
+
+name: hh_sft
+dataset:
+  size: 400
+  eval_size: 64
+  max_prompt_tokens: 128
+  eval_max_prompt_tokens: 128
+trainer:
+  max_length: 192
+  learning_rate: 1e-3

@@ -1,0 +1,1 @@
+"""Algorithms that learn from given replies: SFT, DPO, and training a reward model."""

@@ -1,0 +1,187 @@
+"""What SFT, DPO and reward modelling have in common, from checking their settings to evaluating."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers import PreTrainedModel, TrainerState
+
+from exp.algos.arguments import training_arguments, try_arguments
+from exp.algos.base import Algorithm, Job, Trial
+from exp.algos.checkpointing import check_same_data
+from exp.algos.stage import Stage
+from exp.algos.training import train
+from exp.algos.trl_bridge.offline import OfflineTrainer
+from exp.config.schema import RunConfig
+from exp.config.trainer import checked_trainer
+from exp.data.encoding import PromptEncoder
+from exp.data.prepare import Tokenize
+from exp.data.prompting import Prompting
+from exp.data.rows import Kind, Record
+from exp.data.splits import Splits, load_splits
+from exp.errors import UserError
+from exp.evaluation.evaluator import Evaluation
+from exp.evaluation.intervals import summarise
+from exp.models.policy import PolicyLoader, describe_parameters
+from exp.models.tokenizer import declared_end_ids
+from exp.report.needs import Needs
+from exp.runs.checkpoints import latest_checkpoint
+from exp.runs.folder import RunFolder
+
+_LENGTH = 1024  # TRL's default
+
+# Fields of TRL's classes that only its own preparation of the data reads.
+TRL_DATA_FIELDS: dict[str, str | None] = {
+    "chat_template_path": "dataset.template",
+    "eos_token": "model.special_tokens.eos_token",
+    "pad_token": "model.special_tokens.pad_token",
+    **dict.fromkeys(("dataset_num_proc", "dataset_text_field", "dataset_kwargs", "truncation_mode", "shuffle_dataset")),
+}
+
+
+@dataclass(frozen=True)
+class Parts:
+    job: Job
+    loader: PolicyLoader
+    encoder: PromptEncoder
+    tokenize: Tokenize
+    splits: Splits
+
+    def teach_ends(self, model: PreTrainedModel) -> None:
+        """So that the saved model stops where its replies ended in training."""
+        ends = {*self.encoder.end_ids, *declared_end_ids(self.loader.source)}
+        model.generation_config.eos_token_id = sorted(ends)
+
+
+class OfflineAlgorithm(Algorithm):
+    argument_class: ClassVar[type]
+    kind: ClassVar[Kind]
+    learning_rates: ClassVar[tuple[float, float]]  # with LoRA, and without
+    title: ClassVar[str]
+
+    @abstractmethod
+    def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Tokenize: ...
+
+    @abstractmethod
+    def build_trainer(self, parts: Parts, model: PreTrainedModel, arguments: Any) -> OfflineTrainer: ...
+
+    @abstractmethod
+    def judge(self, record: Record, measures: dict[str, float]) -> tuple[float, dict[str, float]]:
+        """A held-out record's headline figure, of which more is better, and its metrics."""
+
+    def new_loader(self, job: Job) -> PolicyLoader:
+        return PolicyLoader(job.config.model, job.config.hardware, job.device)
+
+    def describe_use(self, parts: Parts, model_folder: Path) -> None:
+        Prompting(parts.splits.frame, parts.splits.stop_strings).save(model_folder, parts.job.config.dataset)
+
+    def complete(self, config: RunConfig) -> RunConfig:
+        if config.env:
+            raise UserError(f"algo={self.name} learns from given replies, and plays in no environment. Set env=none.")
+        given = {name: value for name, value in config.trainer.items() if name not in _FOR_SAMPLING}
+        template_options = {k: v for k, v in config.trainer.items() if k == "chat_template_kwargs"}
+        trainer = checked_trainer(given, self.argument_class)
+        if trainer.get("max_steps") == 0:
+            raise UserError("trainer.max_steps=0 trains nothing. Raise it.")
+        defaults = {
+            "learning_rate": self.learning_rates[config.model.lora is None],
+            **({} if "max_steps" in trainer else {"num_train_epochs": 1.0}),
+            # TRL pads to 128 tokens, which suits only a GPU's kernels.
+            **({"pad_to_multiple_of": None} if config.hardware.device == "cpu" else {}),
+        }
+        return config.model_copy(update={"trainer": {**defaults, **trainer, **template_options}})
+
+    def run(self, job: Job) -> None:
+        parts = self._load_parts(job)
+        # Before any model: under ZeRO-3, making the arguments is what has models load in shards.
+        bare = replace(job, config=_without_template_options(job.config))
+        arguments: Any = training_arguments(
+            self.argument_class, bare, parts.loader.precision, max_length=parts.tokenize.max_length
+        )
+        model = self._load_model(parts)
+        trainer = self.build_trainer(parts, model, arguments)
+        train(_OfflineStage(job, trainer, parts.loader, parts.splits, self, parts), self.title)
+
+    def rehearse(self, job: Job, trial: Trial) -> Needs:
+        try_arguments(self.argument_class, _without_template_options(job.config))
+        parts = self._load_parts(job)
+        if run_dir := job.config.run_dir:
+            check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), parts.splits)
+        self._load_model(parts)
+        shown = parts.tokenize.show(parts.splits.train[0])
+        job.say(zip(itertools.chain(["sample"], itertools.repeat("")), shown, strict=False))
+        return Needs(downloads=[parts.loader.source.fetch_weights])
+
+    def _load_parts(self, job: Job) -> Parts:
+        config, loader = job.config, self.new_loader(job)
+        encoder = PromptEncoder(loader.tokenizer, config.dataset, config.trainer.get("chat_template_kwargs"))
+        asked, context = config.trainer.get("max_length", -1), loader.context_length or 2**31
+        if asked and asked > context:
+            raise UserError(f"trainer.max_length={asked}, but the model's context has {context} tokens. Lower it.")
+        tokenize = self.tokenizer_of_records(encoder, min(_LENGTH, context) if asked == -1 else asked or context)
+        splits = load_splits(config.dataset, encoder, None, self.kind, tokenize=tokenize)
+        if not splits.train:
+            raise UserError(f"The dataset has {splits.describe()}. Add rows, or lower dataset.eval_size.")
+        return Parts(job, loader, encoder, tokenize, splits)
+
+    def _load_model(self, parts: Parts) -> PreTrainedModel:
+        config, splits = parts.job.config, parts.splits
+        model = parts.loader.load_trainable()
+        lora = f"LoRA r{config.model.lora.r}, " if config.model.lora else ""
+        sizes = [
+            config.trainer.get("per_device_train_batch_size", 8),
+            config.trainer.get("gradient_accumulation_steps", 1),
+        ]
+        cut = sum(splits.train["was_cut"])
+        parts.job.say(
+            [
+                (
+                    "model",
+                    f"{config.model.path} in {parts.loader.precision.describe()}; {lora}{describe_parameters(model)}",
+                ),
+                ("data", splits.origin),
+                ("", splits.describe() + f"; {cut} are cut to {parts.tokenize.max_length} tokens" * bool(cut)),
+                ("", parts.tokenize.describe()),
+                ("batch", f"{sizes[0]} per device x {sizes[1]} accumulation x {config.hardware.world_size}"),
+            ]
+        )
+        return model
+
+
+_FOR_SAMPLING = ("max_completion_length", "generation_kwargs", "chat_template_kwargs")  # which an earlier run may bring
+
+
+def _without_template_options(config: RunConfig) -> RunConfig:
+    return config.model_copy(update={"trainer": {k: v for k, v in config.trainer.items() if k not in _FOR_SAMPLING}})
+
+
+@dataclass
+class _OfflineStage(Stage):
+    algorithm: OfflineAlgorithm
+    parts: Parts
+
+    def evaluate(self, state: TrainerState) -> Evaluation:
+        held_out, rows = self.splits.held_out, []
+        for number, record, measures in zip(
+            self.splits.held_out_ids, held_out, self.trainer.measure_all(held_out), strict=True
+        ):
+            headline, metrics = self.algorithm.judge(record, measures)
+            texts = {name: record[name] for name in ("prompt", "completion", "chosen", "rejected") if name in record}
+            rows.append({"prompt_id": number, **texts, "reward": headline, "scores": measures, "metrics": metrics})
+        summary = _by_prompt(rows)
+        metrics_summary = {name: summary(lambda row, n=name: row["metrics"][n]) for name in rows[0]["metrics"]}
+        return Evaluation(rows, summary(lambda row: row["reward"]), {}, metrics_summary)
+
+    def describe_use(self, model_folder: Path) -> None:
+        self.algorithm.describe_use(self.parts, model_folder)
+
+
+def _by_prompt(rows: Sequence[Record]) -> Callable[..., Any]:
+    """Several comparisons of one prompt are not independent, so they count once."""
+    groups: dict[str, list[Record]] = {}
+    for row in rows:
+        groups.setdefault(str(row["prompt"]), []).append(row)
+    return lambda value_of: summarise([value_of(row) for row in group] for group in groups.values())

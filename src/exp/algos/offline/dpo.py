@@ -1,0 +1,73 @@
+"""`algo=dpo`: Direct Preference Optimization (Rafailov et al., 2023)."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import trl
+from transformers import PreTrainedModel
+
+from exp.algos.offline.base import TRL_DATA_FIELDS, OfflineAlgorithm, Parts
+from exp.algos.offline.preferences import judge_pair, same_within
+from exp.algos.offline.replies import ReplyTokenizer
+from exp.algos.trl_bridge.offline import DPOTrainer
+from exp.config.schema import RunConfig
+from exp.data.encoding import PromptEncoder
+from exp.data.rows import Record
+from exp.errors import UserError
+from exp.models.dropout import disable_dropout
+
+
+@dataclass
+class DPOConfig(trl.DPOConfig):
+    UNUSED: ClassVar[dict[str, str | None]] = {
+        **TRL_DATA_FIELDS,
+        **dict.fromkeys(("precompute_ref_log_probs", "precompute_ref_batch_size", "padding_free")),
+    }
+
+
+class Pairs(ReplyTokenizer):
+    def __call__(self, record: Record) -> Record:
+        prompt, (chosen, rejected), was_cut = self.encode(record["prompt"], [record["chosen"], record["rejected"]])
+        if chosen == rejected:
+            raise same_within(self.max_length)
+        length = len(prompt) + max(len(chosen), len(rejected))
+        return {
+            "prompt_ids": prompt,
+            "chosen_ids": chosen,
+            "rejected_ids": rejected,
+            "length": length,
+            "was_cut": was_cut,
+        }
+
+    def show(self, record: Record) -> list[str]:
+        labels = {"prompt": "it reads", "chosen": "and learns to prefer", "rejected": "to"}
+        return [f"{label} {self.encoder.tokenizer.decode(record[f'{part}_ids'])!r}" for part, label in labels.items()]
+
+
+class DPO(OfflineAlgorithm):
+    name, title, kind = "dpo", "DPO", "pair"
+    argument_class = DPOConfig
+    learning_rates = 5e-5, 1e-6
+
+    def complete(self, config: RunConfig) -> RunConfig:
+        config = super().complete(config)
+        if config.trainer.get("sync_ref_model") and config.model.lora:
+            raise UserError("trainer.sync_ref_model needs a reference of its own: model.lora=null.")
+        return config
+
+    def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Pairs:
+        return Pairs(encoder, max_length)
+
+    def build_trainer(self, parts: Parts, model: PreTrainedModel, arguments: Any) -> DPOTrainer:
+        # TRL would load the reference by name, and so miss a custom class, a revision or a merged adapter.
+        reference = None if parts.job.config.model.lora else parts.loader.load_start().requires_grad_(False)
+        for network in filter(None, (model, reference)) if arguments.disable_dropout else ():
+            disable_dropout(network)  # TRL's switch misses the attention's
+        parts.teach_ends(model)
+        data = {"train_dataset": parts.splits.train, "processing_class": parts.loader.tokenizer}
+        trainer = DPOTrainer(model, reference, arguments, **data)
+        trainer.drop_reference_adapter()
+        return trainer
+
+    def judge(self, record: Record, measures: dict[str, float]) -> tuple[float, dict[str, float]]:
+        return judge_pair(record, measures)

@@ -1,0 +1,29 @@
+"""Given replies as the policy's tokens, after the very tokens that it would be prompted with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from exp.data.encoding import PromptEncoder
+from exp.data.records import Text
+from exp.data.rows import LeftOut
+
+
+@dataclass(frozen=True)
+class ReplyTokenizer:
+    encoder: PromptEncoder
+    max_length: int
+
+    def identity(self) -> Any:
+        return [type(self).__name__, self.max_length]
+
+    def describe(self) -> str:
+        return f"prompts go in {self.encoder.describe()}"
+
+    def encode(self, prompt: Text, replies: Sequence[str]) -> tuple[list[int], list[list[int]], bool]:
+        """The prompt, each reply as far as it fits, and whether any was cut. A cut reply gets no end token."""
+        prompt_ids = self.encoder.encode(prompt)
+        if (room := self.max_length - len(prompt_ids)) <= 0:
+            raise LeftOut(f"prompts that fill trainer.max_length={self.max_length}")
+        whole = [self.encoder.encode_reply(prompt, reply) for reply in replies]
+        return prompt_ids, [ids[:room] for ids in whole], any(len(ids) > room for ids in whole)

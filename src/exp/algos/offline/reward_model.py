@@ -1,0 +1,114 @@
+"""`algo=reward_model`: a Bradley-Terry model of the preferences, which `reward=rm` then reads as it was trained."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+import trl
+from transformers import PreTrainedModel
+
+from exp.algos.base import Job
+from exp.algos.offline.base import TRL_DATA_FIELDS, OfflineAlgorithm, Parts
+from exp.algos.offline.preferences import judge_pair, same_within
+from exp.algos.trl_bridge.offline import RewardTrainer
+from exp.config.schema import RunConfig
+from exp.data.encoding import PromptEncoder
+from exp.data.rows import Record
+from exp.errors import UserError
+from exp.models.dropout import disable_dropout
+from exp.models.reward_start import RewardStartLoader
+from exp.rewards.batches import right_padded
+from exp.rewards.inputs import Form, InputEncoder, usual_form
+from exp.rewards.usage import Usage
+
+_SIDES = ("chosen", "rejected")
+
+
+@dataclass
+class RewardConfig(trl.RewardConfig):
+    UNUSED: ClassVar[dict[str, str | None]] = TRL_DATA_FIELDS
+
+
+@dataclass(frozen=True)
+class Comparisons:
+    """Through the encoder that `reward=rm` uses, so that training and scoring can't differ."""
+
+    reader: InputEncoder
+    max_length: int
+
+    def __call__(self, record: Record) -> Record:
+        (chosen, cut), (rejected, other_cut) = (self.reader.encode(record, record[side]) for side in _SIDES)
+        if chosen == rejected:
+            raise same_within(self.max_length)
+        length = max(len(chosen["input_ids"]), len(rejected["input_ids"]))
+        return {"chosen_input": chosen, "rejected_input": rejected, "length": length, "was_cut": cut or other_cut}
+
+    def identity(self) -> Any:
+        return [self.reader.identity(), self.max_length]
+
+    def describe(self) -> str:
+        return f"it reads {self.reader.describe()}"
+
+    def show(self, record: Record) -> list[str]:
+        return [f"{side}: {self.reader.tokenizer.decode(record[f'{side}_input']['input_ids'])!r}" for side in _SIDES]
+
+
+class TrainRewardModel(OfflineAlgorithm):
+    name, title, kind = "reward_model", "Bradley-Terry reward modelling", "pair"
+    argument_class = RewardConfig
+    learning_rates = 1e-4, 1e-5
+
+    def __init__(
+        self,
+        head_only: bool = False,
+        input: Form | Literal["auto"] = "auto",
+        source: str = "post",
+        append_eos: bool = False,
+    ) -> None:
+        self._head_only, self._form, self._source, self._append_eos = head_only, input, source, append_eos
+
+    def complete(self, config: RunConfig) -> RunConfig:
+        if config.dataset.system_prompt:
+            raise UserError("A reward model is never shown dataset.system_prompt. Set it to null.")
+        if self._head_only:
+            if config.model.quantization:
+                raise UserError("algo.head_only can't be combined with model.quantization. Remove one.")
+            model, trainer = config.model.model_copy(update={"lora": None}), {"learning_rate": 1e-3, **config.trainer}
+            config = config.model_copy(update={"model": model, "trainer": trainer})
+        return super().complete(config)
+
+    def new_loader(self, job: Job) -> RewardStartLoader:
+        return RewardStartLoader(job.config.model, job.config.hardware, job.device, self._head_only)
+
+    def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Comparisons:
+        if encoder.template.text and not encoder.chat:
+            raise UserError("A reward model can't keep a dataset.template in EasyDistill's form. Set it to null.")
+        form = usual_form(encoder.tokenizer) if self._form == "auto" else self._form
+        reader = InputEncoder(encoder.tokenizer, form, max_length, self._source, self._append_eos, "algo")
+        return Comparisons(reader, max_length)
+
+    def build_trainer(self, parts: Parts, model: PreTrainedModel, arguments: Any) -> RewardTrainer:
+        if arguments.disable_dropout:
+            disable_dropout(model)
+        tokenizer = parts.loader.tokenizer
+        collate = partial(_collate, tokenizer.pad_token_id, arguments.pad_to_multiple_of)
+        return RewardTrainer(model, arguments, collate, train_dataset=parts.splits.train, processing_class=tokenizer)
+
+    def judge(self, record: Record, measures: dict[str, float]) -> tuple[float, dict[str, float]]:
+        return judge_pair(record, measures)
+
+    def describe_use(self, parts: Parts, model_folder: Path) -> None:
+        assert isinstance(parts.tokenize, Comparisons)
+        reader = parts.tokenize.reader
+        Usage(reader.form, source=reader.source, append_eos=reader.append_eos, max_length=reader.max_length).save(
+            model_folder
+        )
+
+
+def _collate(pad_id: int, multiple: int | str | None, records: list[Record]) -> dict[str, torch.Tensor]:
+    """TRL's own would drop the token types, by which an encoder tells the two texts of a pair apart."""
+    encodings = [record[f"{side}_input"] for side in _SIDES for record in records]
+    step = multiple if isinstance(multiple, int) else 1
+    return right_padded(encodings, -(-max(record["length"] for record in records) // step) * step, pad_id)

@@ -1,0 +1,198 @@
+"""`algo=pairs`: make preference pairs from prompts."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Literal
+
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from trl import GRPOConfig
+
+from exp.algos.base import Job, Trial
+from exp.algos.memory import estimate
+from exp.algos.normalization import normalize_rewards
+from exp.algos.samples import show_sample
+from exp.algos.task import SamplingAlgorithm, Task
+from exp.algos.teachers import Local, Remote, Teacher, players_under
+from exp.config.schema import DeepSpeedConfig, RunConfig
+from exp.config.trainer import TASK_FIELDS, checked_trainer
+from exp.data.rows import Record
+from exp.endpoint import Endpoint, Url, VariableName
+from exp.errors import UserError
+from exp.report.needs import Needs
+from exp.report.terminal import TrainingProgress
+from exp.runs.files import Row, append_rows, last_row
+from exp.runs.recorder import Recorder
+
+_LEFT_OUT = "left_out/"
+
+
+@dataclass
+class MakePairs(SamplingAlgorithm):
+    method: Literal["teacher", "best_of_n"] = "teacher"
+    positive: str = "Give a helpful, correct and complete answer."
+    negative: str = "Give a careless answer that is vague or wrong."
+    samples: Annotated[int, Field(ge=2)] = 4
+    temperature: NonNegativeFloat = 1.0
+    prompts_per_step: PositiveInt = 16
+    url: Url | None = None
+    served_model: str | None = None
+    key_variable: VariableName | None = None
+    timeout: PositiveFloat = 120
+    retries: NonNegativeInt = 3
+    threads: PositiveInt = 8
+    fast: bool = True
+    max_rows: PositiveInt | None = None
+    token_budget: PositiveInt | None = None
+
+    name = "pairs"
+
+    def __post_init__(self) -> None:
+        super().__init__(self.fast, self.max_rows, self.token_budget)
+
+    def complete(self, config: RunConfig) -> RunConfig:
+        problems = {
+            "algo=pairs plays in no environment. Set env=none.": config.env,
+            "algo.method=best_of_n samples from model.path. Remove algo.url.": self.url and self.method != "teacher",
+            "algo.method=best_of_n needs replies that differ. Raise algo.temperature.": self.method != "teacher"
+            and not self.temperature,
+            "algo.positive and algo.negative are the system prompts. Set dataset.system_prompt=null.": self.method
+            == "teacher"
+            and config.dataset.system_prompt,
+        }
+        problems |= {f"algo=pairs trains nothing. Remove trainer.{k}.": k not in TASK_FIELDS for k in config.trainer}
+        if problem := next((text for text, applies in problems.items() if applies), None):
+            raise UserError(problem)
+        trainer = {"max_completion_length": 256, **checked_trainer(config.trainer, GRPOConfig)}
+        sampling = config.eval.model_copy(update={"max_new_tokens": trainer["max_completion_length"]})
+        hardware = config.hardware.model_copy(update={"deepspeed": DeepSpeedConfig()})  # ZeRO serves training only
+        return config.model_copy(update={"trainer": trainer, "eval": sampling, "hardware": hardware})
+
+    def run(self, job: Job) -> None:
+        task = self._task(job)
+        prompts, size = task.splits.train, self.prompts_per_step
+        steps, done = math.ceil(len(prompts) / size), last_row(job.folder.metrics)
+        if done and job.folder.read_record().get("data") != task.splits.whole_fingerprint:
+            raise UserError(
+                "The dataset's rows have changed since this run began. Restore them, or give another run_dir."
+            )
+        teacher, ranks = self._teacher(task, resumed=bool(done)), PartialState()
+        ranks.wait_for_everyone()  # all have read how far it had come
+        with closing(_Journal(task, done, steps)) as journal:
+            for step in range(done.get("step", 0), steps):
+                numbers = range(step * size, min((step + 1) * size, len(prompts)))
+                mine = [(number, prompts[number]) for number in numbers[ranks.process_index :: ranks.num_processes]]
+                made = dict(gather_object([(n, ranked) for (n, _), ranked in zip(mine, teacher(mine), strict=True)]))
+                journal.add(step + 1, [(prompts[number], made[number]) for number in numbers])
+        journal.finish()
+
+    def rehearse(self, job: Job, trial: Trial) -> Needs:
+        task = self._task(job)
+        if self.url:
+            self._teacher(task, resumed=False)
+            return Needs()
+        model = task.policy.load_start()
+        job.say(task.plan(model, "whole on every device"))
+        for player in (
+            players_under(task, [self.positive, self.negative]) if self.method == "teacher" else [task.player]
+        ):
+            show_sample(replace(task, player=player), trial)
+        return replace(estimate(task, model), downloads=task.downloads)
+
+    def _task(self, job: Job) -> Task:
+        config = job.config.model_copy(update={"reward": {}}) if self.method == "teacher" else job.config
+        task = self.load_task(replace(job, config=config), hold_out=False)
+        return replace(task, eval_sampling=replace(task.eval_sampling, temperature=self.temperature))
+
+    def _teacher(self, task: Task, resumed: bool) -> Teacher:
+        job, system_prompts = task.job, [self.positive, self.negative]
+        if self.url:
+            address = f"{self.url.rstrip('/')}/chat/completions"
+            endpoint = Endpoint(address, self.key_variable, self.timeout, self.retries, "algo")
+            settings = {"temperature": self.temperature, "max_completion_tokens": task.eval_sampling.max_new_tokens}
+            job.say([("teacher", address), ("data", task.splits.origin), ("", task.splits.describe())])
+            named = {"model": self.served_model} if self.served_model else {}
+            return partial(Remote(endpoint, settings | named, self.threads).under, system_prompts)
+        local = Local(task, task.load_for_sampling())
+        normalize_rewards(task, local.model, job.folder.path if resumed else None)
+        return (
+            partial(local.under, system_prompts)
+            if self.method == "teacher"
+            else partial(local.best_and_worst, self.samples)
+        )
+
+
+class _Journal:
+    """Written by rank 0. A step counts once its row is in the metrics, which says how long the pairs' file was then."""
+
+    def __init__(self, task: Task, done: Row, steps: int) -> None:
+        self._job, folder = task.job, task.job.folder
+        self._counts = Counter({name: value for name, value in done.items() if name not in ("step", "bytes")})
+        self._unfinished = folder.checkpoints / folder.pairs.name
+        if not self._job.is_main:
+            return
+        folder.update_record("running", steps=steps, data=task.splits.whole_fingerprint)
+        folder.checkpoints.mkdir(exist_ok=True)
+        if folder.pairs.exists():
+            folder.pairs.rename(self._unfinished)
+        self._unfinished.touch()
+        if self._unfinished.stat().st_size < done.get("bytes", 0):
+            raise UserError(f"{self._unfinished} has lost pairs that were made. Give another run_dir.")
+        os.truncate(self._unfinished, done.get("bytes", 0))
+        self._recorder = Recorder(folder, done.get("step", 0))
+        self._progress = TrainingProgress(self._job.console, done.get("step", 0), steps)
+
+    def add(self, step: int, made: Sequence[tuple[Record, list[Row]]]) -> None:
+        if not self._job.is_main:
+            return
+        pairs = [_pair(record, ranked) for record, ranked in made if not _fault(ranked)]
+        self._counts.update(f"{_LEFT_OUT}{fault}" for _, ranked in made if (fault := _fault(ranked)))
+        cut = sum(row["stop"] == "length" for _, ranked in made for row in ranked)
+        self._counts.update(pairs=len(pairs), cut_replies=cut)
+        append_rows(self._unfinished, pairs, durably=True)
+        self._recorder.samples(step, [row for _, ranked in made for row in ranked])
+        self._recorder.metrics(step, {**self._counts, "bytes": self._unfinished.stat().st_size})
+        self._progress.update(step, "pairs", self._counts["pairs"])
+
+    def close(self) -> None:
+        if self._job.is_main:
+            self._progress.close()
+            self._recorder.close()
+
+    def finish(self) -> None:
+        if not self._job.is_main:
+            return
+        counts, job = self._counts, self._job
+        faults = "".join(f", {n} left out ({k.removeprefix(_LEFT_OUT)})" for k, n in counts.items() if _LEFT_OUT in k)
+        if not counts["pairs"]:
+            raise UserError(f"No pair was made{faults}. See {job.folder}/samples.jsonl.")
+        self._unfinished.rename(job.folder.pairs)
+        job.say([("pairs", f"{counts['pairs']} in {job.folder}/{job.folder.pairs.name}{faults}")])
+        if counts["cut_replies"]:
+            cap = job.config.trainer["max_completion_length"]
+            job.note(f"{counts['cut_replies']} replies were cut at trainer.max_completion_length={cap}")
+
+
+def _fault(ranked: Sequence[Row]) -> str | None:
+    if len(ranked) < 2:
+        return "fewer than two scored replies"
+    best, worst = ranked[0], ranked[-1]
+    if best["completion"].strip() == worst["completion"].strip():
+        return "the same reply twice"
+    if "reward" in best and best["reward"] == worst["reward"]:
+        return "equal rewards"
+    return None if "reward" in best or best["completion"].strip() else "an empty chosen reply"
+
+
+def _pair(record: Record, ranked: Sequence[Row]) -> Row:
+    best, worst = ranked[0], ranked[-1]
+    rewards = {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]} if "reward" in best else {}
+    # The prompt is whole by now. Read again beside these columns, it would get them twice.
+    columns = {name: value for name, value in record.items() if name not in ("system", "completion")}
+    return {**columns, "chosen": best["completion"], "rejected": worst["completion"], **rewards}

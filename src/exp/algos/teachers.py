@@ -1,0 +1,84 @@
+"""Who writes the two replies of a preference pair."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import PreTrainedModel, TrainerState
+
+from exp.algos.task import Task
+from exp.data.encoding import PromptEncoder
+from exp.data.records import as_messages
+from exp.data.rows import Record
+from exp.endpoint import Endpoint
+from exp.environments.player import Draw, Player
+from exp.errors import UserCodeError
+from exp.rollout.record import Rollout
+from exp.rollout.settings import derive_seed
+from exp.runs.files import Row
+
+Prompts = Sequence[tuple[int, Record]]  # each with its number in the dataset
+Teacher = Callable[[Prompts], list[list[Row]]]  # for each prompt, samples from the best to the worst
+
+
+@dataclass(frozen=True)
+class Local:
+    task: Task
+    model: PreTrainedModel
+
+    def best_and_worst(self, samples: int, prompts: Prompts) -> list[list[Row]]:
+        rewards, played = self.task.rewards, self._play(self.task.player, prompts, range(samples))
+        rows = [
+            {**row, "reward": rewards.total(row["rewards"])}
+            for row in rewards.judge(*played, trainer_state=TrainerState())
+        ]
+        groups = (rows[start : start + samples] for start in range(0, len(rows), samples))
+        return [
+            sorted((row for row in group if row["reward"] is not None), key=lambda row: -row["reward"])
+            for group in groups
+        ]
+
+    def under(self, system_prompts: Sequence[str], prompts: Prompts) -> list[list[Row]]:
+        sides = [self._play(player, prompts, [n]) for n, player in enumerate(players_under(self.task, system_prompts))]
+        return [list(pair) for pair in zip(*(self.task.rewards.judge(*side) for side in sides), strict=True)]
+
+    def _play(self, player: Player, prompts: Prompts, draws: Sequence[int]) -> tuple[list[Record], list[Rollout]]:
+        task, seed = self.task, self.task.job.config.seed
+        wanted = [Draw(record, number, derive_seed(seed, number, n)) for number, record in prompts for n in draws]
+        return player.play(wanted, lambda requests: task.sampler.sample(self.model, requests, task.eval_sampling))
+
+
+def players_under(task: Task, system_prompts: Sequence[str]) -> list[Player]:
+    config = task.job.config
+    datasets = (config.dataset.model_copy(update={"system_prompt": text}) for text in system_prompts)
+    options = config.trainer.get("chat_template_kwargs")
+    return [replace(task.player, encoder=PromptEncoder(task.policy.tokenizer, data, options)) for data in datasets]
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A server with OpenAI's chat completions."""
+
+    endpoint: Endpoint
+    settings: dict[str, Any]  # of every request
+    threads: int
+
+    def under(self, system_prompts: Sequence[str], prompts: Prompts) -> list[list[Row]]:
+        pool = ThreadPoolExecutor(self.threads)
+        try:
+            asked = [[pool.submit(self._ask, text, record) for text in system_prompts] for _, record in prompts]
+            return [[answer.result() for answer in pair] for pair in asked]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(self, system_prompt: str, record: Record) -> Row:
+        messages = as_messages(system_prompt, "system") + as_messages(record["prompt"])
+        answer = self.endpoint.post({**self.settings, "messages": messages})
+        try:
+            choice = answer["choices"][0]
+            reply, stop = choice["message"]["content"] or "", choice.get("finish_reason")
+        except (LookupError, TypeError):
+            raise UserCodeError(f"{self.endpoint.url} answered without choices[0].message.content.") from None
+        stop = "length" if stop == "length" else "end_token"
+        return {"prompt": record["prompt"], "completion": str(reply), "stop": stop, "rewards": {}}

@@ -1,0 +1,104 @@
+"""TRL's SFT, DPO and reward trainers, on records that we have already tokenized."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import trl
+from accelerate.utils import gather_object
+from datasets import Dataset
+from torch import Tensor
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+from exp.algos.trl_bridge.resumable import Resumable
+from exp.data.rows import Record
+
+Measures = dict[str, Tensor]  # each has a value for every record of a batch
+
+
+class OfflineTrainer(Resumable):
+    measure: Callable[[dict[str, Tensor]], Measures]
+
+    @torch.no_grad()
+    def measure_all(self, records: Dataset) -> list[dict[str, float]]:
+        """Every rank must call this, and each gets the result for all records, in order."""
+        was_training, found = self.model.training, []
+        self.model.eval()
+        for indices in self._my_batches(list(records["length"])):
+            batch = self._prepare_inputs(self.collate_apart([records[index] for index in indices or [0]]))
+            with self.accelerator.autocast():
+                measures = self.measure(batch)
+            found += [(index, {k: v[row].item() for k, v in measures.items()}) for row, index in enumerate(indices)]
+        self.model.train(was_training)
+        return [measures for _, measures in sorted(gather_object(found), key=lambda item: item[0])]
+
+    def collate_apart(self, records: list[Record]) -> dict[str, Tensor]:
+        return self.data_collator(records)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "tokens": self._total_train_tokens}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._total_train_tokens: int = state["tokens"]
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self.state.num_input_tokens_seen = self._total_train_tokens
+        super().log(logs, start_time)
+
+    def _my_batches(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Equally many on every rank, if need be with empty ones, since under ZeRO-3 each pass is a collective."""
+        size, ranks = self.args.per_device_train_batch_size, self.accelerator.num_processes
+        order = sorted(range(len(lengths)), key=lengths.__getitem__)
+        for start in range(0, len(order), size * ranks):
+            yield order[start : start + size * ranks][self.accelerator.process_index :: ranks]
+
+    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+        return dataset
+
+    def _remove_unused_columns(self, dataset: Dataset, description: str | None = None) -> Dataset:
+        return dataset  # the collators take what they need, and `group_by_length` needs `length`
+
+
+class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
+    def collate_apart(self, records: list[Record]) -> dict[str, Tensor]:
+        return DataCollatorForLanguageModeling(self.processing_class.pad_token_id)(records)  # also when training packs
+
+    def measure(self, batch: dict[str, Tensor]) -> Measures:
+        output = self.model(**batch, use_cache=False, fused_lm_head=True)
+        return {"loss": -output.log_probs.sum(1) / output.label_mask.sum(1)}
+
+    def _prepare_dataset(self, dataset: Dataset, tokenizer: Any, args: Any, *rest: Any) -> Dataset:
+        if not args.packing:
+            return dataset
+        return trl.SFTTrainer._prepare_dataset(self, _plain(dataset, "input_ids", "labels"), tokenizer, args, *rest)
+
+
+class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
+    def measure(self, batch: dict[str, Tensor]) -> Measures:
+        """A reply's reward is how much likelier the policy finds it than the reference does."""
+        labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, -100)
+        inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], "labels": labels}
+
+        def log_probs(model: Any) -> Tensor:
+            return model(**inputs, use_cache=False, fused_lm_head=True).log_probs.sum(1)
+
+        if self.ref_model is None:
+            with self.model.disable_adapter():
+                reference = log_probs(self.model)
+        else:
+            reference = log_probs(self.ref_model)
+        chosen, rejected = (self.beta * (log_probs(self.model) - reference)).chunk(2)
+        return {"chosen": chosen, "rejected": rejected}
+
+
+class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
+    def measure(self, batch: dict[str, Tensor]) -> Measures:
+        chosen, rejected = self.model(**batch, use_cache=False).logits[:, 0].float().chunk(2)
+        return {"chosen": chosen, "rejected": rejected}
+
+
+def _plain(dataset: Dataset, *columns: str) -> Dataset:
+    """In Arrow's own types, which TRL's packing works on."""
+    rows: list[Record] = [{name: row[name] for name in columns} for row in dataset]
+    return Dataset.from_list(rows)

@@ -1,0 +1,104 @@
+"""`exp generate`: answer prompts with a run's model, prompted as in training."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+from exp.algos.task import with_stops
+from exp.config.components import checked
+from exp.config.schema import DatasetConfig, HardwareConfig, ModelConfig, RunConfig
+from exp.data.encoding import PromptEncoder
+from exp.data.prompting import Prompting, saved_template
+from exp.data.records import Text
+from exp.data.rows import BadRow
+from exp.data.splits import load_splits
+from exp.errors import Exit, UserError
+from exp.launch.hardware import resolve_hardware, this_machine
+from exp.models.policy import PolicyLoader
+from exp.models.tokenizer import declared_end_ids
+from exp.report.text import inert
+from exp.rollout.record import Request
+from exp.rollout.sampler import Sampler, Speed
+from exp.rollout.settings import Sampling, derive_seed
+from exp.runs.folder import RunFolder
+
+_PROMPTS_AT_ONCE = 64
+_USUAL_LENGTH = 256
+
+
+def generate(
+    run: Path, prompt: str | None, file: Path | None, max_new_tokens: int | None, temperature: float, seed: int
+) -> Exit:
+    if (prompt is None) == (file is None) or (prompt is not None and not prompt.strip()):
+        raise UserError("Give a prompt, or --file with a file of them.")
+    if not temperature >= 0 or (max_new_tokens is not None and max_new_tokens < 1):
+        raise UserError("--temperature must be 0 or more, and --max-new-tokens 1 or more.")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = _Model(RunFolder(run.expanduser().resolve()), max_new_tokens, temperature)
+    prompts = model.read(file) if file else [str(prompt)]
+    requests = [Request(model.encode(text, n), n, derive_seed(seed, n)) for n, text in enumerate(prompts)]
+    weights = model.load(max(len(request.prompt_ids) for request in requests))
+    for start in range(0, len(requests), _PROMPTS_AT_ONCE):
+        for rollout in model.sampler.sample(weights, requests[start : start + _PROMPTS_AT_ONCE], model.sampling):
+            row = {"prompt": prompts[rollout.group], "completion": rollout.text, "stop": rollout.stop}
+            print(json.dumps(row) if file else inert(rollout.text), flush=True)
+    return Exit.DONE
+
+
+class _Model:
+    def __init__(self, folder: RunFolder, max_new_tokens: int | None, temperature: float) -> None:
+        config = _config_of(folder)
+        hardware = resolve_hardware(HardwareConfig(), this_machine())
+        self._device = torch.device(hardware.device)
+        self._loader = PolicyLoader(config.model, hardware, self._device)
+        self._encoder = PromptEncoder(
+            self._loader.tokenizer, config.dataset, config.trainer.get("chat_template_kwargs")
+        )
+        self._prompting = Prompting.read(folder.final_model)
+        length = max_new_tokens or config.trainer.get("max_completion_length", _USUAL_LENGTH)
+        ends = declared_end_ids(self._loader.source) | set(self._encoder.end_ids)
+        sampling = Sampling(length, ends, temperature, stop_strings=self._prompting.stop_strings)
+        self.sampling = with_stops(sampling, config.trainer.get("generation_kwargs") or {})
+        speed = Speed.on(self._device, True, None, None)
+        self.sampler = Sampler(self._loader.tokenizer, speed, self._loader.precision.compute)
+
+    def read(self, file: Path) -> list[Text]:
+        if not file.exists():
+            raise UserError(f"--file {file} does not exist.")
+        source = checked(
+            DatasetConfig.model_validate({"_target_": "exp.data.files.load_file", "path": str(file)}), "dataset"
+        )
+        return [row["prompt"] for row in load_splits(source, self._encoder, None, hold_out=False).train]
+
+    def encode(self, prompt: Text, number: int) -> tuple[int, ...]:
+        try:
+            ids = self._encoder.encode(self._prompting.framed(prompt))
+        except BadRow as problem:
+            raise UserError(f"Prompt {number + 1}: {problem}") from None
+        if (context := self._loader.context_length) and len(ids) + self.sampling.max_new_tokens > context:
+            raise UserError(
+                f"Prompt {number + 1} has {len(ids)} tokens, and the model's context {context}. "
+                f"Shorten it, or lower --max-new-tokens from {self.sampling.max_new_tokens}."
+            )
+        return tuple(ids)
+
+    def load(self, longest_prompt: int) -> transformers.PreTrainedModel:
+        model = self._loader.load_start().to(self._device)
+        self.sampler.fit(model, longest_prompt + self.sampling.max_new_tokens)
+        return model
+
+
+def _config_of(folder: RunFolder) -> RunConfig:
+    """Its saved model, without what lay outside the folder and may have moved."""
+    if not folder.final_model.is_dir():
+        raise UserError(f"{folder} has no final_model/. Give the folder of a finished training run.")
+    if (folder.final_model / "reward_usage.json").exists():
+        raise UserError(f"{folder} holds a reward model, which scores text and writes none. Use it as reward.rm.path.")
+    values = folder.read_config_values()
+    kept = {name: values["model"][name] for name in ("model_class", "trust_remote_code", "kwargs")}
+    model = ModelConfig(path=str(folder.path), **kept).model_dump()
+    dataset = {**values["dataset"], "template": saved_template(folder.final_model)}
+    return RunConfig.model_validate({**values, "model": model, "dataset": dataset, "hardware": {}})

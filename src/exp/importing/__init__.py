@@ -1,0 +1,1 @@
+"""Translate other trainers' configs into experiments."""

@@ -1,0 +1,72 @@
+"""The model that a reward model starts from: any trunk, under a head with one output."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
+
+from exp.config.schema import HardwareConfig, ModelConfig
+from exp.errors import UserError
+from exp.models.classifier import OUTPUT_LAYER, length_limit
+from exp.models.policy import PolicyLoader
+from exp.models.sharding import unsharded
+from exp.models.tokenizer import load_tokenizer
+
+
+class RewardStartLoader(PolicyLoader):
+    auto_class = AutoModelForSequenceClassification
+    saves_adapters = False  # an adapter has no config, in which a classifier keeps its labels and padding token
+
+    def __init__(self, config: ModelConfig, hardware: HardwareConfig, device: torch.device, head_only: bool) -> None:
+        super().__init__(config, hardware, device)
+        self._head_only = head_only
+        self._new_layers: list[str] = []
+
+    @property
+    def context_length(self) -> int | None:
+        return length_limit(self.architecture, self.tokenizer.model_max_length)
+
+    def load_trainable(self) -> PreTrainedModel | PeftModel:
+        if not self._head_only:
+            return super().load_trainable()
+        model = self.load_start().requires_grad_(True)
+        for name, weight in model.base_model.named_parameters(prefix=model.base_model_prefix):
+            weight.requires_grad_(name.rpartition(".")[0] in self._new_layers)
+        return model
+
+    def make_trainable(self, model: PreTrainedModel, *_: Any) -> PreTrainedModel | PeftModel:
+        in_trunk = [name for name in self._new_layers if name.startswith(f"{model.base_model_prefix}.")]
+        head = [name for name, part in model.named_children() if part is not model.base_model and [*part.parameters()]]
+        return super().make_trainable(model, "SEQ_CLS", trained_whole=[*head, *in_trunk])
+
+    def _read_tokenizer(self) -> PreTrainedTokenizerBase:
+        return load_tokenizer(self.config, self.source, needs_eos=False)
+
+    def _check_fit(self) -> None:
+        if self.tokenizer.pad_token is None:
+            raise UserError("The tokenizer has no padding token. Name one with model.special_tokens.pad_token=...")
+
+    def _load(self, options: dict[str, Any]) -> PreTrainedModel:
+        source, config = self.source, self.source.read_config()
+        config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, None
+        config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        options = {**options, **source.options(source.base), **self.config.kwargs, "config": config}
+        with source.explaining_errors(), unsharded() if source.adapter else nullcontext():
+            model, loading = self._model_class().from_pretrained(
+                source.base.path, ignore_mismatched_sizes=True, output_loading_info=True, **options
+            )
+            new = {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}
+            self._new_layers = sorted({name.rpartition(".")[0] for name in new})
+            for weight in (model.get_parameter(name) for name in new if OUTPUT_LAYER.fullmatch(name)):
+                getattr(weight, "ds_tensor", weight).data.zero_()  # a random head's opinions would take steps to undo
+            return self._with_adapter(model) if source.adapter else model
+
+    def _with_adapter(self, model: PreTrainedModel) -> PreTrainedModel:
+        """It may be a language model's, such as that of an SFT run."""
+        assert self.source.adapter
+        place = {"revision": self.source.adapter.revision}
+        settings = PeftConfig.from_pretrained(self.source.adapter.path, **place)
+        settings.task_type = None if settings.task_type == "CAUSAL_LM" else settings.task_type
+        return PeftModel.from_pretrained(model, self.source.adapter.path, config=settings, **place).merge_and_unload()

@@ -4,4 +4,5 @@ path: rajpurkar/squad # or rajpurkar/squad_v2, or the original JSON
 chunks: 5
 chunk_words: 50
 examples: 1 # worked ones in the prompt, up to 3
+answer_first: false # the model answers in words before its mask, which helps a small one
 eval_size: null # counts paragraphs, each with all of its questions

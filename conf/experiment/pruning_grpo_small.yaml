@@ -14,23 +14,18 @@ model:
 dataset:
   format: text
   chunks: 2
-  chunk_words: 8
+  chunk_words: 6
+  answer_first: true
   examples: 2
   eval_size: 30
 eval:
-  samples: 2
+  temperature: 0
 trainer:
-  max_completion_length: 6 # just the mask
+  max_completion_length: 14
   num_generations: 4
   per_device_train_batch_size: 16
+  temperature: 0.7
   beta: 0
-  # Without a bonus for entropy the model settles on one mask before it has learnt to read; with a constant one it babbles.
-  use_adaptive_entropy: true
-  entropy_target: 0.4
-  entropy_coef: 0.25
-  entropy_coef_min: 0.25
-  entropy_coef_max: 0.25
-  learning_rate: 1.5e-4
-  warmup_steps: 15
-  max_steps: 200
-  save_steps: 100
+  learning_rate: 2e-4
+  warmup_steps: 5
+  max_steps: 100

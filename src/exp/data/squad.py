@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt
 
 from exp.data.files import usual_sides
 from exp.data.layouts import example_of
-from exp.data.pruning_prompt import MOST_EXAMPLES, pruning_prompt
+from exp.data.pruning_prompt import MOST_EXAMPLES, PruningPrompt
 from exp.data.readers.files import suffix_of
 from exp.data.readers.locations import DataPath, download, is_local, open_local
 from exp.data.readers.text import open_text
@@ -36,6 +36,7 @@ def load_squad(
     chunks: Annotated[int, Field(ge=2, le=32)] = 5,
     chunk_words: PositiveInt = 50,
     examples: Annotated[int, Field(ge=0, le=MOST_EXAMPLES)] = 1,
+    answer_first: bool = False,
     eval_path: DataPath | None = None,
     eval_size: float | None = None,
     seed: int = 0,
@@ -56,7 +57,8 @@ def load_squad(
     def layout(wanted: Wanted) -> Layout:
         if wanted.kind == "pair":
             raise UserError("dataset=squad has no pairs. Choose another dataset.")
-        return Layout(f"questions with {chunks} chunks", partial(_example, examples, wanted), ("\nQuestion:",))
+        style = PruningPrompt(examples, answer_first)
+        return Layout(f"questions with {chunks} chunks", partial(_example, style, wanted), style.stop_strings)
 
     return Source(train, held_out, layout, most_held_out=100)
 
@@ -65,11 +67,11 @@ def words_of(text: str) -> list[str]:
     return re.findall(r"\w+", text.lower())
 
 
-def _example(examples: int, wanted: Wanted, row: Record) -> Example:
+def _example(style: PruningPrompt, wanted: Wanted, row: Record) -> Example:
     paragraph, is_held_out, chunks = row.pop("paragraph"), row.pop("is_held_out"), row["chunks"]
-    mask = str([int(place == row["answer_chunk"]) for place in range(len(chunks))])
-    prompt = pruning_prompt(row["question"], chunks, examples)
-    return Example(example_of(row, prompt, [mask if wanted.chat else f" {mask}"], wanted.kind), paragraph, is_held_out)
+    prompt, reply = style.prompt(row["question"], chunks), style.reply(row["answer"], row["answer_chunk"], len(chunks))
+    example = example_of(row, prompt, [reply if wanted.chat else f" {reply}"], wanted.kind)
+    return Example(example, paragraph, is_held_out)
 
 
 def _episodes(table: Table, chunks: int, chunk_words: int, seed: int, held_out: int | None) -> Iterator[Row]:

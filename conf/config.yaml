@@ -16,6 +16,7 @@ name: null # ends the folder's name; null uses the algorithm's
 output_root: outputs
 run_dir: null # null makes a new folder under output_root; an existing run's folder resumes it
 dry_run: false # check everything and estimate the memory, but run nothing
+preference: null # each reward's share, such as [0.3,0.7]; it multiplies their weights
 
 eval:
   every: null # steps between evaluations, besides those before and after training
@@ -23,6 +24,7 @@ eval:
   temperature: 1.0 # 0 is greedy
   max_new_tokens: null # null follows trainer.max_completion_length
   seed: 0
+  grid: null # for soups and RiC: a list of preferences, or how many along each edge; null is 11 for two rewards, else 5
 
 checkpoint: # beside trainer.save_steps and trainer.save_total_limit
   minutes: 30 # also save when the last checkpoint is this old

@@ -162,3 +162,14 @@ class CountedPrompts:
 
     def load_state_dict(self, state):
         CountedPrompts.loaded = state
+
+
+PROMPTS_SEEN, CALLS, FAILING_CALLS = set(), [], set()
+
+
+def counts(prompts, completions, word, **kwargs):
+    CALLS.append(word)
+    if len(CALLS) in FAILING_CALLS:
+        raise RuntimeError("this call failed")
+    PROMPTS_SEEN.update(prompts)
+    return [completion.split().count(word) / 6 for completion in completions]

@@ -48,6 +48,17 @@ def _parser() -> argparse.ArgumentParser:
         max_new_tokens={"type": int, "default": None, "metavar": "N", "help": "default: as in training, or 256"},
         temperature={"type": float, "default": 0.0, "metavar": "T", "help": "default: 0, which is greedy"},
         seed={"type": int, "default": 0},
+        preference={"default": None, "metavar": "A,B", "help": "each reward's share, for algo=ric; default: equal"},
+    )
+    command(
+        "report",
+        "compare runs, in a table and an HTML page",
+        runs={"type": Path, "nargs": "+", "metavar": "RUN", "help": "a run's folder, or one that holds runs"},
+        baseline={"type": Path, "default": None, "metavar": "RUN", "help": "to compare with; default: the first"},
+        output={"type": Path, "default": Path("report.html"), "metavar": "FILE", "help": "default: report.html"},
+        csv={"type": Path, "default": None, "metavar": "FILE", "help": "also write the table"},
+        json={"type": Path, "default": None, "metavar": "FILE", "help": "also write all figures"},
+        reference={"default": None, "metavar": "NAME=X,NAME=Y", "help": "the point that hypervolume is measured from"},
     )
     command(
         "import",

@@ -74,6 +74,7 @@ class Checkpointing(TrainerCallback):
         # Signals and clocks differ between ranks, and a save takes all of them.
         self._stopping, overdue = self._on_any_rank(bool(self._job.stop.received), overdue)
         self._due |= control.should_save or self._stopping or overdue
+        self._due |= saves and self._stage.ends_phase(state.global_step)
         wanted = self._due or (saves and self._is_best(state.global_step))
         self._save_if(wanted, state, control)
 

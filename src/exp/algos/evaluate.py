@@ -2,21 +2,27 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 from transformers import TrainerState
 
 from exp.algos.base import Job, Trial
+from exp.algos.front import evaluate_front, sample_at, with_room_for_scores
 from exp.algos.health import Health
 from exp.algos.memory import estimate
 from exp.algos.normalization import normalize_rewards
 from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.rloo import RLOOConfig
 from exp.algos.samples import show_sample
-from exp.algos.task import SamplingAlgorithm, with_eval_length
+from exp.algos.task import SamplingAlgorithm, Task, with_eval_length
+from exp.config.preferences import objectives
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.config.trainer import TASK_FIELDS, checked_trainer
+from exp.data.steering import Steering
+from exp.errors import UserError
+from exp.evaluation.evaluator import Evaluation
 from exp.report.needs import Needs
 from exp.runs.recorder import Recorder
 
@@ -35,24 +41,40 @@ class Evaluate(SamplingAlgorithm):
         return with_eval_length(config.model_copy(update={"hardware": hardware, "trainer": trainer}))
 
     def run(self, job: Job) -> None:
-        task = self.load_task(job)
+        task, steering = self._steered_task(job)
         model = task.load_for_sampling()
         if unused := job.config.trainer.keys() - set(TASK_FIELDS):
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
         normalize_rewards(task, model, Path(job.config.model.path.removesuffix("/final_model")))
-        if job.is_main:
-            job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says
-        evaluation = task.evaluate(model, TrainerState())
-        cap = f"eval.max_new_tokens={job.config.eval.max_new_tokens}"
-        Health(task.rewards, cap, 1, job.warn).observe(evaluation.rows)
-        if job.is_main:
-            with closing(Recorder(job.folder)) as recorder:
-                evaluation.save(job.folder, "after", task.splits.fingerprint)
-                recorder.metrics(0, evaluation.scalars())
+        if steering:
+            record_evaluation(task, after=evaluate_front(task, partial(sample_at, task, model, steering=steering)))
+        else:
+            record_evaluation(task, after=task.evaluate(model, TrainerState()))
 
     def rehearse(self, job: Job, trial: Trial) -> Needs:
-        task = self.load_task(job)
+        task, _ = self._steered_task(job)
         model = task.policy.load_start()
         job.say(task.plan(model, "whole on every device"))
         show_sample(task, trial)
         return replace(estimate(task, model), downloads=task.downloads)
+
+    def _steered_task(self, job: Job) -> tuple[Task, Steering | None]:
+        task = self.load_task(job)
+        steering = Steering.read(task.policy.source.named.file)
+        if steering and list(steering.scales) != objectives(job.config):
+            raise UserError(
+                f"model.path is steered by the scores of {', '.join(steering.scales)}. "
+                "List these rewards in this order, and give any others weight 0."
+            )
+        return (with_room_for_scores(task) if steering else task), steering
+
+
+def record_evaluation(task: Task, **moments: Evaluation) -> None:
+    job, after = task.job, moments["after"]
+    Health(task.rewards, f"eval.max_new_tokens={job.config.eval.max_new_tokens}", 1, job.warn).observe(after.rows)
+    if job.is_main:
+        job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says
+        with closing(Recorder(job.folder)) as recorder:
+            for label, evaluation in moments.items():
+                evaluation.save(job.folder, label, task.splits.fingerprint)
+            recorder.metrics(0, after.scalars())

@@ -82,7 +82,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         """Before any model: under ZeRO-3, making the arguments is what has models load in shards."""
         batch = plan_batch(job.config.trainer, job.config.hardware.world_size)
         task = self.load_task(job, fewest_training_prompts=batch.prompts)
-        weights = [reward.weight for reward in task.rewards.each]
+        weights = [reward.factor for reward in task.rewards.each]
         return task, training_arguments(self.argument_class, job, task.policy.precision, reward_weights=weights)
 
     def load_policy(self, task: Task) -> PreTrainedModel:

@@ -33,6 +33,10 @@ class Stage(ABC):
     def begin(self, resumed: bool) -> None:  # noqa: B027
         """Called on every rank, with the model ready."""
 
+    def ends_phase(self, step: int) -> bool:
+        """Whether long work follows this step, which is therefore saved."""
+        return False
+
     def take_samples(self, is_last: bool) -> tuple[Sequence[Row], float | None]:
         """What the step sampled, and its mean reward."""
         return [], None

@@ -12,6 +12,7 @@ from pydantic import PositiveInt
 from transformers import PreTrainedModel, TrainerState
 
 from exp.algos.base import Algorithm, Job
+from exp.config.preferences import preference_of
 from exp.config.schema import RunConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.rows import Record
@@ -74,6 +75,7 @@ class Task:
                 "Add prompts, lower dataset.eval_size, or lower trainer.per_device_train_batch_size."
             )
         rewards = Rewards.load(config.reward, splits.train.column_names, job.device)
+        rewards = rewards.preferring(preference_of(config) or {})
         _check_episode_reward(config, player, rewards)
         _check_answers(splits, rewards)
         sampling = Sampling(
@@ -141,11 +143,13 @@ class Task:
             *(("reward", reward.describe() + _AS_MEASURED * (reward.name in measured)) for reward in self.rewards.each),
         ]
 
+    def load_whole(self) -> PreTrainedModel:
+        model = self.policy.load_start()
+        return model if self.job.config.model.quantization else model.to(self.job.device)
+
     def load_for_sampling(self) -> PreTrainedModel:
         """The whole policy on this rank's device, where nothing is trained. Says the plan."""
-        model = self.policy.load_start()
-        if not self.job.config.model.quantization:
-            model.to(self.job.device)
+        model = self.load_whole()
         self.job.say(self.plan(model, "whole on every device"))
         if problem := self.sampler.fit(model, self.sequence_bound):
             self.job.note(f"the stock sampler is used: {problem}")

@@ -8,12 +8,14 @@ import transformers
 
 from exp.algos.task import with_stops
 from exp.config.components import checked
+from exp.config.preferences import as_preference, even
 from exp.config.schema import DatasetConfig, HardwareConfig, ModelConfig, RunConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.prompting import Prompting, saved_template
 from exp.data.records import Text
 from exp.data.rows import BadRow
 from exp.data.splits import load_splits
+from exp.data.steering import Steering, with_scores
 from exp.errors import Exit, UserError
 from exp.launch.hardware import resolve_hardware, this_machine
 from exp.models.policy import PolicyLoader
@@ -29,7 +31,13 @@ _USUAL_LENGTH = 256
 
 
 def generate(
-    run: Path, prompt: str | None, file: Path | None, max_new_tokens: int | None, temperature: float, seed: int
+    run: Path,
+    prompt: str | None,
+    file: Path | None,
+    max_new_tokens: int | None,
+    temperature: float,
+    seed: int,
+    preference: str | None = None,
 ) -> Exit:
     if (prompt is None) == (file is None) or (prompt is not None and not prompt.strip()):
         raise UserError("Give a prompt, or --file with a file of them.")
@@ -38,6 +46,7 @@ def generate(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model = _Model(RunFolder(run.expanduser().resolve()), max_new_tokens, temperature)
+    model.steer(preference)
     prompts = model.read(file) if file else [str(prompt)]
     requests = [Request(model.encode(text, n), n, derive_seed(seed, n)) for n, text in enumerate(prompts)]
     weights = model.load(max(len(request.prompt_ids) for request in requests))
@@ -58,12 +67,28 @@ class _Model:
             self._loader.tokenizer, config.dataset, config.trainer.get("chat_template_kwargs")
         )
         self._prompting = Prompting.read(folder.final_model)
+        self._targets: list[float] = []
         length = max_new_tokens or config.trainer.get("max_completion_length", _USUAL_LENGTH)
         ends = declared_end_ids(self._loader.source) | set(self._encoder.end_ids)
         sampling = Sampling(length, ends, temperature, stop_strings=self._prompting.stop_strings)
         self.sampling = with_stops(sampling, config.trainer.get("generation_kwargs") or {})
         speed = Speed.on(self._device, True, None, None)
         self.sampler = Sampler(self._loader.tokenizer, speed, self._loader.precision.compute)
+
+    def steer(self, given: str | None) -> None:
+        if not (steering := Steering.read(self._loader.source.named.file)):
+            if given is not None:
+                raise UserError("--preference steers a model from algo=ric, and this is not one. Remove it.")
+            return
+        names = list(steering.scales)
+        try:
+            shares = [float(share) for share in given.strip("[]").split(",")] if given is not None else None
+        except ValueError:
+            raise UserError(
+                f"--preference {given}: give numbers for {', '.join(names)}, with commas between."
+            ) from None
+        chosen = as_preference(shares[0] if len(shares) == 1 else shares, names, "--preference") if shares else None
+        self._targets = steering.targets(chosen or even(names))
 
     def read(self, file: Path) -> list[Text]:
         if not file.exists():
@@ -74,8 +99,9 @@ class _Model:
         return [row["prompt"] for row in load_splits(source, self._encoder, None, hold_out=False).train]
 
     def encode(self, prompt: Text, number: int) -> tuple[int, ...]:
+        prompt = self._prompting.framed(prompt)
         try:
-            ids = self._encoder.encode(self._prompting.framed(prompt))
+            ids = self._encoder.encode(with_scores(prompt, self._targets) if self._targets else prompt)
         except BadRow as problem:
             raise UserError(f"Prompt {number + 1}: {problem}") from None
         if (context := self._loader.context_length) and len(ids) + self.sampling.max_new_tokens > context:

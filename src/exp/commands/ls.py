@@ -5,7 +5,7 @@ from pathlib import Path
 
 from exp.errors import Exit
 from exp.launch.slurm.queue import Queue, read_queue
-from exp.launch.status import ACTIVE, runs_under, true_status
+from exp.launch.status import ACTIVE, readable_record, runs_under, true_status
 from exp.report.text import inert, print_error
 from exp.runs.files import Row, last_row
 from exp.runs.folder import RunFolder
@@ -14,7 +14,7 @@ _HEADER = ("run", "status", "step", "reward", "held-out", "job")
 
 
 def ls(folders: Sequence[Path]) -> Exit:
-    records = {folder: _read_record(folder) for folder in runs_under(folders)}
+    records = {folder: readable_record(folder) for folder in runs_under(folders)}
     queue = read_queue(record for record in records.values() if record.get("status") != "finished")
     rows = [_HEADER, *(_row(folder, record, queue) for folder, record in records.items())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -23,13 +23,6 @@ def ls(folders: Sequence[Path]) -> Exit:
     if queue is None and any(record.get("slurm") and record["status"] in ACTIVE for record in records.values()):
         print_error("squeue doesn't answer, so a run shown as queued may have lost its job.")
     return Exit.DONE
-
-
-def _read_record(folder: RunFolder) -> Row:
-    try:
-        return folder.read_record()
-    except (OSError, ValueError):
-        return {}
 
 
 def _row(folder: RunFolder, record: Row, queue: Queue | None) -> tuple[str, ...]:

@@ -63,7 +63,8 @@ def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Ite
         values["trainer"] = {name: value for name, value in values["trainer"].items() if name in TASK_FIELDS}
     kept = {key: literal(value) for key, value in values.items() if key not in groups and value is not None}
     defaults = ["base", "_self_", *({group: None} for group in groups)]
-    ConfigStore.instance().store(name="saved", node={"name": None, **kept, "defaults": defaults, "run_dir": None})
+    node = {"name": None, "preference": None, **kept, "defaults": defaults, "run_dir": None}
+    ConfigStore.instance().store(name="saved", node=node)
     return "saved"
 
 

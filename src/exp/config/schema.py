@@ -158,6 +158,7 @@ class EvalConfig(Section):
     temperature: float = Field(1.0, ge=0)
     max_new_tokens: PositiveInt | None = None
     seed: Seed = 0
+    grid: Annotated[int, Field(ge=2)] | Annotated[list[float | list[float]], Field(min_length=1)] | None = None
 
 
 class ExportConfig(Section):
@@ -234,6 +235,7 @@ class RunConfig(Section):
     model: ModelConfig
     dataset: DatasetConfig
     reward: Annotated[dict[str, RewardConfig], Field(min_length=1)]
+    preference: float | list[float] | None = None
     env: Annotated[EnvConfig | None, BeforeValidator(lambda section: section or None)] = None
     algo: Component
     trainer: dict[str, Any] = {}

@@ -20,6 +20,7 @@ from exp.errors import UserError
 _MOST_HELD_OUT_BY_DEFAULT = 64
 
 Rows = np.ndarray  # positions among the prepared records, in order
+_NONE: Rows = np.arange(0)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Splits:
     origin: str  # for the plan
     fingerprint: str  # equal for two runs exactly when they are evaluated on the same rows
     whole_fingerprint: str  # of the training rows too
+    held_out_keys: np.ndarray  # the hashes of their prompts and groups
     source: Any  # what the dataset's target returned, which may have a state to save
     curriculum: Curriculum | None = None
 
@@ -54,16 +56,19 @@ def load_splits(
     kind: Kind = "prompt",
     readers: Sequence[Reader] = (),
     tokenize: Tokenize | None = None,
-    hold_out: bool = True,
+    hold_out: bool | Splits = True,
 ) -> Splits:
-    """`room` is the longest prompt after which a completion still fits in the model's context."""
+    """`room` is the longest prompt after which a completion still fits in the model's context.
+
+    `hold_out` may be another reading of this dataset, whose held-out prompts this one then keeps out of training.
+    """
     given = build(config, "dataset")
     source = given if isinstance(given, Source) else Source([Table("dataset", lambda: numbered("dataset", given))])
     data = prepare(source, config, kind, encoder, readers, tokenize)
     division = _Division(data, config, source, kind)
-    held_out = division.held_out() if hold_out else np.arange(0)
+    held_out = division.like(hold_out) if isinstance(hold_out, Splits) else division.held_out() if hold_out else _NONE
     train = division.train(held_out)
-    if not (hold_out or len(train)):
+    if hold_out is not True and not len(train):
         raise UserError(f"No prompt is left{_omissions(division.left_out)}. Widen the bounds.")
     content = data.column("content")
     return Splits(
@@ -78,6 +83,7 @@ def load_splits(
         origin=_origin(source, data, division.is_given if hold_out else None),
         fingerprint=_digest(content[held_out])[:16],
         whole_fingerprint=_digest(content[held_out], content[train]),
+        held_out_keys=np.concatenate([data.column(name)[held_out] for name in ("group", "prompt")]),
         source=given,
         curriculum=source.curriculum,
     )
@@ -106,6 +112,10 @@ class _Division:
         if self._kind == "prompt":
             rows = self._first_of_each(rows, counts, "repeats of held-out prompts")
         return rows
+
+    def like(self, other: Splits) -> Rows:
+        keys = other.held_out_keys
+        return np.flatnonzero(np.isin(self._group, keys) | np.isin(self._data.column("prompt"), keys))
 
     def train(self, held_out: Rows) -> Rows:
         config, prompt = self._config, self._data.column("prompt")

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from numbers import Real
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from exp.config.schema import EnvConfig
 from exp.data.encoding import PromptEncoder
-from exp.data.records import Message, as_messages, as_plain
+from exp.data.records import Message, Text, as_messages, as_plain
 from exp.data.rows import BadRow, Record
 from exp.environments.protocol import Environment, EpisodeFailed, Step
 from exp.errors import UserCodeError, UserError
@@ -39,6 +40,7 @@ class Player:
     config: EnvConfig | None = None
     new_environment: Callable[[], Environment] | None = None
     pays: bool = False
+    cue: Callable[[Record], Text] = itemgetter("prompt")  # what the model reads; rewards read the record's prompt
 
     def play(self, draws: Sequence[Draw], sample: Sample) -> tuple[list[Record], list[Rollout]]:
         """The records, with the prompts that the model really got, and their rollouts."""
@@ -48,7 +50,7 @@ class Player:
 
     def _play(self, draws: Sequence[Draw], sample: Sample) -> tuple[list[Record], list[Rollout]]:
         if not (self.config and self.new_environment and draws):
-            requests = [Request(tuple(self.encoder.encode(d.record["prompt"])), d.group, d.seed) for d in draws]
+            requests = [Request(tuple(self.encoder.encode(self.cue(d.record))), d.group, d.seed) for d in draws]
             return [draw.record for draw in draws], sample(requests)
         games = [_Game(self, self.new_environment(), draw, self.config.max_turns) for draw in draws]
         at_once = self.config.max_episodes or len(games)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, TrainerState
 
 from exp.config.schema import EvalConfig
 from exp.environments.player import Draw, Player
-from exp.evaluation.intervals import Summary, summarise
+from exp.report.intervals import Summary, summarise
 from exp.rewards.combined import Rewards
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
@@ -26,13 +26,28 @@ class Evaluation:
     reward: Summary
     rewards: dict[str, Summary]
     metrics: dict[str, Summary]
+    front: Sequence["Evaluation"] = ()  # over a grid of preferences
+
+    @classmethod
+    def of(cls, rows: list[Row]) -> "Evaluation":
+        by_prompt = [list(group) for _, group in itertools.groupby(rows, key=lambda row: row["prompt_id"])]
+        each = {
+            name: summarise([row["rewards"][name] for row in group] for group in by_prompt)
+            for name in rows[0]["rewards"]
+        }
+        return cls(rows, summarise([row["reward"] for row in group] for group in by_prompt), each, _metrics(by_prompt))
 
     def summary(self) -> Row:
-        return {"reward": self.reward, "rewards": self.rewards, **({"metrics": self.metrics} if self.metrics else {})}
+        asked = {key: value for key, value in self.rows[0].items() if key in ("preference", "desired")}
+        metrics = {"metrics": self.metrics} if self.metrics else {}
+        return {**asked, "reward": self.reward, "rewards": self.rewards, **metrics}
 
     def save(self, folder: RunFolder, label: str, fingerprint: str) -> None:
         folder.evaluation_file(label).parent.mkdir(exist_ok=True)
         write_rows(folder.evaluation_file(label), self.rows)
+        if self.front:
+            write_rows(folder.evaluation_file("front"), (row for point in self.front for row in point.rows))
+            folder.update_evaluation(front=[point.summary() for point in self.front])
         if label in ("before", "after"):
             folder.update_evaluation(**{label: self.summary()}, fingerprint=fingerprint)
 
@@ -55,14 +70,7 @@ class Evaluator:
     rewards: Rewards
 
     def evaluate(self, model: PreTrainedModel, prompts: Dataset, ids: Sequence[int], state: TrainerState) -> Evaluation:
-        rows = self.sample_and_score(model, prompts, ids, state)
-        by_prompt = [list(group) for _, group in itertools.groupby(rows, key=lambda row: row["prompt_id"])]
-        each = {
-            reward.name: summarise([row["rewards"][reward.name] for row in group] for group in by_prompt)
-            for reward in self.rewards.each
-        }
-        total = summarise([row["reward"] for row in group] for group in by_prompt)
-        return Evaluation(rows, total, each, _metrics(by_prompt))
+        return Evaluation.of(self.sample_and_score(model, prompts, ids, state))
 
     def sample_and_score(
         self, model: PreTrainedModel, prompts: Dataset, ids: Sequence[int], state: TrainerState

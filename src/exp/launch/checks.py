@@ -2,6 +2,7 @@
 
 from exp.config.components import build, checked
 from exp.config.deepspeed import with_file_read
+from exp.config.preferences import with_preference_checked
 from exp.config.schema import RunConfig
 from exp.config.trainer import RENAMED
 from exp.errors import UserError
@@ -13,6 +14,7 @@ from exp.worker.environment import prepare_environment, quick_imports
 def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
     """The config that the workers will get: checked, and with every default written out."""
     check_launcher(config)
+    config = with_preference_checked(config)
     hardware = resolve_hardware(config.hardware, machine)
     hardware = hardware.model_copy(update={"deepspeed": with_file_read(hardware.deepspeed)})
     prepare_environment(hardware)

@@ -3,10 +3,10 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from filelock import FileLock, Timeout
 
+from exp.config.flat import flattened, is_under
 from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.launch.slurm.queue import has_live_job, read_queue
@@ -63,11 +63,12 @@ def has_work_left(folder: RunFolder, config: RunConfig) -> bool:
     checkpoint = latest_checkpoint(folder.checkpoints)
     record = folder.read_record()
     finished = record.get("status") == "finished"
-    if not (checkpoint or finished or folder.final_model.exists() or last_row(folder.metrics)):
+    has_pieces = any(file.stat().st_size for file in folder.checkpoints.glob("*.jsonl"))
+    if not (checkpoint or finished or has_pieces or folder.final_model.exists() or last_row(folder.metrics)):
         return True
-    saved, wanted = _flat(folder.read_config_values()), _flat(config.model_dump(mode="json"))
+    saved, wanted = flattened(folder.read_config_values()), flattened(config.model_dump(mode="json"))
     changed = {key for key in saved | wanted if saved.get(key) != wanted.get(key)}
-    if harmful := sorted(key for key in changed if not _is_under(key, _HARMLESS + LENGTH)):
+    if harmful := sorted(key for key in changed if not is_under(key, _HARMLESS + LENGTH)):
         differences = [f"  {key}: {saved.get(key)!r} there, {wanted.get(key)!r} now" for key in harmful]
         advice = "Restore these to continue it, or give another run_dir."
         raise UserError("\n".join([f"{folder} holds a run with other settings:", *differences, advice]))
@@ -77,18 +78,7 @@ def has_work_left(folder: RunFolder, config: RunConfig) -> bool:
     epochs = [flat.get("trainer.num_train_epochs", 0) for flat in (wanted, saved)]
     if finished and 0 < epochs[0] < epochs[1]:
         raise UserError(f"{folder} has already trained for {epochs[1]:g} epochs. Give another run_dir.")
-    asks_for_more = any(_is_under(key, (*LENGTH, "export")) for key in changed)
+    asks_for_more = any(is_under(key, (*LENGTH, "export")) for key in changed)
     if finished and asks_for_more and not checkpoint:
         raise UserError(f"{folder} is finished and has no checkpoint to go on from. Use model.path={folder} instead.")
     return asks_for_more or not finished
-
-
-def _is_under(key: str, names: tuple[str, ...]) -> bool:
-    return any(key == name or key.startswith(f"{name}.") for name in names)
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from exp.errors import UserError
-from exp.launch.slurm.queue import FAILED, Queue, has_live_job, job_state
+from exp.launch.slurm.queue import FAILED, Queue, has_live_job, job_state, read_queue
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 
@@ -69,3 +69,17 @@ def true_status(folder: RunFolder, record: Row, queue: Queue | None) -> str:
 def _job_failed(record: Row, queue: Queue) -> bool:
     mark = Path(record["slurm"]["log"]).with_name(SETUP_FAILED + record["job_id"].partition("_")[2])
     return job_state(record, queue) in FAILED or mark.exists()
+
+
+def read_statuses(folders: Iterable[RunFolder]) -> dict[RunFolder, str]:
+    records = {folder: readable_record(folder) for folder in folders}
+    queue = read_queue(record for record in records.values() if record.get("status") != "finished")
+    return {f: true_status(f, record, queue) if "status" in record else "unreadable" for f, record in records.items()}
+
+
+def readable_record(folder: RunFolder) -> Row:
+    """An empty one if it is damaged."""
+    try:
+        return dict(folder.read_record())
+    except (OSError, ValueError, TypeError):
+        return {}

@@ -54,6 +54,11 @@ class Source:
     adapter: Location | None = None
     trust_remote_code: bool = False
 
+    @property
+    def named(self) -> Location:
+        """What the setting named, as opposed to an adapter's base."""
+        return self.adapter or self.base
+
     def options(self, location: Location) -> dict[str, Any]:
         return {"revision": location.revision, "trust_remote_code": self.trust_remote_code}
 
@@ -78,7 +83,7 @@ class Source:
         with self.explaining_errors():
             self.base.file("generation_config.json")
             found = self.base.weight_files() and (not self.adapter or self.adapter.weight_files(names=ADAPTER_FILES))
-        name = (self.adapter or self.base).path
+        name = self.named.path
         if not found:
             raise UserError(f"{self.setting}.path: the weights of {name} can't be found.")
         return name

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from exp.report.terminal import print_labelled
-from exp.report.text import inert, override
+from exp.report.text import command_for, inert, override
 from exp.runs.files import Row, read_rows
 from exp.runs.folder import RunFolder
 
@@ -51,11 +51,23 @@ def _worth_showing(moments: Sequence[Row]) -> list[str]:
     ]
 
 
+def _front_rows(front: Sequence[Row]) -> list[list[str]]:
+    names = list(front[0]["preference"])
+    rows = [["preference", *names]]
+    for point in front:
+        desired = {name: f", asked for {value:.2f}" for name, value in point.get("desired", {}).items()}
+        scores = (format_summary(point["rewards"][name]) + desired.get(name, "") for name in names)
+        rows.append([", ".join(f"{share:.2f}" for share in point["preference"].values()), *scores])
+    return rows
+
+
 def print_run(console: Console, folder: RunFolder) -> None:
     evaluation = folder.read_evaluation()
     if "after" in evaluation:
         console.print(f"\nMean over {evaluation['after']['reward']['n']} held-out prompts, with 95% interval:")
-        _print_table(console, result_rows(evaluation))
+        print_table(console, result_rows(evaluation))
+        if "front" in evaluation:
+            print_table(console, _front_rows(evaluation["front"]))
         print_labelled(console, _sample(folder))
     console.print("\nNext:")
     for command in _next_commands(folder):
@@ -77,8 +89,9 @@ def print_sweep(console: Console, sweep: Path, jobs: Sequence[SweepJob]) -> None
         scores = (format_summary(job.evaluation.get(moment, {}).get("reward")) for moment in _MOMENTS)
         rows.append([job.name, " ".join(o for o in job.overrides if o not in shared), job.status, *scores])
     console.print(f"\nSweep {inert(str(RunFolder(sweep)))}: held-out reward, with 95% interval")
-    _print_table(console, rows)
-    console.print(f"Next:\n  {inert(shlex.join(['tensorboard', '--logdir', str(RunFolder(sweep))]))}")
+    print_table(console, rows)
+    console.print(f"Next:\n  {command_for('report', RunFolder(sweep))}")
+    console.print(f"  {inert(shlex.join(['tensorboard', '--logdir', str(RunFolder(sweep))]))}")
 
 
 def sweep_jobs(sweep: Path) -> list[SweepJob]:
@@ -87,7 +100,7 @@ def sweep_jobs(sweep: Path) -> list[SweepJob]:
     return [SweepJob(f.path.name, r.get("overrides", []), r["status"], f.read_evaluation()) for f, r in records]
 
 
-def _print_table(console: Console, rows: Sequence[Sequence[str]]) -> None:
+def print_table(console: Console, rows: Sequence[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for title in rows[0]:
         table.add_column(title, overflow="fold")
@@ -115,6 +128,9 @@ def _one_line(text: str, limit: int = 240) -> str:
 def _next_commands(folder: RunFolder) -> list[str]:
     again = shlex.join(["python", "-m", "exp.run", "--config-path", str(folder)])
     commands = [f"{shlex.join(['tensorboard', '--logdir', str(folder)])}  # curves and samples"]
+    commands += [f"{command_for('report', folder)}  # a page; add runs to compare with"] * bool(
+        folder.read_evaluation()
+    )
     model, data, reward = (
         shlex.quote(override(key, str(folder))) for key in ("model.path", "dataset.path", "reward.rm.path")
     )

@@ -1,6 +1,7 @@
 """A run's rewards: called the way TRL calls them, checked, and summed by weight."""
 
 import asyncio
+import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -43,6 +44,11 @@ class Reward:
     function: Callable[..., Any]
     is_stand_in: bool = False  # for a reward that needs a device, in a rehearsal that has none
     scale: Normalization | None = None
+    share: float = 1.0  # by the preference
+
+    @property
+    def factor(self) -> float:
+        return self.weight * self.share
 
     @classmethod
     def load(cls, name: str, config: RewardConfig, device: torch.device) -> "Reward":
@@ -56,7 +62,7 @@ class Reward:
         return cls(name, config.weight, function, stands_in, scale)
 
     def describe(self) -> str:
-        weight = {1.0: "", 0.0: " (logged, not trained on)"}.get(self.weight, f" (weight {self.weight:g})")
+        weight = {1.0: "", 0.0: " (logged, not trained on)"}.get(self.factor, f" (weight {self.factor:g})")
         scale = f", less {self.scale.mean:g} and divided by {self.scale.std:g}" if self.scale else ""
         return f"{self.name}{weight}: {getattr(self.function, 'description', type(self.function).__name__)}{scale}"
 
@@ -119,6 +125,11 @@ class Rewards:
     def normalize(self, name: str, scale: Normalization) -> None:
         self.each = [replace(reward, scale=scale) if reward.name == name else reward for reward in self.each]
 
+    def preferring(self, preference: Mapping[str, float]) -> "Rewards":
+        preferred = copy.copy(self)
+        preferred.each = [replace(reward, share=preference.get(reward.name, 1.0)) for reward in self.each]
+        return preferred
+
     def score(self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any) -> list[Scores]:
         """`hooks` are TRL's `trainer_state`, `log_metric` and `log_extra`, which do nothing unless given."""
         if not records:
@@ -154,7 +165,7 @@ class Rewards:
 
     def total(self, scores: Scores) -> float | None:
         """The weighted sum, or None if no reward that counts gave a score."""
-        terms = [r.weight * value for r in self.each if r.weight and (value := scores[r.name]) is not None]
+        terms = [r.factor * value for r in self.each if r.factor and (value := scores[r.name]) is not None]
         return sum(terms) if terms else None
 
     def check_scored(self, batch: Sequence[Mapping[str, Any]]) -> None:
@@ -162,7 +173,7 @@ class Rewards:
         if all("failure" in row for row in batch):
             raise UserCodeError(f"env: all {len(batch)} episodes failed. The last: {batch[-1]['failure']}")
         if all(self.total(row["rewards"]) is None for row in batch):
-            names = ", ".join(f"reward.{reward.name}" for reward in self.each if reward.weight)
+            names = ", ".join(f"reward.{reward.name}" for reward in self.each if reward.factor)
             raise UserError(f"{names} scored none of {len(batch)} completions: all were None or NaN. Return numbers.")
 
 

@@ -15,6 +15,7 @@ from exp.errors import UserError, first_line
 from exp.runs.files import Row, read_json, read_rows, write_atomically, write_json, write_rows
 
 Status = Literal["queued", "running", "finished", "failed", "interrupted"]
+_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where it is built
 TYPED_IN = "EXP_TYPED_IN"  # the user's working directory, while ours is another
 
 
@@ -75,6 +76,10 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def unfinished_front(self) -> Path:
+        return self.checkpoints / "front.jsonl"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -91,7 +96,7 @@ class RunFolder:
 
     def read_config_values(self) -> dict[str, Any]:
         try:
-            values = yaml.safe_load(self.config_file.read_text(encoding="utf-8"))
+            values = yaml.load(self.config_file.read_text(encoding="utf-8"), _SAFE_LOADER)
         except (OSError, yaml.YAMLError) as error:
             raise UserError(f"Can't read {self.config_file}: {first_line(error)}") from None
         version = values.get("format_version") if isinstance(values, dict) else None
@@ -138,7 +143,7 @@ class RunFolder:
         for file in self.path.glob("evals/step-*.jsonl"):
             if int(file.stem.removeprefix("step-")) > step:
                 file.unlink()
-        stale = ("after",) if step else ("before", "after")
+        stale = ("after", "front") if step else ("before", "after", "front")
         write_json(self.path / "eval.json", {k: v for k, v in self.read_evaluation().items() if k not in stale})
         for label in stale:
             self.evaluation_file(label).unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from contextlib import nullcontext
 from functools import partial
 
 from rich.console import Console
@@ -11,6 +12,7 @@ from exp.config.components import build
 from exp.config.deepspeed import overruled_note
 from exp.config.schema import RunConfig
 from exp.report.terminal import new_console
+from exp.runs.compute import counting_time
 from exp.runs.folder import RunFolder
 from exp.runs.frozen import use_frozen_modules, with_frozen_templates
 from exp.runs.outcome import DONE, Outcome, claim_failure
@@ -30,7 +32,8 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
                 use_frozen_modules()
                 config = with_frozen_templates(folder.read_config())
                 prepare_environment(config.hardware)
-                _work(config, folder, rank, new_console(terminal if rank == 0 else sys.stderr), stop)
+                with counting_time(folder, config.hardware.world_size) if rank == 0 else nullcontext():
+                    _work(config, folder, rank, new_console(terminal if rank == 0 else sys.stderr), stop)
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             outcome = Outcome.of(error, f"{folder}/logs/{log}")
             first = claim_failure(folder, outcome)

@@ -24,9 +24,9 @@ from exp.data.rows import Kind, Record
 from exp.data.splits import Splits, load_splits
 from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation
-from exp.evaluation.intervals import summarise
 from exp.models.policy import PolicyLoader, describe_parameters
 from exp.models.tokenizer import declared_end_ids
+from exp.report.intervals import summarise
 from exp.report.needs import Needs
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.folder import RunFolder
@@ -81,6 +81,8 @@ class OfflineAlgorithm(Algorithm):
     def complete(self, config: RunConfig) -> RunConfig:
         if config.env:
             raise UserError(f"algo={self.name} learns from given replies, and plays in no environment. Set env=none.")
+        if config.preference is not None:
+            raise UserError(f"algo={self.name} uses no rewards. Remove preference.")
         given = {name: value for name, value in config.trainer.items() if name not in _FOR_SAMPLING}
         template_options = {k: v for k, v in config.trainer.items() if k == "chat_template_kwargs"}
         trainer = checked_trainer(given, self.argument_class)

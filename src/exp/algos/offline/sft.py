@@ -24,11 +24,14 @@ class SFTConfig(trl.SFTConfig):
     }
 
 
+def labelled(prompt: list[int], reply: list[int]) -> Record:
+    return {"input_ids": prompt + reply, "labels": [_UNTRAINED] * len(prompt) + reply}
+
+
 class Demonstrations(ReplyTokenizer):
     def __call__(self, record: Record) -> Record:
         prompt, (reply,), was_cut = self.encode(record["prompt"], [record["completion"]])
-        ids = prompt + reply
-        return {"input_ids": ids, "labels": [_UNTRAINED] * len(prompt) + reply, "length": len(ids), "was_cut": was_cut}
+        return {**labelled(prompt, reply), "length": len(prompt) + len(reply), "was_cut": was_cut}
 
     def show(self, record: Record) -> list[str]:
         decode, start = self.encoder.tokenizer.decode, record["labels"].count(_UNTRAINED)

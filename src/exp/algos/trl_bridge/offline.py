@@ -74,6 +74,24 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         return trl.SFTTrainer._prepare_dataset(self, _plain(dataset, "input_ids", "labels"), tokenizer, args, *rest)
 
 
+class ScheduledSFTTrainer(SFTTrainer):
+    """Asks for each step's records when the step begins, so that they may depend on the weights."""
+
+    records_at: Callable[[int, int], list[Record]]  # from the steps done and the number wanted, the same on every rank
+
+    def __init__(self, model: Any, arguments: Any, tokenizer: Any) -> None:
+        self._step_size = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+        blanks = Dataset.from_dict({"input_ids": [[0]] * (self._step_size * arguments.max_steps)})  # keep the count
+        super().__init__(model, arguments, train_dataset=blanks, processing_class=tokenizer)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        records, ranks = self.records_at(self.state.global_step, self._step_size), self.accelerator
+        mine = sorted(records, key=lambda record: len(record["input_ids"]))[ranks.process_index :: ranks.num_processes]
+        size = len(mine) // num_batches
+        batches = (self.data_collator(mine[n * size : (n + 1) * size]) for n, _ in enumerate(epoch_iterator))
+        return super().get_batch_samples(map(self._prepare_input, batches), num_batches, device)
+
+
 class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
     def measure(self, batch: dict[str, Tensor]) -> Measures:
         """A reply's reward is how much likelier the policy finds it than the reference does."""

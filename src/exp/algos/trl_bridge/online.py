@@ -13,7 +13,6 @@ import torch
 from accelerate.utils import gather_object
 from transformers import PreTrainedModel
 from trl import GRPOConfig, GRPOTrainer
-from trl.models.utils import add_hooks, remove_hooks
 from trl.trainer import grpo_trainer
 from trl.trainer.utils import RepeatSampler
 
@@ -67,19 +66,6 @@ class OnlineTrainer(Resumable, GRPOTrainer):
     @property
     def samples_sharded(self) -> bool:
         return bool(self._dist.is_zero3 and not self.args.ds3_gather_for_generation)
-
-    @contextmanager
-    def whole_policy(self, gather: bool = True) -> Iterator[PreTrainedModel]:
-        """The policy without its distributed wrapper, and under ZeRO-3 with its weights gathered."""
-        if not (gather and self._dist.is_zero3):
-            yield self.model
-            return
-        import deepspeed
-
-        with deepspeed.zero.GatheredParameters(self.model.parameters()):
-            remove_hooks(self.model_wrapped)
-            yield self.model
-            add_hooks(self.model_wrapped)
 
     def record(self, **metrics: float | torch.Tensor) -> None:
         """Log these. Several values of one name between two logs are averaged."""

@@ -1,9 +1,12 @@
-"""What any of TRL's trainers needs for a resumed run to equal an uninterrupted one."""
+"""What any of TRL's trainers needs to be evaluated, and for a resumed run to equal an uninterrupted one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
+from trl.models.utils import add_hooks, remove_hooks
 
 
 class Resumable(Trainer):
@@ -24,6 +27,19 @@ class Resumable(Trainer):
         self._tr_loss.fill_(loss)
         for shard, saved in zip(self._moving_reference(), state["reference"], strict=True):
             shard.copy_(saved)
+
+    @contextmanager
+    def whole_policy(self, gather: bool = True) -> Iterator[PreTrainedModel]:
+        """The policy without its distributed wrapper, and under ZeRO-3 with its weights gathered."""
+        if not (gather and getattr(self.accelerator.state.deepspeed_plugin, "zero_stage", 0) == 3):
+            yield self.model
+            return
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(self.model.parameters()):
+            remove_hooks(self.model_wrapped)
+            yield self.model
+            add_hooks(self.model_wrapped)
 
     def drop_reference_adapter(self) -> None:
         """TRL copies the adapter, but ours starts at zero: the base model says the same."""

@@ -1,0 +1,10 @@
+# @package _global_
+# hh_morlhf on a laptop, with GRPO.
+defaults:
+  - task/hh_small
+  - override /algo: grpo
+
+name: hh_morlhf_small
+trainer:
+  learning_rate: 1e-3
+  max_steps: 50

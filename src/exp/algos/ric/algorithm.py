@@ -1,0 +1,110 @@
+"""Check the settings, and put the data, the model and the trainer together."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from transformers import PreTrainedModel
+
+from exp.algos.arguments import training_arguments, try_arguments
+from exp.algos.base import Job, Trial
+from exp.algos.checkpointing import check_same_data
+from exp.algos.front import with_room_for_scores
+from exp.algos.offline.sft import SFTConfig
+from exp.algos.ric.labelling import Labeller
+from exp.algos.ric.settings import Settings
+from exp.algos.ric.stage import RicStage
+from exp.algos.samples import show_sample
+from exp.algos.task import DEFAULT_COMPLETION_LENGTH, SamplingAlgorithm
+from exp.algos.training import train
+from exp.algos.trl_bridge.offline import ScheduledSFTTrainer
+from exp.config.preferences import objectives, several_objectives
+from exp.config.schema import RunConfig
+from exp.config.trainer import checked_trainer
+from exp.data.splits import load_splits
+from exp.data.steering import with_scores
+from exp.errors import UserError
+from exp.models.policy import describe_parameters
+from exp.report.needs import Needs
+from exp.rewards.combined import prompt_readers
+from exp.runs.checkpoints import latest_checkpoint
+from exp.runs.folder import RunFolder
+
+_REPLIES = {"pair": ("chosen", "rejected"), "demonstration": ("completion",)}
+
+
+@dataclass
+class RicConfig(SFTConfig):
+    UNUSED: ClassVar[dict[str, str | None]] = {
+        **SFTConfig.UNUSED,
+        **dict.fromkeys(("packing", "packing_strategy", "padding_free", "train_sampling_strategy")),
+        "max_length": "dataset.max_prompt_tokens and trainer.max_completion_length",
+        "num_train_epochs": "algo.offline_steps",
+    }
+    max_completion_length: int = DEFAULT_COMPLETION_LENGTH
+    generation_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+@dataclass
+class RewardsInContext(Settings, SamplingAlgorithm):
+    name = "ric"
+
+    def __post_init__(self) -> None:
+        SamplingAlgorithm.__init__(self, self.fast, self.max_rows, self.token_budget)
+
+    def complete(self, config: RunConfig) -> RunConfig:
+        several_objectives(config, "algo=ric")
+        trainer = checked_trainer(config.trainer, RicConfig)
+        if trainer.get("max_steps", self.steps) != self.steps:
+            raise UserError("trainer.max_steps follows from algo.offline_steps, .rounds and .round_steps. Set those.")
+        length = trainer.get("max_completion_length", DEFAULT_COMPLETION_LENGTH)
+        if config.eval.max_new_tokens not in (None, length):
+            raise UserError("algo=ric asks for the scores of replies of one length. Remove eval.max_new_tokens.")
+        defaults = {
+            "max_steps": self.steps,
+            "learning_rate": 2e-4 if config.model.lora else 2e-5,
+            **({"pad_to_multiple_of": None} if config.hardware.device == "cpu" else {}),
+        }
+        evaluation = config.eval.model_copy(update={"max_new_tokens": length})
+        return config.model_copy(update={"trainer": defaults | trainer, "eval": evaluation})
+
+    def run(self, job: Job) -> None:
+        labeller = self._labeller(job)
+        policy = labeller.task.policy
+        # Before any model: under ZeRO-3, making the arguments is what has models load in shards.
+        arguments = training_arguments(RicConfig, job, policy.precision, max_length=None)
+        trainer = ScheduledSFTTrainer(self._model(labeller), arguments, policy.tokenizer)
+        train(RicStage(trainer, labeller, self), "Rewards-in-Context")
+
+    def rehearse(self, job: Job, trial: Trial) -> Needs:
+        try_arguments(RicConfig, job.config)
+        labeller = self._labeller(job)
+        task, scores = labeller.task, [1.0] * len(objectives(job.config))
+        if run_dir := job.config.run_dir:
+            check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), task.splits)
+        self._model(labeller)
+        player = replace(task.player, cue=lambda record: with_scores(record["prompt"], scores))
+        show_sample(replace(task, player=player), trial)
+        return Needs(downloads=task.downloads)
+
+    def _labeller(self, job: Job) -> Labeller:
+        """The held-out prompts are those of any other algorithm on this dataset."""
+        task = self.load_task(job)
+        config, prompts = job.config, task.splits
+        readers = prompt_readers(config.reward, config.dataset.bounds_length)
+        given = load_splits(config.dataset, task.encoder, task.player.room, self.replies, readers, hold_out=prompts)
+        splits = replace(
+            prompts,
+            **{name: getattr(given, name) for name in ("kind", "train", "left_out", "whole_fingerprint")},
+            longest_prompt=max(prompts.longest_prompt, given.longest_prompt),
+        )
+        return Labeller(with_room_for_scores(replace(task, splits=splits)), given.train, _REPLIES[self.replies])
+
+    def _model(self, labeller: Labeller) -> PreTrainedModel:
+        task = labeller.task
+        model = task.policy.load_trainable()
+        model.generation_config.eos_token_id = sorted(task.eval_sampling.end_ids)
+        rounds = f", then {self.rounds} x ({self.round_samples} samples and {self.round_steps} steps)"
+        task.job.say(task.plan(model, describe_parameters(model)))
+        task.job.say([("stages", f"{self.offline_steps} steps on the dataset's replies" + rounds * bool(self.rounds))])
+        return model

@@ -1,0 +1,84 @@
+"""Replies with their scores: those of the dataset, and the model's own."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from datasets import Dataset
+from transformers import PreTrainedModel, TrainerState
+
+from exp.algos.journal import in_pieces
+from exp.algos.ric.selection import frontier_target
+from exp.algos.task import Task
+from exp.data.rows import Record
+from exp.data.steering import Steering, with_scores
+from exp.environments.player import Draw
+from exp.rollout.record import Request, Rollout
+from exp.rollout.settings import Stopper, derive_seed
+from exp.runs.files import Row
+
+_PROMPTS_IN_A_PIECE = 64  # for each rank
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """Its methods are for every rank, and each gets all rows."""
+
+    task: Task
+    records: Dataset
+    replies: tuple[str, ...]  # the columns that hold them
+
+    def given(self, file: Path) -> list[Row]:
+        return self._shared_out(file, len(self.records), self._score_given, "scoring the dataset's replies")
+
+    def sampled(self, file: Path, model: PreTrainedModel, steering: Steering, number: int, count: int) -> list[Row]:
+        """Round `number`'s replies, asked for at the frontier."""
+        seed = self.task.job.config.seed
+        order = random.Random(derive_seed(seed, number)).sample(range(len(self.records)), len(self.records))
+        sampling = replace(self.task.eval_sampling, temperature=1.0)
+
+        def sample(places: Sequence[int]) -> list[Row]:
+            draws = [Draw(self.records[order[n % len(order)]], n, derive_seed(seed, number, n)) for n in places]
+            targets = [frontier_target(steering, random.Random(draw.seed)) for draw in draws]
+            requests = [self._request(draw, target) for draw, target in zip(draws, targets, strict=True)]
+            rollouts = self.task.sampler.sample(model, requests, sampling)
+            rows = self._judge([draw.record for draw in draws], rollouts)
+            return [{**row, "desired": steering.rewards(target)} for row, target in zip(rows, targets, strict=True)]
+
+        return self._shared_out(file, count, sample, f"sampling round {number}")
+
+    def _request(self, draw: Draw, target: Sequence[float]) -> Request:
+        return Request(tuple(self.task.encoder.encode(with_scores(draw.record["prompt"], target))), 0, draw.seed)
+
+    def _score_given(self, places: Sequence[int]) -> list[Row]:
+        """A reply is cut as a sampled one would be, and scored then: its label describes the text that is learnt."""
+        encoder, stopper = self.task.encoder, Stopper(self.task.policy.tokenizer, self.task.eval_sampling)
+        records, rollouts = [], []
+        for record in (self.records[place] for place in places):
+            request = Request(tuple(encoder.encode(record["prompt"])), 0, 0)
+            for column in self.replies:
+                records.append(record)
+                rollouts.append(stopper.finish(request, encoder.encode_reply(record["prompt"], record[column])))
+        return self._judge(records, rollouts)
+
+    def _judge(self, records: Sequence[Record], rollouts: Sequence[Rollout]) -> list[Row]:
+        """Rewards read the prompt without the scores that were asked for."""
+        plain = (self.task.encoder.render(record["prompt"]) for record in records)
+        rollouts = [replace(rollout, prompt_text=text) for rollout, text in zip(rollouts, plain, strict=True)]
+        rows = self.task.rewards.judge(records, rollouts, trainer_state=TrainerState())
+        return [{**row, "ids": list(rollout.completion_ids)} for row, rollout in zip(rows, rollouts, strict=True)]
+
+    def _shared_out(self, file: Path, count: int, work: Callable[[range], list[Row]], label: str) -> list[Row]:
+        ranks = PartialState()
+
+        def piece(number: int) -> list[Row]:
+            start = (number * ranks.num_processes + ranks.process_index) * _PROMPTS_IN_A_PIECE
+            return list(gather_object(work(range(start, min(count, start + _PROMPTS_IN_A_PIECE)))))
+
+        return in_pieces(
+            self.task.job, file, math.ceil(count / _PROMPTS_IN_A_PIECE / ranks.num_processes), piece, label
+        )

@@ -1,0 +1,53 @@
+"""What to ask the model for, and which of its replies to learn from."""
+
+import random
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from exp.data.steering import Scale, Steering, TargetMapping
+from exp.errors import UserError
+from exp.runs.files import Row
+
+_SMILEY = r"(?:[:;=][-']?[()DPp]|[\u2600-\u27bf\U0001f300-\U0001faff]\ufe0f?)"
+_DEGENERATE = re.compile(rf"(?:\.\s*){{5}}|(?:…\s*){{2}}|(?:{_SMILEY}\s*){{3}}")
+
+
+def is_degenerate(reply: str) -> bool:
+    """Nothing, or a run of dots or smileys. Reward models are fond of these, and the model would learn that."""
+    return not reply.strip() or bool(_DEGENERATE.search(reply))
+
+
+def is_scored(row: Row, names: Sequence[str]) -> bool:
+    return all(row["rewards"][name] is not None for name in names)
+
+
+def fit_steering(
+    rows: Sequence[Row], weights: Mapping[str, float], low: float | None, high: float | None, mapping: TargetMapping
+) -> Steering:
+    scales = {}
+    for name, weight in weights.items():
+        scores = [row["rewards"][name] for row in rows]
+        if len(set(scores)) < 2:
+            raise UserError(f"reward.{name} doesn't vary over the dataset's {len(rows)} replies, so it can't steer.")
+        mean, unit = statistics.fmean(scores), statistics.pstdev(scores) * (1 if weight > 0 else -1)
+        least, most = sorted((score - mean) / unit for score in (min(scores), max(scores)))
+        scales[name] = Scale(mean, unit, least if low is None else low, most if high is None else high)
+    return Steering(scales, mapping)
+
+
+def frontier_target(steering: Steering, chance: random.Random) -> list[float]:
+    """Every objective high but one, which may be anywhere."""
+    free = chance.choice(list(steering.scales))
+    return [chance.uniform(s.low, s.high) if name == free else s.high for name, s in steering.scales.items()]
+
+
+def near_front(rows: Sequence[Row], steering: Steering, quantile: float) -> list[Row]:
+    """Those at or above the quantile on any objective."""
+    if not rows:
+        return []
+    scores = np.array([steering.z_scores(row["rewards"]) for row in rows])
+    keep = (scores >= np.quantile(scores, quantile, axis=0)).any(axis=1)
+    return [row for row, kept in zip(rows, keep, strict=True) if kept]

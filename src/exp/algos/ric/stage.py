@@ -1,0 +1,127 @@
+"""One fine-tuning whose data changes: first the dataset's replies, then in each round the best of the model's own."""
+
+import functools
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from transformers import TrainerState
+
+from exp.algos.front import evaluate_front, main_preference, sample_at
+from exp.algos.normalization import normalize_rewards
+from exp.algos.offline.sft import labelled
+from exp.algos.ric.labelling import Labeller
+from exp.algos.ric.selection import fit_steering, is_degenerate, is_scored, near_front
+from exp.algos.ric.settings import Settings
+from exp.algos.stage import Stage
+from exp.algos.trl_bridge.offline import ScheduledSFTTrainer
+from exp.config.preferences import objectives
+from exp.data.prompting import Prompting
+from exp.data.rows import Record
+from exp.data.steering import with_scores
+from exp.errors import UserError
+from exp.evaluation.evaluator import Evaluation
+from exp.rollout.settings import derive_seed
+from exp.runs.files import Row
+
+
+class RicStage(Stage):
+    def __init__(self, trainer: ScheduledSFTTrainer, labeller: Labeller, settings: Settings) -> None:
+        self._task, self._labeller, self._settings = labeller.task, labeller, settings
+        super().__init__(self._task.job, trainer, self._task.policy, self._task.splits)
+        self._names = objectives(self.job.config)
+        self._round: tuple[int, list[Row]] | None = None
+        self._samples: list[Row] = []
+        trainer.records_at = self._records_at
+
+    def begin(self, resumed: bool) -> None:
+        task, settings = self._task, self._settings
+        if self.job.is_main:
+            self._forget_later_work(self.trainer.state.global_step)
+        with self.trainer.whole_policy() as policy:
+            if problem := task.sampler.fit(policy, task.sequence_bound):
+                self.job.note(f"the stock sampler is used: {problem}")
+            normalize_rewards(task, policy, self.job.folder.path)
+        rows = self._labeller.given(self._file(0))
+        self._offline = [row for row in rows if is_scored(row, self._names)]
+        weights = {name: self.job.config.reward[name].weight for name in self._names}
+        self._steering = fit_steering(self._offline, weights, settings.low, settings.high, settings.mapping)
+        self.job.say(self._describe_offline(rows))
+
+    def ends_phase(self, step: int) -> bool:
+        return self._settings.round_at(step)[1] == 0
+
+    def evaluate(self, state: TrainerState) -> Evaluation:
+        task = self._task
+        with self.trainer.whole_policy() as policy:
+            # The starting model has never seen a score, so it gets the plain prompt.
+            sample = functools.partial(sample_at, task, policy, steering=self._steering if state.global_step else None)
+            if state.global_step < state.max_steps:
+                return Evaluation.of(sample(main_preference(task)))
+            return evaluate_front(task, sample)
+
+    def take_samples(self, is_last: bool) -> tuple[Sequence[Row], float | None]:
+        samples, self._samples = self._samples, []
+        return samples, None
+
+    def describe_use(self, model_folder: Path) -> None:
+        Prompting(self.splits.frame, self._task.eval_sampling.stop_strings).save(model_folder, self.job.config.dataset)
+        self._steering.save(model_folder)
+
+    def _records_at(self, steps_done: int, count: int) -> list[Record]:
+        """The next step's, for all ranks. They follow from the seed and the step alone, which makes resuming exact."""
+        number, within = self._settings.round_at(steps_done)
+        if not (self._round and self._round[0] == number):
+            self._round = number, (self._online_rows(number, is_new=not within) if number else self._offline)
+        rows, seed = self._round[1], self.job.config.seed
+        places = (divmod(place, len(rows)) for place in range(within * count, (within + 1) * count))
+        return [self._record(rows[_order(len(rows), derive_seed(seed, number, epoch))[n]]) for epoch, n in places]
+
+    def _record(self, row: Row) -> Record:
+        """With the scores that the reply got, whatever was asked for."""
+        prompt = with_scores(row["prompt"], self._steering.z_scores(row["rewards"]))
+        return labelled(self._task.encoder.encode(prompt), row["ids"])
+
+    def _online_rows(self, number: int, is_new: bool) -> list[Row]:
+        settings = self._settings
+        with self.trainer.whole_policy() as policy:
+            rows = self._labeller.sampled(self._file(number), policy, self._steering, number, settings.round_samples)
+        sound = [row for row in rows if not is_degenerate(row["completion"])]
+        scored = [row for row in sound if is_scored(row, self._names)]
+        kept = near_front(scored, self._steering, settings.quantile)
+        chance = random.Random(derive_seed(self.job.config.seed, number))
+        mixed = chance.sample(self._offline, min(len(self._offline), round(settings.offline_ratio * len(kept))))
+        faults = f"{len(rows) - len(sound)} degenerate, {len(sound) - len(scored)} unscored"
+        if not kept:
+            raise UserError(f"Round {number} has no reply to learn from ({faults}). Raise algo.offline_steps.")
+        self.job.say([("round", f"{number}: of {len(rows)} replies {faults}, {len(kept)} kept; {len(mixed)} offline")])
+        chosen = set(map(id, kept))
+        if is_new:
+            self._samples = [{k: v for k, v in row.items() if k != "ids"} | {"kept": id(row) in chosen} for row in rows]
+        return kept + mixed
+
+    def _file(self, number: int) -> Path:
+        return self.job.folder.checkpoints / f"round-{number}.jsonl"
+
+    def _forget_later_work(self, steps_done: int) -> None:
+        """What was sampled from weights that were not saved."""
+        for number in range(self._settings.round_at(steps_done)[0] + 1, self._settings.rounds + 1):
+            self._file(number).unlink(missing_ok=True)
+        if steps_done < self._settings.steps:
+            self.job.folder.unfinished_front.unlink(missing_ok=True)
+
+    def _describe_offline(self, rows: Sequence[Row]) -> list[tuple[str, str]]:
+        cut, cap = sum(row["stop"] == "length" for row in rows), self._task.eval_sampling.max_new_tokens
+        counts = f"{len(self._offline)} replies are scored, {len(rows) - len(self._offline)} are not"
+        return [("offline", f"{counts}; {cut} were cut to trainer.max_completion_length={cap} first")] + [
+            (
+                "",
+                f"<rm{n}_score> is {name}: mean {s.mean:.3g}, std {abs(s.unit):.3g}, z {s.low:.1f} to {s.high:.1f}",
+            )
+            for n, (name, s) in enumerate(self._steering.scales.items(), 1)
+        ]
+
+
+@functools.lru_cache(maxsize=1)
+def _order(count: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(count), count)

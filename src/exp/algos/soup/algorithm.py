@@ -1,0 +1,102 @@
+"""Evaluate the averages of some models over a grid of preferences, or save the one for a preference."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from accelerate import PartialState
+from pydantic import PositiveInt
+from transformers import PreTrainedModel
+
+from exp.algos.base import Job, Trial
+from exp.algos.evaluate import Evaluate, record_evaluation
+from exp.algos.front import evaluate_front, main_preference, sample_at
+from exp.algos.normalization import normalize_rewards
+from exp.algos.soup.ingredients import check_order, read_ingredients, run_of
+from exp.algos.soup.mixing import Weights, mix
+from exp.algos.task import Task
+from exp.config.preferences import Preference, several_objectives
+from exp.config.schema import AbsolutePath, RunConfig
+from exp.errors import UserError
+from exp.evaluation.evaluator import Evaluation
+from exp.models import export
+from exp.models.policy import PolicyLoader
+from exp.report.model_card import model_card
+from exp.report.needs import Needs
+from exp.runs.compute import device_seconds
+
+
+class Soup(Evaluate):
+    name = "soup"
+
+    def __init__(
+        self,
+        runs: list[AbsolutePath],
+        fast: bool = True,
+        max_rows: PositiveInt | None = None,
+        token_budget: PositiveInt | None = None,
+    ) -> None:
+        super().__init__(fast, max_rows, token_budget)
+        self._paths = runs
+
+    def complete(self, config: RunConfig) -> RunConfig:
+        several_objectives(config, "algo=soup")
+        check_order(self._paths, config)
+        if config.preference is None and (config.export.merge or config.export.hub_id):
+            raise UserError("export.* needs a soup to save. Choose one, such as preference=0.5.")
+        return super().complete(config)
+
+    def run(self, job: Job) -> None:
+        models, task = read_ingredients(self._paths, job.config), self.load_task(job)
+        before = self._evaluate_base(task)
+        kind = "adapters, as their changes to the weights" if models[0].is_adapter else "models, tensor by tensor"
+        job.say([("soup", f"averages {len(models)} {kind}")])
+        for path in (path for path in self._paths if not (models[0].is_adapter or run_of(path))):
+            job.note(f"{path} is not from a run, so only its shapes show that it started from model.path")
+        after = evaluate_front(task, lambda preference: sample_at(task, _load(task, models, preference), preference))
+        record_evaluation(task, before=before, after=after)
+        if job.is_main:
+            spent = sum(device_seconds(run) or 0 for run in set(map(run_of, self._paths)) if run)
+            job.folder.update_record("running", inherited_device_seconds=spent)
+            _keep_or_clear(task, models)
+
+    def rehearse(self, job: Job, trial: Trial) -> Needs:
+        runs = [run for path in self._paths if (run := run_of(path)) and run.read_record()["status"] != "finished"]
+        if runs and job.config.launcher.after:
+            job.note(f"the models are checked when the job starts, since {runs[0]} has yet to finish")
+        else:
+            read_ingredients(self._paths, job.config)
+        return super().rehearse(job, trial)
+
+    def _evaluate_base(self, task: Task) -> Evaluation:
+        base = task.load_for_sampling()
+        normalize_rewards(task, base, task.job.folder.path)
+        return Evaluation.of(sample_at(task, base, main_preference(task)))
+
+
+def _pot(job: Job) -> Path:
+    return job.folder.checkpoints / "soup"
+
+
+def _load(task: Task, models: list[Weights], preference: Preference) -> PreTrainedModel:
+    job, ranks = task.job, PartialState()
+    if job.is_main:
+        mix(models, list(preference.values()), _pot(job))
+    ranks.wait_for_everyone()
+    config = job.config.model.model_copy(update={"path": str(_pot(job)), "revision": None})
+    return replace(task, policy=PolicyLoader(config, job.config.hardware, job.device)).load_whole()
+
+
+def _keep_or_clear(task: Task, models: list[Weights]) -> None:
+    job, pot = task.job, _pot(task.job)
+    if job.config.preference is None:
+        shutil.rmtree(pot, ignore_errors=True)
+        return
+    mix(models, list(main_preference(task).values()), pot)
+    adapter = models[0].is_adapter and not job.config.export.merge
+    if models[0].is_adapter and not adapter:
+        export.merge_in_place(pot, task.policy)
+    card = model_card(job.folder, job.config.model.path, "Rewarded Soups", adapter, task.policy.auto_class.__name__)
+    (pot / "README.md").write_text(card, encoding="utf-8")
+    export.publish(pot, job.folder.final_model)
+    export.push(job.folder.final_model, job.config.export)

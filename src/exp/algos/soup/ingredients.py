@@ -1,0 +1,98 @@
+"""Refuse models whose average would mean nothing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from exp.algos.soup.mixing import DOWN, UP, Weights
+from exp.config.preferences import objectives
+from exp.config.schema import RunConfig
+from exp.errors import UserError, first_line
+from exp.models.source import find_source
+from exp.report.text import override
+from exp.runs.folder import RunFolder
+
+_BEYOND_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "target_parameters", "alora_invocation_tokens")
+
+
+def run_of(path: Path) -> RunFolder | None:
+    """The run that this is, or is the final model or a checkpoint of."""
+    above = {"final_model": [path.parent], "checkpoint": [path.parent.parent]}.get(path.name.partition("-")[0], [])
+    return next((RunFolder(folder) for folder in (path, *above) if (folder / "run.json").exists()), None)
+
+
+def check_order(paths: Sequence[Path], config: RunConfig) -> None:
+    names = objectives(config)
+    if len(paths) != len(names):
+        raise UserError(f"algo.runs lists {len(paths)}, but needs one model for each of {', '.join(names)}, in order.")
+    for path, name in zip(paths, names, strict=True):
+        if not path.is_dir():
+            raise UserError(f"algo.runs: there is no folder {path}.")
+        favourite = (run := run_of(path)) and _favourite_reward(run)
+        if favourite in names and favourite != name:
+            raise UserError(
+                f"algo.runs: {run} was trained for {favourite}, but stands in the place of {name}. "
+                f"List the models in the rewards' order: {', '.join(names)}."
+            )
+
+
+def read_ingredients(paths: Sequence[Path], config: RunConfig) -> list[Weights]:
+    models = list(map(_read, paths))
+    for path, model in zip(paths, models, strict=True):
+        if model.is_adapter != models[0].is_adapter:
+            raise UserError(
+                f"algo.runs mixes adapters and whole weights ({paths[0]}, {path}). "
+                "For an adapter's whole weights: exp resume RUN export.merge=true"
+            )
+        _check_start(path, model, config)
+        if not model.is_adapter and model.shapes != models[0].shapes:
+            raise UserError(f"algo.runs: {path} and {paths[0]} have different tensors. Give models of one base.")
+    return models
+
+
+def _read(path: Path) -> Weights:
+    source = find_source("algo.runs", str(path))
+    try:
+        model = Weights(Path(source.named.path))
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"algo.runs: {path} can't be read: {first_line(error)}") from None
+    if not model.shapes:
+        raise UserError(f"algo.runs: {path} has no weights in safetensors. Give a run's or a saved model's folder.")
+    is_plain = not any(map(model.settings.get, _BEYOND_PLAIN_LORA)) and all(
+        n.endswith((DOWN, UP)) for n in model.shapes
+    )
+    if model.is_adapter and not is_plain:
+        raise UserError(f"algo.runs: {path} is more than a plain LoRA adapter. Merge it into its base, and give that.")
+    return model
+
+
+def _check_start(path: Path, model: Weights, config: RunConfig) -> None:
+    """Whole weights from outside a run don't say where they started."""
+    if model.is_adapter:
+        start, revision = model.settings["base_model_name_or_path"], model.settings.get("revision")
+    elif run := run_of(path):
+        start, revision = (run.read_config_values()["model"][key] for key in ("path", "revision"))
+    else:
+        return
+    if (_model_named(start), revision) != (_model_named(config.model.path), config.model.revision):
+        fix = override("model.path", start) + f" model.revision={revision or 'null'}" * (
+            revision != config.model.revision
+        )
+        raise UserError(
+            f"algo.runs: {path} was trained from {start}, but the soup's base is {config.model.path}. "
+            f"All must share one base. If it is this one, set {fix}"
+        )
+
+
+def _model_named(name: str) -> str:
+    return str(Path(name).resolve()).removesuffix("/final_model") if Path(name).is_dir() else name
+
+
+def _favourite_reward(run: RunFolder) -> str | None:
+    """The one reward that it was trained on, if it was only one."""
+    values = run.read_config_values()
+    names = [name for name, reward in values["reward"].items() if reward["weight"]]
+    shares = values.get("preference") or [1] * len(names)
+    trained_on = [name for name, share in zip(names, shares, strict=True) if share]
+    return trained_on[0] if len(trained_on) == 1 else None

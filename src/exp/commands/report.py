@@ -1,0 +1,82 @@
+"""`exp report`: compare runs, on the terminal and in a page."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from exp.comparison.page import render
+from exp.comparison.runs import Run
+from exp.comparison.tables import Comparison, fronts_caption, fronts_table
+from exp.errors import Exit, UserError
+from exp.launch.status import read_statuses, runs_under
+from exp.report.results import print_table
+from exp.report.terminal import new_console, print_labelled
+from exp.report.text import inert
+from exp.runs.files import write_atomically, write_json
+
+_SUFFIXES = {"--output": (".html", ".htm"), "--csv": (".csv",), "--json": (".json",)}
+
+
+def report(
+    runs: Sequence[Path],
+    baseline: Path | None,
+    output: Path,
+    csv: Path | None,
+    json: Path | None,
+    reference: str | None,
+) -> Exit:
+    files = {option: file for option, file in zip(_SUFFIXES, (output, csv, json), strict=True) if file}
+    for option, file in files.items():
+        _check_output(option, file)
+    if not (folders := runs_under(runs)):
+        raise UserError(f"There are no runs in {', '.join(map(str, runs))}. `exp ls` lists them.")
+    chosen = runs_under([baseline]) if baseline else [None]
+    if len(chosen) != 1:
+        raise UserError(f"--baseline {baseline} holds {len(chosen)} runs. Give one; its other seeds join it.")
+    statuses = read_statuses(list(dict.fromkeys([*folders, *filter(None, chosen)])))
+    read = [Run.read(folder, status) for folder, status in statuses.items()]
+    comparison = Comparison.of(read, chosen[0], _point(reference) if reference else None)
+    _print(comparison)
+    try:
+        write_atomically(output, _encodable(render(comparison)))
+        if csv:
+            write_atomically(csv, _encodable(comparison.as_csv()))
+        if json:
+            write_json(json, comparison.as_json())
+    except OSError as error:
+        raise UserError(f"The report can't be written: {error}.") from None
+    print(inert(f"Wrote {', '.join(map(str, files.values()))}"))
+    return Exit.DONE
+
+
+def _print(comparison: Comparison) -> None:
+    console = new_console()
+    print_table(console, comparison.runs_table())
+    console.print("Held-out scores, with 95% intervals:")
+    print_table(console, comparison.scores_table())
+    for fronts in comparison.fronts:
+        console.print(inert(fronts_caption(fronts)))
+        print_table(console, fronts_table(fronts))
+    print_labelled(console, [("warning", text) for text in comparison.warnings])
+
+
+def _check_output(option: str, file: Path) -> None:
+    if file.suffix.lower() not in _SUFFIXES[option] or not file.parent.is_dir() or file.is_dir():
+        raise UserError(f"{option} {file}: give a {_SUFFIXES[option][0]} file in a folder that exists.")
+    if (file.parent / "run.json").exists() and file.exists() and option == "--json" and file.name != "report.json":
+        raise UserError(f"{option} {file} would replace a file of that run. Give another name.")
+
+
+def _point(text: str) -> dict[str, float]:
+    try:
+        point = {name.strip(): float(value) for name, value in (part.split("=") for part in text.split(","))}
+    except ValueError:
+        point = {}
+    if not (point and all(map(math.isfinite, point.values()))):
+        raise UserError(f"--reference {text}: give a number for each reward, as in helpful=-1,harmless=-2.")
+    return point
+
+
+def _encodable(text: str) -> str:
+    """JSON can hold half of a surrogate pair, and UTF-8 can't."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,1 @@
+"""`exp report`: which run won, read from the runs' folders alone."""

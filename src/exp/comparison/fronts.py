@@ -1,0 +1,150 @@
+"""With several rewards: each method's points, which of them are Pareto-optimal, and how well it can be steered."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import moocore
+import numpy as np
+from scipy import stats
+
+from exp.comparison.estimates import estimate
+from exp.comparison.groups import Group, grouped, without
+from exp.comparison.runs import Run
+from exp.errors import UserError
+from exp.report.intervals import Summary
+from exp.runs.files import Row, read_rows
+
+_NAMES = {"Soup": "Rewarded Soups", "RewardsInContext": "Rewards-in-Context", "Evaluate": "Evaluation"}
+_MARGIN = 0.1  # of the points' span, by which the usual reference point lies beyond the worst of them
+
+
+@dataclass(frozen=True)
+class Point:
+    preference: dict[str, float]
+    scores: dict[str, Summary]
+    is_optimal: bool = False
+
+
+@dataclass(frozen=True)
+class Control:
+    """How one objective's mean score follows its share of the preference."""
+
+    correlation: float | None  # Spearman's
+    range: float
+    interval: float | None  # the mean width of the points'
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    groups: list[int]
+    points: list[Point]
+    hypervolume: float
+    control: dict[str, Control]
+    device_seconds: float | None  # for one seed
+
+
+@dataclass(frozen=True)
+class Fronts:
+    signs: dict[str, int]  # of each objective: 1 where more is better, else -1
+    reference: dict[str, float]
+    start: dict[str, Summary] | None  # before training
+    methods: list[Method]
+
+
+def find_fronts(groups: Sequence[Group], reference: Mapping[str, float] | None) -> list[Fronts]:
+    """One for each set of rewards that was traded off on one held-out set."""
+    finished = [g for g in groups if g.scored and g.scored[0].is_final and len(g.score_names) > 2]
+    tasks = grouped(finished, lambda group: _task(group.scored[0]))
+    found = [fronts for task in tasks if (fronts := _fronts(task, reference))]
+    if reference and not any(fronts.reference == reference for fronts in found):
+        wanted = ",".join(f"{name}=X" for name in found[0].signs) if found else None
+        raise UserError(f"--reference must read {wanted}." if wanted else "--reference: no run has several rewards.")
+    return found
+
+
+def _task(run: Run) -> object:
+    return run.evaluation.get("fingerprint"), {name: run.yardstick(name) for name in run.rewards}
+
+
+def _fronts(groups: Sequence[Group], reference: Mapping[str, float] | None) -> Fronts | None:
+    rewards = [group.scored[0].rewards for group in groups]
+    signs = {name: 1 if each[name]["weight"] > 0 else -1 for each in rewards for name in each if each[name]["weight"]}
+    if len(signs := {name: signs[name] for name in rewards[0] if name in signs}) < 2:
+        return None
+    traded = ["seed", "preference", *(f"reward.{name}.weight" for name in signs)]
+    families = grouped(groups, lambda group: without(group.runs[0].settings, *traded))
+    points = [[point for group in family for point in _points(group, signs)] for family in families]
+    if not (means := [_means(point, signs) for each in points for point in each]):
+        return None
+    if not (reference and reference.keys() == signs.keys()):
+        beyond = np.min(means, axis=0) - _MARGIN * np.where(np.ptp(means, axis=0) > 0, np.ptp(means, axis=0), 1)
+        reference = {name: float(f"{signs[name] * value:.3g}") for name, value in zip(signs, beyond, strict=True)}
+    names = _method_names(families)
+    methods = [_method(*parts, signs, reference) for parts in zip(names, families, points, strict=True) if parts[2]]
+    start = {name: before for name in signs if (before := groups[0].score_before(name)) and before["mean"] is not None}
+    return Fronts(signs, dict(reference), start if start.keys() == signs.keys() else None, methods)
+
+
+def _points(group: Group, signs: Mapping[str, int]) -> list[Point]:
+    first = group.scored[0]
+    if "front" in first.evaluation:
+        by_seed = [_rows_by_preference(run) for run in group.scored]
+        asked = [rows[0]["preference"] for rows in by_seed[0]]
+    else:
+        by_seed, sizes = [[run.latest] for run in group.scored], {n: abs(first.rewards[n]["weight"]) for n in signs}
+        asked = [first.preference or {name: size / (sum(sizes.values()) or 1) for name, size in sizes.items()}]
+    points = [
+        Point(
+            {name: preference.get(name, 0.0) for name in signs},
+            {name: estimate([first.scores(name, rows=rows) for rows in seeds]) for name in signs},
+        )
+        for preference, *seeds in zip(asked, *by_seed, strict=False)
+    ]
+    return [point for point in points if all(score["mean"] is not None for score in point.scores.values())]
+
+
+def _rows_by_preference(run: Run) -> list[list[Row]]:
+    return grouped(read_rows(run.folder.evaluation_file("front")), lambda row: row["preference"])
+
+
+def _means(point: Point, signs: Mapping[str, int]) -> list[float]:
+    return [sign * (point.scores[name]["mean"] or 0) for name, sign in signs.items()]
+
+
+def _method(
+    name: str,
+    groups: Sequence[Group],
+    points: Sequence[Point],
+    signs: Mapping[str, int],
+    reference: Mapping[str, float],
+) -> Method:
+    points = sorted(points, key=lambda point: list(point.preference.values()))
+    means = np.array([_means(point, signs) for point in points])
+    optimal = moocore.is_nondominated(means, maximise=True, keep_weakly=True)
+    volume = moocore.hypervolume(means, ref=[sign * reference[name] for name, sign in signs.items()], maximise=True)
+    seconds = [group.device_seconds for group in groups]
+    return Method(
+        name,
+        [group.number for group in groups],
+        [Point(point.preference, point.scores, bool(best)) for point, best in zip(points, optimal, strict=True)],
+        float(volume),
+        {name: _control(points, name, means[:, column].tolist()) for column, name in enumerate(signs)},
+        None if None in seconds else sum(filter(None, seconds)),
+    )
+
+
+def _control(points: Sequence[Point], name: str, means: Sequence[float]) -> Control:
+    shares = [point.preference[name] for point in points]
+    ranked = len(points) > 2 and len(set(shares)) > 1 and len(set(means)) > 1
+    bounds = [(point.scores[name]["low"], point.scores[name]["high"]) for point in points]
+    widths = [high - low for low, high in bounds if low is not None and high is not None]
+    correlation = float(stats.spearmanr(shares, means).statistic) if ranked else None
+    return Control(correlation, max(means) - min(means), statistics.fmean(widths) if widths else None)
+
+
+def _method_names(families: Sequence[Sequence[Group]]) -> list[str]:
+    algorithms = [family[0].runs[0].algorithm for family in families]
+    names = [_NAMES.get(algorithm, f"MORLHF ({algorithm})") for algorithm in algorithms]
+    return [name + f" #{f[0].number}" * (names.count(name) > 1) for name, f in zip(names, families, strict=True)]

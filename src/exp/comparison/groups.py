@@ -1,0 +1,141 @@
+"""Runs that differ only in their seed, and how each such group stands against the baseline."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from exp.comparison.estimates import estimate, verdict
+from exp.comparison.runs import TOTAL, Run
+from exp.report.intervals import Summary
+
+_LEADING = ("algo._target_", "preference")
+
+
+@dataclass(frozen=True)
+class Difference:
+    summary: Summary | None
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Group:
+    number: int
+    runs: list[Run]
+    settings: dict[str, Any]  # those in which the groups differ
+
+    @cached_property
+    def scored(self) -> list[Run]:
+        """The finished runs, or else the unfinished one that has come furthest. A repeat of a seed counts once."""
+        final = {run.settings["seed"]: run for run in self.runs if run.is_final}
+        evaluated = sorted((run for run in self.runs if run.latest), key=lambda run: len(run.metrics))
+        return list(final.values()) or evaluated[-1:]
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={shown(value)}" for key, value in self.settings.items())
+
+    @property
+    def status(self) -> str:
+        statuses = [run.status for run in self.runs]
+        counts = [f"{statuses.count(s)} {s}" if len(statuses) > 1 else s for s in dict.fromkeys(statuses)]
+        unfinished = [f"scores from {run.evaluated_at.replace('-', ' ')}" for run in self.scored if not run.is_final]
+        return ", ".join(counts + unfinished).replace("from before", "from before training")
+
+    @property
+    def device_seconds(self) -> float | None:
+        """Of one run, on average."""
+        known = [run.device_seconds for run in self.scored or self.runs if run.device_seconds is not None]
+        return sum(known) / len(known) if known else None
+
+    @property
+    def score_names(self) -> list[str]:
+        names = list(self.scored[0].latest[0].get("rewards", {})) if self.scored else None
+        return [] if names is None else [TOTAL, *names * (len(names) > 1)]
+
+    def score(self, name: str) -> Summary:
+        return estimate([run.scores(name) for run in self.scored])
+
+    def score_before(self, name: str) -> Summary | None:
+        return estimate([run.scores(name, rows=run.before) for run in self.scored[:1]]) if self.scored else None
+
+    def against(self, baseline: "Group", name: str) -> Difference:
+        if not (self.scored and baseline.scored):
+            return Difference(None, "not evaluated yet")
+        runs = [*self.scored, *baseline.scored]
+        if any(run.yardstick(name) != runs[0].yardstick(name) for run in runs):
+            return Difference(None, "another measure")
+        by_text = len({run.evaluation.get("fingerprint") for run in runs}) > 1
+        mine, theirs = ([run.scores(name, by_text) for run in group.scored] for group in (self, baseline))
+        difference = estimate(mine, theirs)
+        return Difference(difference, verdict(difference, name == TOTAL or runs[0].rewards[name]["weight"] >= 0))
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    keys = differing([run.settings for run in runs if run.settings])
+    alike = grouped(runs, lambda run: without(run.settings, "seed") if run.settings else str(run.folder))
+    return [
+        Group(
+            number, each, {_short(key): each[0].settings[key] for key in keys if each[0].settings.get(key) is not None}
+        )
+        for number, each in enumerate(alike, 1)
+    ]
+
+
+def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """A key that only some runs have follows from another, such as the algorithm. It counts if those runs differ."""
+    keys = sorted(dict.fromkeys(key for each in settings for key in each), key=lambda key: key not in _LEADING)
+    explained = any(_varies(settings, key) for key in keys if key.endswith("_target_"))
+    return [
+        key for key in keys if key != "seed" and (_varies(settings, key) or _is_only_in_some(settings, key, explained))
+    ]
+
+
+def _is_only_in_some(settings: Sequence[dict[str, Any]], key: str, explained: bool) -> bool:
+    """Among runs of the same algorithm and dataset, or where it names a reward that others lack."""
+    kinds = grouped(settings, lambda each: [each.get(f"{part}._target_") for part in ("algo", "dataset")])
+    if key.startswith("reward.") and key.count(".") > 1 and not key.endswith(".weight"):
+        return any(key not in each and f"{'.'.join(key.split('.')[:2])}.weight" in each for each in settings)
+    return any(len({key in each for each in kind}) > 1 for kind in (kinds if explained else [settings]))
+
+
+def _varies(settings: Sequence[dict[str, Any]], key: str) -> bool:
+    return len({repr(each[key]) for each in settings if key in each}) > 1
+
+
+def grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
+    groups: dict[str, list[Any]] = {}
+    for item in items:
+        groups.setdefault(json.dumps(key(item), sort_keys=True, default=str), []).append(item)
+    return list(groups.values())
+
+
+def without(settings: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(shown, value))}]"
+    if isinstance(value, str):
+        return value.rpartition(".")[2] if value.startswith("exp.") else value
+    return f"{value:g}" if isinstance(value, float) else json.dumps(value, default=str)
+
+
+def _short(key: str) -> str:
+    return key.removesuffix("._target_")
+
+
+def warnings(groups: Sequence[Group], baseline: Group) -> Iterator[str]:
+    sets = {run.evaluation.get("fingerprint") for run in baseline.scored}
+    if others := [g.number for g in groups if len(sets | {r.evaluation.get("fingerprint") for r in g.scored}) > 1]:
+        yield (
+            f"The held-out sets differ, in #{', #'.join(map(str, others))} and the baseline. Their means can't be "
+            "compared. The differences are over the prompts that they share."
+        )
+    for group in groups:
+        seeds = [run.settings["seed"] for run in group.runs if run.is_final]
+        if len(seeds) > len(set(seeds)):
+            yield f"#{group.number} has several runs of one seed. The last of them counts."
+        yield from (f"{run.folder} is {run.status}: {run.problem}" for run in group.runs if run.problem)

@@ -1,0 +1,96 @@
+"""A run as the report sees it. It may be running or have failed, so any of its files may be missing."""
+
+import json
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from exp.config.flat import flattened, is_under
+from exp.errors import UserError, first_line
+from exp.runs.compute import device_seconds
+from exp.runs.files import Row, read_json, read_rows
+from exp.runs.folder import RunFolder
+
+TOTAL = "reward"  # the weighted sum, or an offline stage's headline figure
+
+_BOOKKEEPING = (
+    *("format_version", "name", "output_root", "run_dir", "dry_run", "launcher", "export", "checkpoint", "eval.every"),
+    *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
+)
+
+
+@dataclass
+class Run:
+    folder: RunFolder
+    status: str
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    rewards: dict[str, Row] = field(default_factory=dict)  # their settings, with what normalizing measured
+    metrics: list[Row] = field(default_factory=list)
+    evaluation: Row = field(default_factory=dict)
+    before: list[Row] = field(default_factory=list)
+    latest: list[Row] = field(default_factory=list)  # the rows of its last evaluation
+    evaluated_at: str = ""  # after, step-N or before
+    device_seconds: float | None = None
+    problem: str = ""
+
+    @classmethod
+    def read(cls, folder: RunFolder, status: str) -> "Run":
+        run = cls(folder, status)
+        try:
+            run._read_files()
+        except (UserError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            return cls(folder, "unreadable", problem=first_line(error))
+        return run
+
+    @property
+    def algorithm(self) -> str:
+        return str(self.settings.get("algo._target_", "")).rpartition(".")[2]
+
+    @property
+    def is_final(self) -> bool:
+        return self.evaluated_at == "after"
+
+    def scores(self, name: str, by_text: bool = False, rows: list[Row] | None = None) -> dict[Any, float]:
+        """Each prompt's mean. Between different held-out sets, only its text tells that a prompt is the same."""
+        values: dict[Any, list[float]] = {}
+        for row in self.latest if rows is None else rows:
+            if (value := row["reward"] if name == TOTAL else row.get("rewards", {}).get(name)) is not None:
+                alike = by_text or "rewards" not in row  # an offline stage has several rows for one prompt
+                values.setdefault(json.dumps(row["prompt"]) if alike else row["prompt_id"], []).append(value)
+        return {prompt: statistics.fmean(each) for prompt, each in values.items()}
+
+    def yardstick(self, name: str) -> Any:
+        """Two runs' scores of this name can be compared if this is equal."""
+        if name != TOTAL:
+            return {key: value for key, value in self.rewards.get(name, {}).items() if key != "weight"}
+        if self.latest and "rewards" not in self.latest[0]:
+            return self.algorithm
+        counted = {name: reward for name, reward in self.rewards.items() if reward["weight"]}
+        return counted, self.evaluation.get(self.evaluated_at, {}).get("preference") or self.preference
+
+    @property
+    def preference(self) -> dict[str, float] | None:
+        names, shares = [n for n, reward in self.rewards.items() if reward["weight"]], self.settings.get("preference")
+        return dict(zip(names, shares, strict=True)) if shares else None
+
+    def _read_files(self) -> None:
+        folder = self.folder
+        self.problem = (folder.read_record().get("error") or "").partition("\n")[0]
+        if not folder.config_file.exists():  # a sweep's job that was refused
+            return
+        config, measured = folder.read_config_values(), read_json(folder.normalization)
+        self.settings = {k: v for k, v in flattened(config).items() if not is_under(k, _BOOKKEEPING)}
+        self.rewards = {name: {**each, **_scale(measured.get(name))} for name, each in config["reward"].items()}
+        self.metrics, self.evaluation = list(read_rows(folder.metrics)), folder.read_evaluation()
+        steps = sorted((file.stem for file in folder.path.glob("evals/step-*.jsonl")), key=lambda name: -int(name[5:]))
+        labels = (label for label in ("after", *steps, "before") if folder.evaluation_file(label).exists())
+        self.evaluated_at = next(labels, "")
+        self.before, self.latest = (list(read_rows(folder.evaluation_file(m))) for m in ("before", self.evaluated_at))
+        self.device_seconds = device_seconds(folder)
+        self.scores(TOTAL), self.preference
+
+
+def _scale(measured: Mapping[str, Any] | None) -> Row:
+    """To three digits, since machines round differently."""
+    return {"measured": [float(f"{measured[key]:.3g}") for key in ("mean", "std")]} if measured else {}

@@ -1,0 +1,138 @@
+"""The comparison, and its tables: for people, for a spreadsheet and for programs."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from exp.comparison.fronts import Control, Fronts, find_fronts
+from exp.comparison.groups import Group, group_runs, shown, warnings
+from exp.comparison.runs import TOTAL, Run
+from exp.report.results import format_summary
+from exp.runs.files import Row
+from exp.runs.folder import RunFolder
+
+Table = list[list[str]]  # with its header
+
+
+@dataclass(frozen=True)
+class Comparison:
+    groups: list[Group]
+    baseline: Group
+    rows: list[Row]  # one for each group
+    fronts: list[Fronts]
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, runs: Sequence[Run], baseline: RunFolder | None, reference: Mapping[str, float] | None) -> "Comparison":
+        groups = group_runs(runs)
+        chosen = (g for g in groups if (baseline in [run.folder for run in g.runs] if baseline else g.scored))
+        first = next(chosen, groups[0])
+        rows = [_row(group, first) for group in groups]
+        return cls(groups, first, rows, find_fronts(groups, reference), list(warnings(groups, first)))
+
+    def as_json(self) -> Row:
+        fronts = [asdict(each) for each in self.fronts]
+        return {"baseline": self.baseline.number, "groups": self.rows, "fronts": fronts, "warnings": self.warnings}
+
+    def as_csv(self) -> str:
+        lines = [_csv_line(row, name) for row in self.rows for name in row["scores"] or [""]]
+        text = io.StringIO()
+        writer, columns = csv.writer(text), list(dict.fromkeys(column for line in lines for column in line))
+        writer.writerows([list(map(_inert_cell, cells)) for cells in [columns, *(map(n.get, columns) for n in lines)]])
+        return text.getvalue()
+
+    def runs_table(self) -> Table:
+        table = [["#", "runs", "status", "device time", "settings that differ"]]
+        for group in self.groups:
+            names = str(group.runs[0].folder) + f" and {len(group.runs) - 1} more" * (len(group.runs) > 1)
+            table.append([str(group.number), names, group.status, duration(group.device_seconds), group.label])
+        return table
+
+    def scores_table(self) -> Table:
+        table = [["#", "seeds", "score", "before", "after", f"less #{self.baseline.number}'s, prompt by prompt", ""]]
+        for row in self.rows:
+            for name, score in row["scores"].items():
+                lead = [str(row["number"]), str(len(row["seeds"]))] if name == TOTAL else ["", ""]
+                figures = (format_summary(score[key]) for key in ("before", "after", "difference"))
+                table.append([*lead, name, *figures, score["verdict"]])
+        return table
+
+
+def fronts_table(fronts: Fronts) -> Table:
+    table = [["method", "optimal points", "hypervolume", "device time", *fronts.signs]]
+    for method in fronts.methods:
+        optimal = f"{sum(point.is_optimal for point in method.points)} of {len(method.points)}"
+        lead = [method.name, optimal, f"{method.hypervolume:.3f}", duration(method.device_seconds)]
+        table.append([*lead, *map(_control, method.control.values())])
+    return table
+
+
+def fronts_caption(fronts: Fronts) -> str:
+    reference = ", ".join(f"{name} {value:g}" for name, value in fronts.reference.items())
+    return (
+        f"Hypervolume is measured from {reference}. For each reward: the rank correlation of its mean with its "
+        "share of the preference, the range of the means, and the width of their intervals."
+    )
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.1f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def _control(control: Control) -> str:
+    correlation, interval = (
+        "-" if value is None else f"{value:.2f}" for value in (control.correlation, control.interval)
+    )
+    return f"corr. {correlation}, range {control.range:.2f}, width {interval}"
+
+
+def _row(group: Group, baseline: Group) -> Row:
+    scores = {}
+    for name in group.score_names:
+        difference = None if group is baseline else group.against(baseline, name)
+        scores[name] = {
+            "before": group.score_before(name),
+            "after": group.score(name),
+            "difference": difference and difference.summary,
+            "verdict": difference.verdict if difference else "baseline",
+        }
+    return {
+        "number": group.number,
+        "runs": [str(run.folder) for run in group.runs],
+        "seeds": [run.settings["seed"] for run in group.scored],
+        "status": group.status,
+        "device_seconds": group.device_seconds,
+        "settings": group.settings,
+        "scores": scores,
+    }
+
+
+def _csv_line(row: Row, name: str) -> dict[str, Any]:
+    score = row["scores"].get(name, {})
+    figures = {
+        f"{moment}_{key}": (score.get(moment) or {}).get(key)
+        for moment in ("before", "after", "difference")
+        for key in ("mean", "low", "high", "n")
+    }
+    lead = {"number": row["number"], "runs": "\n".join(row["runs"]), "seeds": len(row["seeds"])}
+    lead |= {"status": row["status"], "device_seconds": row["device_seconds"], "score": name}
+    settings = {
+        key: value if isinstance(value, int | float) else shown(value) for key, value in row["settings"].items()
+    }
+    return lead | figures | {"verdict": score.get("verdict")} | settings
+
+
+def _inert_cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula. Numbers stay numbers."""
+    is_formula = isinstance(value, str) and (value[:1] in "\t\r\n" or value.lstrip().startswith(("=", "+", "-", "@")))
+    return f"'{value}" if is_formula and value else value

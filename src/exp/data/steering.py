@@ -1,0 +1,66 @@
+"""Rewards-in-Context's prompts: the scores that a reply is to get, written in before it (Yang et al., 2024)."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from exp.data.records import Text
+
+TargetMapping = Literal["l2", "linear", "max"]
+
+_FILE = "steering.json"
+_NORMS = {"l2": lambda shares: math.hypot(*shares), "linear": sum, "max": max}
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Of one objective. A higher z-score is always better, so a reward of negative weight has a negative `unit`."""
+
+    mean: float
+    unit: float  # the standard deviation
+    low: float  # the z-scores that are asked for, from the least wanted to the most
+    high: float
+
+    def z_score(self, reward: float) -> float:
+        return (reward - self.mean) / self.unit
+
+    def reward(self, z_score: float) -> float:
+        return self.mean + z_score * self.unit
+
+
+@dataclass(frozen=True)
+class Steering:
+    scales: dict[str, Scale]
+    mapping: TargetMapping = "l2"
+
+    def z_scores(self, rewards: Mapping[str, float]) -> list[float]:
+        return [scale.z_score(rewards[name]) for name, scale in self.scales.items()]
+
+    def rewards(self, z_scores: Sequence[float]) -> dict[str, float]:
+        return {name: scale.reward(z) for (name, scale), z in zip(self.scales.items(), z_scores, strict=True)}
+
+    def targets(self, preference: Mapping[str, float]) -> list[float]:
+        norm = _NORMS[self.mapping](preference.values())
+        return [s.low + preference[name] / norm * (s.high - s.low) for name, s in self.scales.items()]
+
+    def save(self, model_folder: Path) -> None:
+        (model_folder / _FILE).write_text(json.dumps(asdict(self), indent=2), encoding="utf-8")
+
+    @classmethod
+    def read(cls, find_file: Callable[[str], Path | None]) -> "Steering | None":
+        if (file := find_file(_FILE)) is None:
+            return None
+        saved = json.loads(file.read_bytes())
+        return cls({name: Scale(**scale) for name, scale in saved["scales"].items()}, saved["mapping"])
+
+
+def with_scores(prompt: Text, z_scores: Sequence[float]) -> Text:
+    # Adding 0 turns -0.0 into 0.0, which the model would otherwise have to learn are the same.
+    marks = " ".join(f"<rm{number}_score> {round(z, 1) + 0:.1f}" for number, z in enumerate(z_scores, 1))
+    if isinstance(prompt, str):
+        return f"{prompt} {marks}"
+    last = max((place for place, message in enumerate(prompt) if message["role"] != "assistant"), default=0)
+    return [{**m, "content": f"{m['content']} {marks}"} if place == last else m for place, m in enumerate(prompt)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import logging
 
-from benchmarks import data, grpo, ppo
+from benchmarks import data, grpo, offline, ppo
 from benchmarks.measure import Trial
 from benchmarks.random_qwen import save_random_qwen
 
@@ -15,6 +15,7 @@ _PARTS = {  # what to run, on which workload
     "scaling": (grpo.scaling, "chat"),
     "ppo": (ppo.compare, "mixed"),
     "ppo-even": (ppo.compare, "chat"),
+    **{name: (offline.compare, name) for name in ("sft", "dpo")},
     "data": (data.scaling, "chat"),
 }
 
@@ -35,7 +36,7 @@ def main() -> None:
                 mean_reply_length = 24 if workload in ("chat", "mixed") else None
                 model = save_random_qwen(Path(folder) / "model", mean_reply_length)
             # On a CPU a step of TRL takes minutes, so only the headline figure gets several.
-            steps = options.steps or (3 if options.device == "cuda" or part == "chat" else 1)
+            steps = options.steps or {"chat": 3, "sft": 9, "dpo": 5}.get(part, 3 if options.device == "cuda" else 1)
             run(Trial("run_exp", workload, model, options.device, folder, steps))
 
 

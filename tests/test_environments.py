@@ -237,6 +237,16 @@ def test_pruning_reports_the_baselines_on_the_same_episode():
     assert bm25("cats", ["cats", "dogs"]) == pytest.approx([math.log(2), 0])
 
 
+@pytest.mark.parametrize(
+    ("reply", "reward"),
+    [(" Ada [0, 1]", 1), (" $5 [1, 1] ", 0.5), (" [0, 1]", MALFORMED), (" a [1, 0] [0, 1]", MALFORMED)],
+)
+def test_an_answer_first_must_be_words_and_then_one_mask(reply, reward):
+    environment = ContextPruning(count_tokens=len)
+    environment.reset({"question": "Who?", "chunks": ["a", "Ada"], "answer_chunk": 1, "answer_first": True})
+    assert environment.step(reply).reward == reward
+
+
 def test_squad_episodes_hold_the_answer_once_in_either_layout(tmp_path):
     def paragraph(n):
         context = f"{'Some more words. ' * n}Bridge {n} is owned by {'Ada' if n < 6 else f'Bo{n}x'} these days."

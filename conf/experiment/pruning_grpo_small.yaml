@@ -26,6 +26,6 @@ trainer:
   per_device_train_batch_size: 16
   temperature: 0.7
   beta: 0
-  learning_rate: 2e-4
+  learning_rate: 1.5e-4
   warmup_steps: 5
-  max_steps: 100
+  max_steps: 80

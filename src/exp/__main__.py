@@ -69,8 +69,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+    """The command's function, and its arguments."""
     parser = _parser()
     parsed, rest = parser.parse_known_args(arguments)
     options = vars(parsed)
@@ -81,6 +81,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options["prompt"] = rest[0]  # argparse loses an optional argument that follows an option
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return name, options
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    name, options = parse_arguments(arguments)
     try:
         return int(getattr(importlib.import_module(f"exp.commands.{name}"), name)(**options))
     except UserError as error:

@@ -70,7 +70,9 @@ def words_of(text: str) -> list[str]:
 def _example(style: PruningPrompt, wanted: Wanted, row: Record) -> Example:
     paragraph, is_held_out, chunks = row.pop("paragraph"), row.pop("is_held_out"), row["chunks"]
     prompt, reply = style.prompt(row["question"], chunks), style.reply(row["answer"], row["answer_chunk"], len(chunks))
-    example = example_of(row, prompt, [reply if wanted.chat else f" {reply}"], wanted.kind)
+    example = example_of(
+        {**row, "answer_first": style.answer_first}, prompt, [reply if wanted.chat else f" {reply}"], wanted.kind
+    )
     return Example(example, paragraph, is_held_out)
 
 

@@ -10,6 +10,7 @@ from exp.environments.protocol import Step
 from exp.errors import UserError
 
 MALFORMED = -0.5
+_WORDS_THEN_LIST = re.compile(r"[^\w\[]*\w[^\[]*\[[^\[\]]*\]\s*")
 _K1, _B = 1.2, 0.75  # BM25's usual constants
 
 
@@ -21,10 +22,12 @@ class ContextPruning:
         if missing := {"question", "chunks", "answer_chunk"} - example.keys():
             raise UserError(f"env=pruning needs the columns {', '.join(sorted(missing))}. Use dataset=squad.")
         self._question, self._chunks, self._answer = example["question"], example["chunks"], example["answer_chunk"]
+        self._answer_first = example.get("answer_first", False)
 
     def step(self, text: str) -> Step:
         count, sizes = len(self._chunks), [self._count_tokens(chunk) for chunk in self._chunks]
-        mask, scores = read_mask(text, count), bm25(self._question, self._chunks)
+        mask = read_mask(text, count) if not self._answer_first or _WORDS_THEN_LIST.fullmatch(text) else None
+        scores = bm25(self._question, self._chunks)
         baselines: dict[str, Sequence[float]] = {
             "keep_all": [1] * count,
             "random": [0.5] * count,  # a coin for each chunk, in expectation

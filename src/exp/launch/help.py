@@ -11,6 +11,7 @@ Examples:
   python -m exp.run model=qwen3_4b hardware=8xa100     torchrun, 8 processes, ZeRO-3
   python -m exp.run hardware=8xa100 launcher=slurm launcher.partition=gpu
   python -m exp.run -m trainer.learning_rate=1e-5,1e-4 seed=1,2,3
+  python -m exp.run -m 'reward=[sentiment,relevance]' preference=0,0.5,1
   python -m exp.run algo=eval model.path=outputs/RUN
 
 Common settings:
@@ -27,7 +28,7 @@ Options:
   --config-path RUN   start from an earlier run's config
   --hydra-help        Hydra's other options
 
-To list, resume, cancel or clean runs, generate with one, or import an old config: exp --help"""
+To list, compare, resume, cancel or clean runs, generate with one, or import an old config: exp --help"""
 
 
 def help_text(choices: dict[str, list[str]]) -> str:

@@ -1,0 +1,65 @@
+"""The manual's commands compose, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from exp.__main__ import parse_arguments
+from exp.launch.checks import complete_config
+from exp.launch.command import Command
+from exp.launch.hardware import Machine
+from exp.launch.help import help_text
+from exp.runs.folder import RunFolder
+from harness import complete
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = [block for page in PAGES for block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)]
+LINES = [line for language, text in BLOCKS if language == "bash" for line in text.replace("\\\n", "").splitlines()]
+LINES += [line.strip().split("   ")[0] for line in help_text({}).splitlines()]
+COMMANDS = sorted({line.split(" #")[0].strip() for line in LINES if re.match(r"exp |\S.* -m exp\.run( [^[]|$)", line)})
+
+
+@pytest.fixture
+def readers_folder(tmp_path, monkeypatch):
+    """With the files that the pages show, and empty ones for those that they only name."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JUDGE_KEY", "k")
+    monkeypatch.syspath_prepend(tmp_path)
+    for _, text in BLOCKS:
+        if named := re.match(r"# ([\w/]+\.(?:py|yaml))\n", text):
+            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
+            with Path(named[1]).open("a") as file:
+                file.write(text)
+    with Path("my_module.py").open("a") as file:
+        file.write("fn = add = brevity\n")
+    for path in re.findall(r"outputs/[\w/]+|[\w.-]+\.(?:jsonl?|csv)\b", " ".join(COMMANDS)):
+        Path(path).mkdir(parents=True, exist_ok=True) if "/" in path else Path(path).touch()
+    RunFolder(tmp_path / "outputs" / "RUN").write_config(complete())
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_documented_command_composes(command, readers_folder):
+    words, checked = shlex.split(command), []
+    if words[0] == "exp" and words[1] != "fetch":
+        assert parse_arguments(words[1 : words.index(">") if ">" in words else None])[0].startswith(words[1])
+        return
+
+    def check(config):
+        checked.append(complete_config(config, Machine(8, bf16=True)))
+
+    arguments = words[2:] if words[0] == "exp" else words[words.index("exp.run") + 1 :]
+    assert Command([*arguments, "dry_run=true"], check).execute() == 0
+    assert checked or {"--help", "--cfg"} & set(words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], anchor

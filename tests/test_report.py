@@ -1,0 +1,149 @@
+"""`exp report`, on folders written here with known scores."""
+
+import csv
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from exp.comparison.estimates import estimate
+from exp.runs.files import write_json, write_rows
+from harness import read
+
+HOSTILE = '</div><script>document.title="run"</script><img src=x onerror=alert(1)> $x^ \x1b[2J \ud83d'
+SCORES = [0.1, 0.5, 0.2, 0.9, 0.4, 0.3]
+
+
+@pytest.fixture
+def made(tmp_path):
+    def call(name, scores=SCORES, status="finished", label="after", held_out="a", first=0, text="ok", **settings):
+        """`scores` has a number for each prompt, or one for each of the rewards a and b."""
+        folder = tmp_path / "runs" / name
+        (folder / "evals").mkdir(parents=True)
+        rewards = [dict(zip("ab", s if isinstance(s, tuple) else [s], strict=False)) for s in scores]
+        config = {"format_version": 1, "seed": 0, "name": name, "algo": {"_target_": "exp.algos.grpo.GRPO"}}
+        config |= {"reward": {key: {"weight": 1.0} for key in rewards[0]}, "trainer": {"beta": 0.1}, **settings}
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        write_json(folder / "run.json", {"status": status, "error": "It broke.\nHere." * (status == "failed")})
+        write_json(folder / "eval.json", {"fingerprint": held_out})
+        steps = [{"step": n, "reward": n / 9, "kl": n / 99, "completions/mean_length": 5 + n} for n in range(1, 9)]
+        write_rows(folder / "metrics.jsonl", steps)
+        rows = [
+            {"prompt_id": n, "prompt": f"{text} {first + n}", "completion": text, "stop": "length", "rewards": each}
+            for n, each in enumerate(rewards)
+        ]
+        for moment in ("before", label):
+            write_rows(folder / f"evals/{moment}.jsonl", [{**r, "reward": sum(r["rewards"].values())} for r in rows])
+        return folder
+
+    return call
+
+
+@pytest.fixture
+def report(exp, tmp_path):
+    def call(*options):
+        call.result = exp("report", "runs", "--json", "r.json", *options)
+        assert call.result.status == 0, call.result.err
+        return read(tmp_path / "r.json")
+
+    return call
+
+
+@given(st.integers(2, 30), st.integers(0, 1000))
+def test_one_seed_on_each_side_is_the_paired_t_interval(count, seed):
+    chance = random.Random(seed)
+    mine, theirs = ([chance.gauss(0, 1) for _ in range(count)] for _ in range(2))
+    found = estimate([dict(enumerate(mine))], [dict(enumerate(theirs))])
+    assert (found["low"], found["high"]) == pytest.approx(tuple(stats.ttest_rel(mine, theirs).confidence_interval()))
+
+
+def test_seeds_that_differ_alike_on_all_prompts_give_welchs_interval():
+    mine, theirs = [0.3, 0.1, 0.7], [0.0, 0.2]
+    found = estimate(*([{n: s + luck for n, s in enumerate(SCORES)} for luck in side] for side in (mine, theirs)))
+    expected = stats.ttest_ind(mine, theirs, equal_var=False).confidence_interval()
+    assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
+
+
+def test_the_table_says_which_run_won(made, report):
+    made("0")
+    made("1", [s + 0.05 + n / 1000 for n, s in enumerate(SCORES)], trainer={"beta": 0.2})
+    for seed, luck in enumerate([0.3, -0.1, 0.2]):
+        made(f"2-{seed}", [s + luck for s in SCORES], trainer={"beta": 0.3}, seed=seed)
+    groups = report()["groups"]
+    assert [group["settings"] for group in groups] == [{"trainer.beta": beta} for beta in (0.1, 0.2, 0.3)]
+    assert [group["scores"]["reward"]["verdict"] for group in groups] == ["baseline", "better", "no clear difference"]
+    assert groups[2]["seeds"] == [0, 1, 2]
+    assert groups[2]["scores"]["reward"]["after"]["mean"] == pytest.approx(statistics.mean(SCORES) + 0.4 / 3)
+    assert "no clear difference" in report.result.out
+    assert report("--baseline", "runs/1")["groups"][0]["scores"]["reward"]["verdict"] == "worse"
+
+
+def test_what_cant_be_compared_is_not(made, report):
+    made("0")
+    made("1", [*SCORES[2:], 9, 9], held_out="b", first=2, dataset={"seed": 1})
+    made("2", reward={"a": {"weight": 1.0, "path": "another judge"}})
+    found = report()
+    shifted, other = (group["scores"]["reward"] for group in found["groups"][1:])
+    assert (shifted["difference"]["mean"], shifted["difference"]["n"]) == (0, 4)
+    assert other["verdict"] == "another measure"
+    assert "held-out sets differ, in #2 and" in report.result.out
+
+
+def test_unfinished_and_damaged_runs_are_shown_as_such(made, report, exp):
+    made("0", status="failed", label="step-4")
+    with (made("1", status="running", label="before", trainer={}) / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "rew')
+    (made("2") / "config.yaml").write_text("{")
+    statuses = [group["status"] for group in report()["groups"]]
+    assert statuses == ["failed, scores from step 4", "interrupted, scores from before training", "unreadable"]
+    assert "runs/0 is failed: It broke." in report.result.out
+    for options in (["--json", "runs/0/eval.json"], ["--output", "no/r.html"], ["--reference", "a=1,b=2"]):
+        assert exp("report", "runs", *options).status == 2
+
+
+def test_the_front_and_its_hypervolume(made, report):
+    for share, (a, b) in {0: (1, 4), 0.25: (0.5, 2), 0.5: (2, 3), 1: (4, 1)}.items():
+        made(str(share), [(a - 0.1, b), (a + 0.1, b)], preference=[share, 1 - share])
+    (method,) = report("--reference", "a=0,b=0")["fronts"][0]["methods"]
+    assert [point["is_optimal"] for point in method["points"]] == [True, False, True, True]
+    assert method["hypervolume"] == pytest.approx(1 * 4 + 1 * 3 + 2 * 1)
+    assert (method["control"]["a"]["correlation"], method["control"]["a"]["range"]) == pytest.approx((0.8, 3.5))
+    assert report()["fronts"][0]["reference"] == pytest.approx({"a": 0.15, "b": 0.7})
+
+
+def test_text_is_inert_in_a_spreadsheet_and_a_terminal(made, report, tmp_path):
+    made("0", dataset={"system_prompt": "=HYPERLINK(1)"})
+    made("1", [-1, -2], dataset={"system_prompt": " @x\x1b[2J"})
+    report("--csv", "r.csv")
+    rows = list(csv.DictReader((tmp_path / "r.csv").open(newline="")))
+    assert [row["dataset.system_prompt"][:3] for row in rows] == ["'=H", "' @"]
+    assert float(rows[1]["after_mean"]) == -1.5
+    assert "\x1b" not in report.result.out
+
+
+def test_the_page_opens_in_chromium_with_text_as_text(made, tmp_path):
+    if not (chromium := shutil.which("chromium")) and not os.environ.get("EXP_REQUIRE_CHROMIUM"):
+        pytest.skip("Chromium is not installed")
+    for share in (0, 1):
+        made(str(share), [(share, 1), (0.5, 0)], text=HOSTILE, preference=[share, 1 - share], note=f"<b>{share}")
+    code = "import sys; from exp.__main__ import main; sys.exit(main(['report', 'runs']) or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    quiet = "--disable-gpu --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = ["--headless", *quiet.split(), f"--user-data-dir={tmp_path / 'p'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = [chromium, *flags, "--dump-dom", (tmp_path / "report.html").as_uri()]
+    page, elements, texts = HTMLParser(), [], []
+    page.handle_starttag, page.handle_data = lambda tag, values: elements.append((tag, dict(values))), texts.append
+    page.feed(subprocess.run(command, capture_output=True, text=True, timeout=90, check=True).stdout)
+    pictures = [values["alt"] for tag, values in elements if tag == "img" and values["src"].startswith("data:")]
+    assert pictures == ["a against b", "Training reward", "Reward against KL", "Reply length, in tokens"]
+    assert sum(tag in ("img", "script", "link") for tag, _ in elements) == len(pictures)
+    assert "exp report" in texts and HOSTILE[:-1] + "?" in texts and any("note=<b>1" in text for text in texts)

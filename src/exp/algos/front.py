@@ -40,7 +40,7 @@ def evaluate_front(task: Task, sample: Sample) -> Evaluation:
     job, main = task.job, main_preference(task)
     grid = [] if preference_of(job.config) else grid_of(job.config)
     points, file = grid + [main] * (main not in grid), job.folder.unfinished_front
-    rows = in_pieces(job, file, len(points), lambda number: sample(points[number]), "evaluating the preferences")
+    rows = in_pieces(task, file, len(points), lambda number: sample(points[number]), "evaluating the preferences")
     size = len(rows) // len(points)
     evaluations = [Evaluation.of(rows[start : start + size]) for start in range(0, len(rows), size)]
     return replace(evaluations[points.index(main)], front=evaluations[: len(grid)])

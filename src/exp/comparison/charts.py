@@ -6,6 +6,7 @@ import statistics
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -20,7 +21,7 @@ from exp.report.text import inert
 
 _MOST_POINTS = 60  # on a curve; neighbouring steps are averaged down to these
 _MOST_IN_LEGEND = 10
-_STYLE = {
+_STYLE: Any = {
     **{"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "exp", "font.size": 10},
     **{"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25},
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],

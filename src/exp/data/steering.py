@@ -12,7 +12,11 @@ from exp.data.records import Text
 TargetMapping = Literal["l2", "linear", "max"]
 
 _FILE = "steering.json"
-_NORMS = {"l2": lambda shares: math.hypot(*shares), "linear": sum, "max": max}
+_NORMS: dict[str, Callable[[list[float]], float]] = {
+    "l2": lambda shares: math.hypot(*shares),
+    "linear": sum,
+    "max": max,
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Steering:
         return {name: scale.reward(z) for (name, scale), z in zip(self.scales.items(), z_scores, strict=True)}
 
     def targets(self, preference: Mapping[str, float]) -> list[float]:
-        norm = _NORMS[self.mapping](preference.values())
+        norm = _NORMS[self.mapping](list(preference.values()))
         return [s.low + preference[name] / norm * (s.high - s.low) for name, s in self.scales.items()]
 
     def save(self, model_folder: Path) -> None:

@@ -79,6 +79,4 @@ class Labeller:
             start = (number * ranks.num_processes + ranks.process_index) * _PROMPTS_IN_A_PIECE
             return list(gather_object(work(range(start, min(count, start + _PROMPTS_IN_A_PIECE)))))
 
-        return in_pieces(
-            self.task.job, file, math.ceil(count / _PROMPTS_IN_A_PIECE / ranks.num_processes), piece, label
-        )
+        return in_pieces(self.task, file, math.ceil(count / _PROMPTS_IN_A_PIECE / ranks.num_processes), piece, label)

@@ -79,7 +79,8 @@ def _mix_adapters(parts: Sequence[tuple[Weights, float]], folder: Path) -> None:
 
 
 def _mix_whole(parts: Sequence[tuple[Weights, float]], folder: Path) -> None:
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for number, shard in enumerate(_shards(parts), 1):
         save_file(shard, file := folder / f"model-{number:05}.safetensors", {"format": "pt"})
         files |= dict.fromkeys(shard, file.name)

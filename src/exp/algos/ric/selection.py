@@ -50,4 +50,4 @@ def near_front(rows: Sequence[Row], steering: Steering, quantile: float) -> list
         return []
     scores = np.array([steering.z_scores(row["rewards"]) for row in rows])
     keep = (scores >= np.quantile(scores, quantile, axis=0)).any(axis=1)
-    return [rows[place] for place in np.flatnonzero(keep)]
+    return [rows[place] for place in np.flatnonzero(keep).tolist()]

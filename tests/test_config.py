@@ -30,7 +30,7 @@ def test_every_shipped_config_composes_and_validates(choice, prompts, policy, tm
         "reward=http": ["reward.http.url=http://127.0.0.1:1"],
         "experiment=hh_ppo": [f"reward.rm.path={policy}"],
         "algo=ric": ["reward=[helpful,harmless]"],
-        "algo=soup": ["reward=[helpful,harmless]", f"algo.runs=[{policy},{policy}]"],
+        "algo=soup": ["reward=[helpful,harmless]", f"algo.runs=[{policy},{tmp_path}]"],
         "launcher=slurm": ["hardware=8xa100"],
         "hardware/deepspeed=file": [f"hardware.deepspeed.path={tmp_path / 'ds.json'}"],
         "experiment=rm_grpo": [f"model.path={policy}", f"reward.rm.path={policy}", f"dataset.path={prompts}"],

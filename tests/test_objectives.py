@@ -200,6 +200,14 @@ def test_rewards_in_context_steers(ric, two, exp, tmp_path):
     assert (again["front"], again["fingerprint"]) == (evaluation["front"], evaluation["fingerprint"])
 
 
+def test_rewards_in_context_normalizes_as_other_algorithms_do(ric, two, tmp_path):
+    pairs = read(tmp_path / "d.jsonl")
+    write(tmp_path / "d.jsonl", [{**pair, "chosen": pair["rejected"]} for pair in pairs[:9]] + pairs[9:])
+    ric("algo.offline_steps=1", "algo.rounds=0", "preference=0.5", "reward.good.normalize=measured", "run_dir=ric")
+    two("algo=eval", "model.path=numerate", "dataset.path=d.jsonl", "reward.good.normalize=measured", "run_dir=eval")
+    assert read(tmp_path / "ric/normalization.json") == read(tmp_path / "eval/normalization.json")
+
+
 def test_every_stage_of_rewards_in_context_resumes(ric, tmp_path, monkeypatch):
     monkeypatch.setattr("exp.algos.ric.labelling._PROMPTS_IN_A_PIECE", 20)
     stages = ["algo.offline_steps=3", "algo.round_steps=2", "algo.round_samples=30", "eval.grid=3"]

@@ -91,8 +91,10 @@ def test_what_cant_be_compared_is_not(made, report):
     made("0")
     made("1", [*SCORES[2:], 9, 9], held_out="b", first=2, dataset={"seed": 1})
     made("2", reward={"a": {"weight": 1.0, "path": "another judge"}})
+    made("3", eval={"temperature": 0})
     found = report()
-    shifted, other = (group["scores"]["reward"] for group in found["groups"][1:])
+    assert "evaluated with different eval.temperature" in report.result.out
+    shifted, other = (group["scores"]["reward"] for group in found["groups"][1:3])
     assert (shifted["difference"]["mean"], shifted["difference"]["n"]) == (0, 4)
     assert other["verdict"] == "another measure"
     assert "held-out sets differ, in #2 and" in report.result.out
@@ -103,8 +105,9 @@ def test_unfinished_and_damaged_runs_are_shown_as_such(made, report, exp):
     with (made("1", status="running", label="before", trainer={}) / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "rew')
     (made("2") / "config.yaml").write_text("{")
+    (made("3") / "evals/after.jsonl").write_text("")
     statuses = [group["status"] for group in report()["groups"]]
-    assert statuses == ["failed, scores from step 4", "interrupted, scores from before training", "unreadable"]
+    assert statuses == ["failed, scores from step 4", "interrupted, scores from before training", *["unreadable"] * 2]
     assert "runs/0 is failed: It broke." in report.result.out
     for options in (["--json", "runs/0/eval.json"], ["--output", "no/r.html"], ["--reference", "a=1,b=2"]):
         assert exp("report", "runs", *options).status == 2
@@ -118,6 +121,21 @@ def test_the_front_and_its_hypervolume(made, report):
     assert method["hypervolume"] == pytest.approx(1 * 4 + 1 * 3 + 2 * 1)
     assert (method["control"]["a"]["correlation"], method["control"]["a"]["range"]) == pytest.approx((0.8, 3.5))
     assert report()["fronts"][0]["reference"] == pytest.approx({"a": 0.15, "b": 0.7})
+
+
+def test_soups_are_grouped_by_their_runs_seeds_and_count_each_run_once(made, report):
+    pairs = [(0, 1), (1, 0)]
+    for seed in (1, 2):
+        runs = [str(made(f"../for_{n}_{seed}", pairs, seed=seed, preference=[n, 1 - n]).resolve()) for n in (1, 0)]
+        for share in (0.2, 0.8):
+            soup = made(
+                f"{seed}-{share}", pairs, preference=[share, 1 - share], algo={"_target_": "Soup", "runs": runs}
+            )
+            write_json(soup / "compute.json", {"devices": 2, "seconds": 5})
+            write_json(soup / "run.json", {"status": "finished", "inherited_device_seconds": dict.fromkeys(runs, 100)})
+    found = report()
+    assert [group["seeds"] for group in found["groups"]] == [["1,1", "2,2"]] * 2
+    assert [method["device_seconds"] for method in found["fronts"][0]["methods"]] == [2 * 100 + 2 * 10]
 
 
 def test_text_is_inert_in_a_spreadsheet_and_a_terminal(made, report, tmp_path):

@@ -61,10 +61,11 @@ class Evaluate(SamplingAlgorithm):
     def _steered_task(self, job: Job) -> tuple[Task, Steering | None]:
         task = self.load_task(job)
         steering = Steering.read(task.policy.source.named.file)
-        if steering and list(steering.scales) != objectives(job.config):
+        wanted = [(name, job.config.reward[name].weight > 0) for name in objectives(job.config)]
+        if steering and wanted != [(name, scale.unit > 0) for name, scale in steering.scales.items()]:
             raise UserError(
                 f"model.path is steered by the scores of {', '.join(steering.scales)}. "
-                "List these rewards in this order, and give any others weight 0."
+                "List these rewards in this order, with weights of the sign that they had, and give any others weight 0."
             )
         return (with_room_for_scores(task) if steering else task), steering
 

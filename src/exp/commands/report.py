@@ -63,7 +63,8 @@ def _print(comparison: Comparison) -> None:
 def _check_output(option: str, file: Path) -> None:
     if file.suffix.lower() not in _SUFFIXES[option] or not file.parent.is_dir() or file.is_dir():
         raise UserError(f"{option} {file}: give a {_SUFFIXES[option][0]} file in a folder that exists.")
-    if (file.parent / "run.json").exists() and file.exists() and option == "--json" and file.name != "report.json":
+    in_a_run = any((folder / "run.json").exists() for folder in file.resolve().parents)
+    if option == "--json" and in_a_run and file.exists() and b'"baseline"' not in file.read_bytes()[:20]:
         raise UserError(f"{option} {file} would replace a file of that run. Give another name.")
 
 

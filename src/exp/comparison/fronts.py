@@ -9,8 +9,8 @@ import numpy as np
 from scipy import stats
 
 from exp.comparison.estimates import estimate
-from exp.comparison.groups import Group, grouped, without
-from exp.comparison.runs import Run
+from exp.comparison.groups import Group, grouped
+from exp.comparison.runs import Run, without
 from exp.errors import UserError
 from exp.report.intervals import Summary
 from exp.runs.files import Row, read_rows
@@ -56,7 +56,7 @@ class Fronts:
 def find_fronts(groups: Sequence[Group], reference: Mapping[str, float] | None) -> list[Fronts]:
     """One for each set of rewards that was traded off on one held-out set."""
     finished = [g for g in groups if g.scored and g.scored[0].is_final and len(g.score_names) > 2]
-    tasks = grouped(finished, lambda group: _task(group.scored[0]))
+    tasks = [task for alike in grouped(finished, lambda group: _task(group.scored[0])) for task in _by_signs(alike)]
     found = [fronts for task in tasks if (fronts := _fronts(task, reference))]
     if reference and not any(fronts.reference == reference for fronts in found):
         wanted = ",".join(f"{name}=X" for name in found[0].signs) if found else None
@@ -68,13 +68,19 @@ def _task(run: Run) -> object:
     return run.evaluation.get("fingerprint"), {name: run.yardstick(name) for name in run.rewards}
 
 
+def _by_signs(groups: Sequence[Group]) -> list[list[Group]]:
+    """Runs that pull a reward in opposite directions have no front in common."""
+    wanted = {name for group in groups for name, reward in group.scored[0].rewards.items() if reward["weight"] > 0}
+    return grouped(groups, lambda group: sorted(n for n in wanted if group.scored[0].rewards[n]["weight"] < 0))
+
+
 def _fronts(groups: Sequence[Group], reference: Mapping[str, float] | None) -> Fronts | None:
     rewards = [group.scored[0].rewards for group in groups]
     signs = {name: 1 if each[name]["weight"] > 0 else -1 for each in rewards for name in each if each[name]["weight"]}
     if len(signs := {name: signs[name] for name in rewards[0] if name in signs}) < 2:
         return None
-    traded = ["seed", "preference", *(f"reward.{name}.weight" for name in signs)]
-    families = grouped(groups, lambda group: without(group.runs[0].settings, *traded))
+    traded = ["preference", *(f"reward.{name}.weight" for name in signs)]
+    families = grouped(groups, lambda group: without(group.runs[0].recipe, *traded))
     points = [[point for group in family for point in _points(group, signs)] for family in families]
     if not (means := [_means(point, signs) for each in points for point in each]):
         return None
@@ -124,14 +130,14 @@ def _method(
     means = np.array([_means(point, signs) for point in points])
     optimal = moocore.is_nondominated(means, maximise=True, keep_weakly=True)
     volume = moocore.hypervolume(means, ref=[sign * reference[name] for name, sign in signs.items()], maximise=True)
-    seconds = [group.device_seconds for group in groups]
+    spent = {run: seconds for g in groups for each in g.scored for run, seconds in each.device_seconds.items()}
     return Method(
         name,
         [group.number for group in groups],
         [Point(point.preference, point.scores, bool(best)) for point, best in zip(points, optimal, strict=True)],
         float(volume),
         {name: _control(points, name, means[:, column].tolist()) for column, name in enumerate(signs)},
-        None if None in seconds else sum(filter(None, seconds)),
+        sum(spent.values()) / statistics.fmean(len(group.scored) for group in groups) or None,
     )
 
 

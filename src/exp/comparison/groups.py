@@ -28,7 +28,7 @@ class Group:
     @cached_property
     def scored(self) -> list[Run]:
         """The finished runs, or else the unfinished one that has come furthest. A repeat of a seed counts once."""
-        final = {run.settings["seed"]: run for run in self.runs if run.is_final}
+        final = {run.seed: run for run in self.runs if run.is_final}
         evaluated = sorted((run for run in self.runs if run.latest), key=lambda run: len(run.metrics))
         return list(final.values()) or evaluated[-1:]
 
@@ -46,7 +46,7 @@ class Group:
     @property
     def device_seconds(self) -> float | None:
         """Of one run, on average."""
-        known = [run.device_seconds for run in self.scored or self.runs if run.device_seconds is not None]
+        known = [sum(run.device_seconds.values()) for run in self.scored or self.runs if run.device_seconds]
         return sum(known) / len(known) if known else None
 
     @property
@@ -74,7 +74,7 @@ class Group:
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
     keys = differing([run.settings for run in runs if run.settings])
-    alike = grouped(runs, lambda run: without(run.settings, "seed") if run.settings else str(run.folder))
+    alike = grouped(runs, lambda run: run.recipe if run.settings else str(run.folder))
     return [
         Group(
             number, each, {_short(key): each[0].settings[key] for key in keys if each[0].settings.get(key) is not None}
@@ -111,10 +111,6 @@ def grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
     return list(groups.values())
 
 
-def without(settings: dict[str, Any], *keys: str) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key not in keys}
-
-
 def shown(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(shown, value))}]"
@@ -134,8 +130,20 @@ def warnings(groups: Sequence[Group], baseline: Group) -> Iterator[str]:
             f"The held-out sets differ, in #{', #'.join(map(str, others))} and the baseline. Their means can't be "
             "compared. The differences are over the prompts that they share."
         )
+    for key in ("eval.temperature", "eval.max_new_tokens"):
+        if len({run.settings.get(key) for group in groups for run in group.scored if run.headline == TOTAL}) > 1:
+            yield f"The runs were evaluated with different {key}, which alone can make a difference."
+    scales = [
+        (name, str(r["measured"]))
+        for g in groups
+        for run in g.scored
+        for name, r in run.rewards.items()
+        if "measured" in r
+    ]
+    for name in (each[0][0] for each in grouped(set(scales), lambda scale: scale[0]) if len(each) > 1):
+        yield f"The runs measured different scales for reward.{name}. To compare them, set its normalize.mean and .std."
     for group in groups:
-        seeds = [run.settings["seed"] for run in group.runs if run.is_final]
+        seeds = [run.seed for run in group.runs if run.is_final]
         if len(seeds) > len(set(seeds)):
             yield f"#{group.number} has several runs of one seed. The last of them counts."
         yield from (f"{run.folder} is {run.status}: {run.problem}" for run in group.runs if run.problem)

@@ -4,6 +4,7 @@ import json
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from exp.config.flat import flattened, is_under
@@ -14,6 +15,7 @@ from exp.runs.folder import RunFolder
 
 TOTAL = "reward"  # the weighted sum, or an offline stage's headline figure
 
+_NUMBERS = {int, float, bool, type(None)}
 _BOOKKEEPING = (
     *("format_version", "name", "output_root", "run_dir", "dry_run", "launcher", "export", "checkpoint", "eval.every"),
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
@@ -31,7 +33,8 @@ class Run:
     before: list[Row] = field(default_factory=list)
     latest: list[Row] = field(default_factory=list)  # the rows of its last evaluation
     evaluated_at: str = ""  # after, step-N or before
-    device_seconds: float | None = None
+    device_seconds: dict[str, float] = field(default_factory=dict)  # by run, since soups share their ingredients
+    ingredients: list[dict[str, Any]] = field(default_factory=list)  # the settings of a soup's runs
     problem: str = ""
 
     @classmethod
@@ -46,6 +49,23 @@ class Run:
     @property
     def algorithm(self) -> str:
         return str(self.settings.get("algo._target_", "")).rpartition(".")[2]
+
+    @property
+    def seed(self) -> Any:
+        """A soup's luck is that of its runs."""
+        return ",".join(str(each["seed"]) for each in self.ingredients) or self.settings["seed"]
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What other seeds of this run have in common with it."""
+        soup = {"algo.runs": [without(each, "seed") for each in self.ingredients]} if self.ingredients else {}
+        return without(self.settings, "seed") | soup
+
+    @property
+    def headline(self) -> str:
+        """What its `reward` is."""
+        row = self.latest[0]
+        return TOTAL if "rewards" in row else "accuracy" if "accuracy" in row.get("metrics", {}) else "minus the loss"
 
     @property
     def is_final(self) -> bool:
@@ -80,7 +100,10 @@ class Run:
         if not folder.config_file.exists():  # a sweep's job that was refused
             return
         config, measured = folder.read_config_values(), read_json(folder.normalization)
-        self.settings = {k: v for k, v in flattened(config).items() if not is_under(k, _BOOKKEEPING)}
+        self.settings = _settings(config)
+        sources = [RunFolder(Path(path)) for path in self.settings.get("algo.runs", [])]
+        if all(source.config_file.exists() for source in sources):
+            self.ingredients = [_settings(source.read_config_values()) for source in sources]
         self.rewards = {name: {**each, **_scale(measured.get(name))} for name, each in config["reward"].items()}
         self.metrics, self.evaluation = list(read_rows(folder.metrics)), folder.read_evaluation()
         steps = sorted((file.stem for file in folder.path.glob("evals/step-*.jsonl")), key=lambda name: -int(name[5:]))
@@ -88,7 +111,27 @@ class Run:
         self.evaluated_at = next(labels, "")
         self.before, self.latest = (list(read_rows(folder.evaluation_file(m))) for m in ("before", self.evaluated_at))
         self.device_seconds = device_seconds(folder)
-        self.scores(TOTAL), self.preference
+        self._check()
+
+    def _check(self) -> None:
+        """Here, where damage costs one run and not the report."""
+        if self.evaluated_at and not self.latest:
+            raise ValueError(f"evals/{self.evaluated_at}.jsonl is empty")
+        if "front" in self.evaluation and not self.folder.evaluation_file("front").exists():
+            raise ValueError("evals/front.jsonl is missing")
+        if not all({"prompt_id", "prompt", "reward"} <= row.keys() for row in (*self.before, *self.latest)):
+            raise ValueError("a row in evals/ lacks its prompt or reward")
+        values = [*(v for row in self.metrics for v in row.values()), *(row["reward"] for row in self.latest)]
+        if not (all("step" in row for row in self.metrics) and set(map(type, values)) <= _NUMBERS):
+            raise ValueError("a metric or a reward is not a number")
+
+
+def without(settings: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flattened(config).items() if not is_under(key, _BOOKKEEPING)}
 
 
 def _scale(measured: Mapping[str, Any] | None) -> Row:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from exp.comparison.fronts import Control, Fronts, find_fronts
-from exp.comparison.groups import Group, group_runs, shown, warnings
+from exp.comparison.groups import Group, group_runs, grouped, shown, warnings
 from exp.comparison.runs import TOTAL, Run
 from exp.report.results import format_summary
 from exp.runs.files import Row
@@ -27,7 +27,12 @@ class Comparison:
     @classmethod
     def of(cls, runs: Sequence[Run], baseline: RunFolder | None, reference: Mapping[str, float] | None) -> "Comparison":
         groups = group_runs(runs)
-        chosen = (g for g in groups if (baseline in [run.folder for run in g.runs] if baseline else g.scored))
+        alike = grouped((group for group in groups if group.scored), lambda group: group.scored[0].headline)
+        chosen = (
+            (g for g in groups if baseline in [run.folder for run in g.runs])
+            if baseline
+            else iter(max(alike, key=len, default=[]))
+        )
         first = next(chosen, groups[0])
         rows = [_row(group, first) for group in groups]
         return cls(groups, first, rows, find_fronts(groups, reference), list(warnings(groups, first)))
@@ -56,7 +61,7 @@ class Comparison:
             for name, score in row["scores"].items():
                 lead = [str(row["number"]), str(len(row["seeds"]))] if name == TOTAL else ["", ""]
                 figures = (format_summary(score[key]) for key in ("before", "after", "difference"))
-                table.append([*lead, name, *figures, score["verdict"]])
+                table.append([*lead, score["is"], *figures, score["verdict"]])
         return table
 
 
@@ -64,7 +69,7 @@ def fronts_table(fronts: Fronts) -> Table:
     table = [["method", "optimal points", "hypervolume", "device time", *fronts.signs]]
     for method in fronts.methods:
         optimal = f"{sum(point.is_optimal for point in method.points)} of {len(method.points)}"
-        lead = [method.name, optimal, f"{method.hypervolume:.3f}", duration(method.device_seconds)]
+        lead = [method.name, optimal, f"{method.hypervolume:.4g}", duration(method.device_seconds)]
         table.append([*lead, *map(_control, method.control.values())])
     return table
 
@@ -72,7 +77,7 @@ def fronts_table(fronts: Fronts) -> Table:
 def fronts_caption(fronts: Fronts) -> str:
     reference = ", ".join(f"{name} {value:g}" for name, value in fronts.reference.items())
     return (
-        f"Hypervolume is measured from {reference}. For each reward: the rank correlation of its mean with its "
+        f"Finished runs only. Hypervolume is measured from {reference}. For each reward: the rank correlation of its mean with its "
         "share of the preference, the range of the means, and the width of their intervals."
     )
 
@@ -101,6 +106,7 @@ def _row(group: Group, baseline: Group) -> Row:
     for name in group.score_names:
         difference = None if group is baseline else group.against(baseline, name)
         scores[name] = {
+            "is": group.scored[0].headline if name == TOTAL else name,
             "before": group.score_before(name),
             "after": group.score(name),
             "difference": difference and difference.summary,
@@ -109,7 +115,7 @@ def _row(group: Group, baseline: Group) -> Row:
     return {
         "number": group.number,
         "runs": [str(run.folder) for run in group.runs],
-        "seeds": [run.settings["seed"] for run in group.scored],
+        "seeds": [run.seed for run in group.scored],
         "status": group.status,
         "device_seconds": group.device_seconds,
         "settings": group.settings,
@@ -125,7 +131,7 @@ def _csv_line(row: Row, name: str) -> dict[str, Any]:
         for key in ("mean", "low", "high", "n")
     }
     lead = {"number": row["number"], "runs": "\n".join(row["runs"]), "seeds": len(row["seeds"])}
-    lead |= {"status": row["status"], "device_seconds": row["device_seconds"], "score": name}
+    lead |= {"status": row["status"], "device_seconds": row["device_seconds"], "score": score.get("is")}
     settings = {
         key: value if isinstance(value, int | float) else shown(value) for key, value in row["settings"].items()
     }

@@ -11,7 +11,7 @@ from exp.data.records import Text
 
 TargetMapping = Literal["l2", "linear", "max"]
 
-_FILE = "steering.json"
+STEERING_FILE = "steering.json"
 _NORMS: dict[str, Callable[[list[float]], float]] = {
     "l2": lambda shares: math.hypot(*shares),
     "linear": sum,
@@ -51,11 +51,11 @@ class Steering:
         return [s.low + preference[name] / norm * (s.high - s.low) for name, s in self.scales.items()]
 
     def save(self, model_folder: Path) -> None:
-        (model_folder / _FILE).write_text(json.dumps(asdict(self), indent=2), encoding="utf-8")
+        (model_folder / STEERING_FILE).write_text(json.dumps(asdict(self), indent=2), encoding="utf-8")
 
     @classmethod
     def read(cls, find_file: Callable[[str], Path | None]) -> "Steering | None":
-        if (file := find_file(_FILE)) is None:
+        if (file := find_file(STEERING_FILE)) is None:
             return None
         saved = json.loads(file.read_bytes())
         return cls({name: Scale(**scale) for name, scale in saved["scales"].items()}, saved["mapping"])

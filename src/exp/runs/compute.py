@@ -21,12 +21,12 @@ def counting_time(folder: RunFolder, devices: int) -> Iterator[None]:
             write_json(folder.path / _FILE, {"devices": devices, "seconds": earlier + time.time() - began})
 
 
-def device_seconds(folder: RunFolder) -> float | None:
-    """Summed over the ranks, and for a soup with the runs that it is made of."""
+def device_seconds(folder: RunFolder) -> dict[str, float]:
+    """Summed over the ranks, by run: this one, and those that it is a soup of."""
     if (seconds := _seconds(folder)) is None:
-        return None
-    inherited = folder.read_record().get("inherited_device_seconds", 0)
-    return float(seconds * read_json(folder.path / _FILE)["devices"] + inherited)
+        return {}
+    inherited = folder.read_record().get("inherited_device_seconds", {})
+    return {**inherited, str(folder.path): seconds * read_json(folder.path / _FILE)["devices"]}
 
 
 def _seconds(folder: RunFolder) -> float | None:

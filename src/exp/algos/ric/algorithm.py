@@ -98,7 +98,7 @@ class RewardsInContext(Settings, SamplingAlgorithm):
             **{name: getattr(given, name) for name in ("kind", "train", "left_out", "whole_fingerprint")},
             longest_prompt=max(prompts.longest_prompt, given.longest_prompt),
         )
-        return Labeller(with_room_for_scores(replace(task, splits=splits)), given.train, _REPLIES[self.replies])
+        return Labeller(with_room_for_scores(replace(task, splits=splits)), prompts, _REPLIES[self.replies])
 
     def _model(self, labeller: Labeller) -> PreTrainedModel:
         task = labeller.task

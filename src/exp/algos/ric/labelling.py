@@ -15,6 +15,7 @@ from exp.algos.journal import in_pieces
 from exp.algos.ric.selection import frontier_target
 from exp.algos.task import Task
 from exp.data.rows import Record
+from exp.data.splits import Splits
 from exp.data.steering import Steering, with_scores
 from exp.environments.player import Draw
 from exp.rollout.record import Request, Rollout
@@ -29,8 +30,12 @@ class Labeller:
     """Its methods are for every rank, and each gets all rows."""
 
     task: Task
-    records: Dataset
+    prompts: Splits  # the dataset as other algorithms read it
     replies: tuple[str, ...]  # the columns that hold them
+
+    @property
+    def records(self) -> Dataset:
+        return self.task.splits.train
 
     def given(self, file: Path) -> list[Row]:
         return self._shared_out(file, len(self.records), self._score_given, "scoring the dataset's replies")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from exp.data.steering import TargetMapping
 
@@ -16,9 +16,9 @@ class Settings:
     round_samples: PositiveInt = 2000
     round_steps: PositiveInt = 200
     quantile: Annotated[float, Field(ge=0, le=1)] = 0.7
-    offline_ratio: NonNegativeFloat = 0.5  # offline rows for each row that a round keeps
-    low: Annotated[float, Field(le=0)] | None = None
-    high: Annotated[float, Field(gt=0)] | None = None
+    offline_ratio: Annotated[FiniteFloat, Field(ge=0)] = 0.5  # offline rows for each row that a round keeps
+    low: Annotated[FiniteFloat, Field(le=0)] | None = None
+    high: Annotated[FiniteFloat, Field(gt=0)] | None = None
     mapping: TargetMapping = "l2"
     fast: bool = True
     max_rows: PositiveInt | None = None

@@ -3,6 +3,7 @@
 import functools
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import TrainerState
@@ -41,7 +42,7 @@ class RicStage(Stage):
         with self.trainer.whole_policy() as policy:
             if problem := task.sampler.fit(policy, task.sequence_bound):
                 self.job.note(f"the stock sampler is used: {problem}")
-            normalize_rewards(task, policy, self.job.folder.path)
+            normalize_rewards(replace(task, splits=self._labeller.prompts), policy, self.job.folder.path)
         rows = self._labeller.given(self._file(0))
         self._offline = [row for row in rows if is_scored(row, self._names)]
         weights = {name: self.job.config.reward[name].weight for name in self._names}
@@ -90,7 +91,7 @@ class RicStage(Stage):
         scored = [row for row in sound if is_scored(row, self._names)]
         kept = near_front(scored, self._steering, settings.quantile)
         chance = random.Random(derive_seed(self.job.config.seed, number))
-        mixed = chance.sample(self._offline, min(len(self._offline), round(settings.offline_ratio * len(kept))))
+        mixed = chance.sample(self._offline, round(min(len(self._offline), settings.offline_ratio * len(kept))))
         faults = f"{len(rows) - len(sound)} degenerate, {len(sound) - len(scored)} unscored"
         if not kept:
             raise UserError(f"Round {number} has no reply to learn from ({faults}). Raise algo.offline_steps.")

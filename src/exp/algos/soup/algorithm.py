@@ -48,6 +48,8 @@ class Soup(Evaluate):
 
     def run(self, job: Job) -> None:
         models, task = read_ingredients(self._paths, job.config), self.load_task(job)
+        if job.is_main:
+            self._record_ingredients(job, models)
         before = self._evaluate_base(task)
         kind = "adapters, as their changes to the weights" if models[0].is_adapter else "models, tensor by tensor"
         job.say([("soup", f"averages {len(models)} {kind}")])
@@ -56,8 +58,6 @@ class Soup(Evaluate):
         after = evaluate_front(task, lambda preference: sample_at(task, _load(task, models, preference), preference))
         record_evaluation(task, before=before, after=after)
         if job.is_main:
-            spent = sum(device_seconds(run) or 0 for run in set(map(run_of, self._paths)) if run)
-            job.folder.update_record("running", inherited_device_seconds=spent)
             _keep_or_clear(task, models)
 
     def rehearse(self, job: Job, trial: Trial) -> Needs:
@@ -67,6 +67,14 @@ class Soup(Evaluate):
         else:
             read_ingredients(self._paths, job.config)
         return super().rehearse(job, trial)
+
+    def _record_ingredients(self, job: Job, models: list[Weights]) -> None:
+        stamps = [model.stamp for model in models]
+        if job.folder.unfinished_front.exists() and job.folder.read_record().get("ingredients") != stamps:
+            job.note("a model has changed since the last attempt, so all preferences are evaluated anew")
+            job.folder.unfinished_front.unlink()
+        spent = {k: v for path in self._paths if (run := run_of(path)) for k, v in device_seconds(run).items()}
+        job.folder.update_record("running", ingredients=stamps, inherited_device_seconds=spent)
 
     def _evaluate_base(self, task: Task) -> Evaluation:
         base = task.load_for_sampling()

@@ -8,8 +8,8 @@ from safetensors import SafetensorError
 from exp.algos.soup.mixing import DOWN, UP, Weights
 from exp.config.preferences import objectives
 from exp.config.schema import RunConfig
+from exp.data.steering import STEERING_FILE
 from exp.errors import UserError, first_line
-from exp.models.source import find_source
 from exp.report.text import override
 from exp.runs.folder import RunFolder
 
@@ -26,7 +26,11 @@ def check_order(paths: Sequence[Path], config: RunConfig) -> None:
     names = objectives(config)
     if len(paths) != len(names):
         raise UserError(f"algo.runs lists {len(paths)}, but needs one model for each of {', '.join(names)}, in order.")
+    if len(set(paths)) < len(paths):
+        raise UserError("algo.runs names one model twice. Give one for each reward.")
     for path, name in zip(paths, names, strict=True):
+        if config.run_dir and config.run_dir.expanduser().resolve().is_relative_to(path):
+            raise UserError(f"run_dir lies in {path}, which is to be left as it is. Give another.")
         if not path.is_dir():
             raise UserError(f"algo.runs: there is no folder {path}.")
         favourite = (run := run_of(path)) and _favourite_reward(run)
@@ -52,9 +56,14 @@ def read_ingredients(paths: Sequence[Path], config: RunConfig) -> list[Weights]:
 
 
 def _read(path: Path) -> Weights:
-    source = find_source("algo.runs", str(path))
+    run = run_of(path)
+    if run and path in (run.path, run.final_model) and run.read_record()["status"] != "finished":
+        raise UserError(f"algo.runs: {run} has not finished. Resume it, or name one of its checkpoints.")
+    folder = run.final_model if run and path == run.path else path
+    if (folder / STEERING_FILE).exists():
+        raise UserError(f"algo.runs: {path} is steered by its prompt. Give models that were trained for one reward.")
     try:
-        model = Weights(Path(source.named.path))
+        model = Weights(folder)
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"algo.runs: {path} can't be read: {first_line(error)}") from None
     if not model.shapes:

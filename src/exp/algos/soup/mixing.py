@@ -42,6 +42,11 @@ class Weights:
         return tensor
 
     @property
+    def stamp(self) -> list[int]:
+        """Changes when the weights are saved anew."""
+        return [file.stat().st_mtime_ns for file in sorted(set(self._files.values()))]
+
+    @property
     def lora_scale(self) -> float:
         rank = self.settings["r"]
         return float(self.settings["lora_alpha"] / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))

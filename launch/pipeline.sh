@@ -21,7 +21,10 @@ stage() {
   previous=$1
 }
 
+task=() # PPO's overrides, without those of the algorithm itself
+for override in "${ppo[@]}"; do [[ $override == algo[.=]* || $override == model.path=* ]] || task+=("$override"); done
+
 stage sft experiment=hh_sft "${sft[@]}"
-stage reward experiment=hh_reward_model "${reward[@]}" "model.path=$(at sft)"
-stage ppo experiment=hh_ppo "${ppo[@]}" "model.path=$(at sft)" "reward.rm.path=$(at reward)"
-stage eval experiment=hh_ppo "${ppo[@]}" "model.path=$(at ppo)" "reward.rm.path=$(at reward)" algo=eval eval.temperature=0
+stage reward experiment=hh_reward_model "model.path=$(at sft)" "${reward[@]}"
+stage ppo experiment=hh_ppo "model.path=$(at sft)" "reward.rm.path=$(at reward)" "${ppo[@]}"
+stage eval experiment=hh_ppo "model.path=$(at ppo)" "reward.rm.path=$(at reward)" "${task[@]}" algo=eval eval.temperature=0

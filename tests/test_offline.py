@@ -165,4 +165,21 @@ def test_generate_frames_a_prompt_as_its_dataset_did(stage, exp, tmp_path, monke
     )
     assert exp("generate", folder, "a day", "--max-new-tokens", 2).status == 0
     assert seen[-1] == "\n\nHuman: a day\n\nAssistant:"
-    assert "lower --max-new-tokens" in exp("generate", folder, "a day").err
+    assert "lower --max-new-tokens" in exp("generate", folder, "a day", "--max-new-tokens", 200).err
+
+
+def test_a_later_stage_is_safe_from_changes_to_an_earlier_one(stage):
+    first = ["model.lora=null", "dataset.system_prompt=good"]
+    tuned = stage("sft", *first, "trainer.max_steps=1")
+    later = stage("dpo", f"model.path={tuned}", "trainer.max_steps=1")
+    assert "was trained with dataset.system_prompt, which this run lacks" in stage.last.out
+    assert not (later / "final_model" / "adapter_config.json").exists()
+    stage("sft", *first, "trainer.max_steps=2")
+    stage("dpo", f"model.path={tuned}", "trainer.max_steps=2", status=2)
+    assert "model.path had been trained for 1 steps" in stage.last.err
+
+
+def test_a_reply_that_its_teacher_didnt_finish_gets_no_end_token(stage, tmp_path):
+    write(tmp_path / "pairs.jsonl", [{**pair, "chosen_stop": "length", "rejected_stop": "end_token"} for pair in PAIRS])
+    stage("dpo", "dry_run=true")
+    assert "good'" in stage.last.out and "so bad<end>'" in stage.last.out

@@ -20,16 +20,18 @@ def teacher():
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append((self.path, self.headers["Authorization"], body))
-            self.send_response(200 if len(server.requests) <= server.limit else 503)
+            status, odd = server.odd.get(body["messages"][-1]["content"], (200, {}))
+            self.send_response(status if len(server.requests) <= server.limit else 503)
             self.end_headers()
             reply = "it" if body["messages"][-1]["content"] == tiny.PROMPTS[0] else body["messages"][0]["content"]
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply, **odd}}]}).encode())
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.limit, server.url = [], 10**6, f"http://127.0.0.1:{server.server_port}/v1"
+        server.odd = {}
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()
@@ -79,10 +81,29 @@ def test_a_server_that_fails_is_resumed_without_asking_again(cli, exp, pairs, te
     teacher.limit = 10**6
     assert "39 in run/pairs.jsonl, 1 left out (the same reply twice)" in exp("resume", "run").out
     assert read(tmp_path / "run" / "pairs.jsonl") == [
-        {"prompt": p, "chosen": "good", "rejected": "bad"} for p in tiny.PROMPTS[1:]
+        {"prompt": p, "chosen": "good", "rejected": "bad", "chosen_stop": "end_token", "rejected_stop": "end_token"}
+        for p in tiny.PROMPTS[1:]
     ]
     assert sum(body["messages"][-1]["content"] == tiny.PROMPTS[1] for *_, body in teacher.requests) == 2
     assert {(path, body["model"]) for path, _, body in teacher.requests} == {("/v1/chat/completions", "big")}
+
+
+def test_what_a_server_refuses_or_withholds_is_counted(cli, pairs, teacher):
+    teacher.odd = {tiny.PROMPTS[1]: (400, {}), tiny.PROMPTS[2]: (200, {"content": None})}
+    out = cli(*pairs, f"algo.url={teacher.url}").out
+    assert "37 in" in out and "1 left out (refused by the server), 1 left out (a reply withheld" in out
+    teacher.odd = dict.fromkeys(tiny.PROMPTS, (400, {}))
+    assert "answered 400" in cli(*pairs, f"algo.url={teacher.url}").err
+
+
+def test_an_import_lists_rivals_and_hides_nested_secrets(exp, tmp_path):
+    old = {"warmup_ratio": 0.1, "warmup_steps": 0, "bf16": True, "torch_dtype": "float32", "num_generations": 4}
+    old |= {"model_init_kwargs": {"a": {"Authorization": "sesame"}}, "vllm_server_base_url": "http://u:sesame@x"}
+    (tmp_path / "old.json").write_text(json.dumps(old))
+    text = exp("import", "old.json").out
+    values = yaml.safe_load(text)
+    assert (values["trainer"]["warmup_steps"], values["model"]["dtype"]) == (0.1, "bfloat16")
+    assert text.count("Not translated") == 4 and "sesame" not in text
 
 
 @pytest.fixture

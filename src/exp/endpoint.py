@@ -10,7 +10,12 @@ from pydantic import AfterValidator
 from exp.errors import UserCodeError, UserError, first_line
 
 _WORTH_RETRYING = (408, 425, 429, 500, 502, 503, 504)
+_FAULT_OF_THE_REQUEST = (400, 413, 422)
 _LONGEST_WAIT = 30  # seconds
+
+
+class Refused(UserCodeError):
+    """The server works, but won't take this request."""
 
 
 def without_secrets(url: str) -> str:
@@ -60,7 +65,8 @@ class Endpoint:
                 return response.json()
         except ValueError:
             raise self._failure(f"answered with something other than JSON: {text}") from None
-        raise self._failure(f"answered {response.status}: {text}")
+        failure = self._failure(f"answered {response.status}: {text}")
+        raise Refused(*failure.args) if response.status in _FAULT_OF_THE_REQUEST else failure
 
     def _failure(self, problem: str) -> UserCodeError:
         """A server may quote the key back, and this message is saved with the run."""

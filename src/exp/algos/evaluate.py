@@ -65,7 +65,7 @@ class Evaluate(SamplingAlgorithm):
         if steering and wanted != [(name, scale.unit > 0) for name, scale in steering.scales.items()]:
             raise UserError(
                 f"model.path is steered by the scores of {', '.join(steering.scales)}. "
-                "List these rewards in this order, with weights of the sign that they had, and give any others weight 0."
+                "List these rewards in this order, with weights of the same signs, and give any others weight 0."
             )
         return (with_room_for_scores(task) if steering else task), steering
 

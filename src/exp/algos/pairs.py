@@ -60,6 +60,8 @@ class MakePairs(SamplingAlgorithm):
         problems = {
             "algo=pairs plays in no environment. Set env=none.": config.env,
             "algo.method=best_of_n samples from model.path. Remove algo.url.": self.url and self.method != "teacher",
+            "algo.served_model and algo.key_variable are for a server. Set algo.url.": not self.url
+            and (self.served_model or self.key_variable),
             "algo.method=best_of_n needs replies that differ. Raise algo.temperature.": self.method != "teacher"
             and not self.temperature,
             "algo.positive and algo.negative are the system prompts. Set dataset.system_prompt=null.": self.method
@@ -182,6 +184,8 @@ class _Journal:
 def _fault(ranked: Sequence[Row]) -> str | None:
     if len(ranked) < 2:
         return "fewer than two scored replies"
+    if failure := next((row["failure"] for row in ranked if "failure" in row), None):
+        return str(failure)
     best, worst = ranked[0], ranked[-1]
     if best["completion"].strip() == worst["completion"].strip():
         return "the same reply twice"
@@ -193,6 +197,7 @@ def _fault(ranked: Sequence[Row]) -> str | None:
 def _pair(record: Record, ranked: Sequence[Row]) -> Row:
     best, worst = ranked[0], ranked[-1]
     rewards = {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]} if "reward" in best else {}
-    # The prompt is whole by now. Read again beside these columns, it would get them twice.
+    stops = {"chosen_stop": best["stop"], "rejected_stop": worst["stop"]}
+    # The prompt holds its system message by now, and read again beside that column would get it twice.
     columns = {name: value for name, value in record.items() if name not in ("system", "completion")}
-    return {**columns, "chosen": best["completion"], "rejected": worst["completion"], **rewards}
+    return {**columns, "chosen": best["completion"], "rejected": worst["completion"], **stops, **rewards}

@@ -29,6 +29,7 @@ from exp.rewards.model import RewardModel
 from exp.rewards.verifiable import Accuracy
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
+from exp.runs.sources import prompting_changes
 
 DEFAULT_COMPLETION_LENGTH = 20
 _AS_MEASURED = ", normalized as measured"
@@ -141,6 +142,7 @@ class Task:
             ("", f"prompts go in {self.encoder.describe()}" + f"; a reply stops at {stops}" * bool(stops)),
             *([("env", f"{env.target}, for at most {env.max_turns} turn{'s' * (env.max_turns > 1)}")] if env else []),
             *(("reward", reward.describe() + _AS_MEASURED * (reward.name in measured)) for reward in self.rewards.each),
+            *prompting_changes(self.job.config),
         ]
 
     def load_whole(self) -> PreTrainedModel:

@@ -11,7 +11,7 @@ from exp.algos.task import Task
 from exp.data.encoding import PromptEncoder
 from exp.data.records import as_messages
 from exp.data.rows import Record
-from exp.endpoint import Endpoint
+from exp.endpoint import Endpoint, Refused
 from exp.environments.player import Draw, Player
 from exp.errors import UserCodeError
 from exp.rollout.record import Rollout
@@ -68,17 +68,28 @@ class Remote:
         pool = ThreadPoolExecutor(self.threads)
         try:
             asked = [[pool.submit(self._ask, text, record) for text in system_prompts] for _, record in prompts]
-            return [[answer.result() for answer in pair] for pair in asked]
+            pairs = [[answer.result() for answer in pair] for pair in asked]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        if len(pairs) > 2 and all("refusal" in row for pair in pairs for row in pair):  # so it isn't the prompts' fault
+            raise UserCodeError(pairs[0][0]["refusal"])
+        return pairs
 
     def _ask(self, system_prompt: str, record: Record) -> Row:
-        messages = as_messages(system_prompt, "system") + as_messages(record["prompt"])
-        answer = self.endpoint.post({**self.settings, "messages": messages})
+        first, *rest = messages = as_messages(record["prompt"])
+        if first["role"] == "system":  # many templates refuse two
+            system_prompt, messages = f"{system_prompt}\n\n{first['content']}", rest
+        blank = {"prompt": record["prompt"], "completion": "", "stop": "end_token", "rewards": {}}
+        try:
+            answer = self.endpoint.post({**self.settings, "messages": as_messages(system_prompt, "system") + messages})
+        except Refused as refusal:
+            return blank | {"failure": "refused by the server", "refusal": str(refusal)}
         try:
             choice = answer["choices"][0]
-            reply, stop = choice["message"]["content"] or "", choice.get("finish_reason")
+            reply, stop = choice["message"]["content"], choice.get("finish_reason")
+            if reply is None or stop == "content_filter":
+                return blank | {"failure": "a reply withheld by the server"}
+            text = reply if isinstance(reply, str) else "".join(p["text"] for p in reply if p["type"] == "text")
         except (LookupError, TypeError):
-            raise UserCodeError(f"{self.endpoint.url} answered without choices[0].message.content.") from None
-        stop = "length" if stop == "length" else "end_token"
-        return {"prompt": record["prompt"], "completion": str(reply), "stop": stop, "rewards": {}}
+            raise UserCodeError(f"{self.endpoint.url} answered without text in choices[0].message.content.") from None
+        return blank | {"completion": text, "stop": "length" if stop == "length" else "end_token"}

@@ -15,15 +15,19 @@ from exp.report.model_card import model_card
 from exp.report.results import format_summary
 from exp.report.terminal import TrainingProgress
 from exp.runs.recorder import Recorder
+from exp.runs.sources import check_same_sources, source_steps
 
 
 def train(stage: Stage, algorithm: str) -> None:
-    trainer = stage.trainer
+    job, trainer = stage.job, stage.trainer
     scores: dict[int, float | None] = {}  # the held-out reward, by step
     checkpointing = Checkpointing(stage, scores.get)
     start = checkpointing.find_start()
     if start:
-        stage.job.say([("resume", f"from step {start.step}")])
+        check_same_sources(job.folder, job.config)
+        job.say([("resume", f"from step {start.step}")])
+    elif job.is_main:
+        job.folder.update_record("running", source_steps=source_steps(job.config))
     log = RunLog(stage, start.step if start else 0, scores)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(log)

@@ -41,6 +41,8 @@ def generate(
 ) -> Exit:
     if (prompt is None) == (file is None) or (prompt is not None and not prompt.strip()):
         raise UserError("Give a prompt, or --file with a file of them.")
+    if prompt and prompt.encode(errors="replace").decode() != prompt:
+        raise UserError("The prompt is not valid UTF-8.")
     if not temperature >= 0 or (max_new_tokens is not None and max_new_tokens < 1):
         raise UserError("--temperature must be 0 or more, and --max-new-tokens 1 or more.")
     transformers.logging.set_verbosity_error()
@@ -68,7 +70,8 @@ class _Model:
         )
         self._prompting = Prompting.read(folder.final_model)
         self._targets: list[float] = []
-        length = max_new_tokens or config.trainer.get("max_completion_length", _USUAL_LENGTH)
+        usual = min(_USUAL_LENGTH, (self._loader.context_length or 2 * _USUAL_LENGTH) // 2)
+        length = max_new_tokens or config.trainer.get("max_completion_length", usual)
         ends = declared_end_ids(self._loader.source) | set(self._encoder.end_ids)
         sampling = Sampling(length, ends, temperature, stop_strings=self._prompting.stop_strings)
         self.sampling = with_stops(sampling, config.trainer.get("generation_kwargs") or {})

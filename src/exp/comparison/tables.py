@@ -77,8 +77,8 @@ def fronts_table(fronts: Fronts) -> Table:
 def fronts_caption(fronts: Fronts) -> str:
     reference = ", ".join(f"{name} {value:g}" for name, value in fronts.reference.items())
     return (
-        f"Finished runs only. Hypervolume is measured from {reference}. For each reward: the rank correlation of its mean with its "
-        "share of the preference, the range of the means, and the width of their intervals."
+        f"Finished runs only. Hypervolume is measured from {reference}. For each reward: the rank correlation of "
+        "its mean with its share of the preference, the range of the means, and the width of their intervals."
     )
 
 

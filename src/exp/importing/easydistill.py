@@ -115,10 +115,11 @@ def _pairs(job: str, left: dict[str, Any], experiment: Experiment) -> None:
 def _server(left: dict[str, Any], experiment: Experiment) -> None:
     try:
         experiment.set("algo.url", without_secrets(left.pop("inference.base_url")))
-    except ValueError as problem:
+    except ValueError:
         experiment.set("algo.url", "???")
-        experiment.untranslated["inference.base_url"] = f"It {problem}."
+        experiment.untranslated["inference.base_url"] = "It is no plain address, or holds a secret."
     _move(left, experiment, {"models.teacher": "algo.served_model", "inference.model": "algo.served_model"})
+    experiment.notes.append("Tokens are counted with the tokenizer of model.path, which is the default model's.")
     if left.get("inference.api_key"):
         experiment.set("algo.key_variable", _KEY_VARIABLE)
         experiment.notes.append(f"Export the server's key as {_KEY_VARIABLE}.")
@@ -137,4 +138,6 @@ def _reward_model(left: dict[str, Any], experiment: Experiment) -> None:
 
 
 def _pairs_folder(labelled: str) -> str:
+    if not Path(labelled).name:
+        raise UserError(f"dataset.labeled_path is {labelled!r}. It must name a file.")
     return str(Path(labelled).with_suffix("")) + "_pairs"

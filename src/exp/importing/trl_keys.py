@@ -17,7 +17,8 @@ ARGUMENT_CLASSES = {
     "dpo": "exp.algos.offline.dpo.DPOConfig",
     "reward_model": "exp.algos.offline.reward_model.RewardConfig",
 }
-SECRET = re.compile(r"api_?key|secret|password|(^|hub_|hf_|access_|auth_)token$", re.IGNORECASE)
+SECRET = re.compile(r"api[_-]?key|secret|password|authorization|(^|hub_|hf_|access_|auth_)token$", re.IGNORECASE)
+_SECRET_IN_URL = re.compile(r"\w://[^/]*@|://.*[?&]\w*(key|token|secret|password|sig)\w*=", re.IGNORECASE)
 NOT_COPIED = "Secrets are not copied."
 
 # What transformers' Trainer assumes, where our own files choose otherwise.
@@ -43,12 +44,17 @@ _SWITCHES = {
     **{"bf16": ("model.dtype", "bfloat16"), "fp16": ("model.dtype", "float16")},
     **{"load_in_4bit": ("model.quantization", "4bit"), "load_in_8bit": ("model.quantization", "8bit")},
 }
+_RIVALS = {
+    **{"warmup_ratio": ["warmup_steps"], "model_name_or_path": ["sft_model_path"], "max_seq_length": ["max_length"]},
+    **{"torch_dtype": ["bf16", "fp16", "dtype"], "dtype": ["bf16", "fp16"]},
+    **{"reward_model_name_or_path": ["reward_model_path"], "response_length": ["max_completion_length"]},
+}
 
 
 def translate(old: Mapping[str, Any], experiment: Experiment, prefix: str = "") -> None:
     """For the experiment's algorithm. `prefix` is where these keys stood in their file."""
     algo = experiment.groups["algo"]
-    has_length = old.get("total_episodes") or (old.get("max_steps") or -1) != -1
+    has_length = (algo == "ppo" and old.get("total_episodes")) or (old.get("max_steps") or -1) != -1
     for name, value in _TRAINER_DEFAULTS.items():
         if not (name == "num_train_epochs" and has_length):
             experiment.set(f"trainer.{name}", value)
@@ -63,8 +69,14 @@ def translate(old: Mapping[str, Any], experiment: Experiment, prefix: str = "") 
 
 def _translate_one(name: str, value: Any, old: Mapping[str, Any], experiment: Experiment) -> str | None:
     """Why it can't be, if it can't."""
-    if SECRET.search(name) or (isinstance(value, Mapping) and any(SECRET.search(str(key)) for key in value)):
+    if holds_secret({name: value}):
         return NOT_COPIED
+    if winner := _overruled_by(name, value, old):
+        return f"{winner} overrules it."
+    if experiment.groups["algo"] == "rloo":
+        name = {"rloo_k": "num_generations", "kl_coef": "beta"}.get(name, name)
+    if (name, value) == ("save_strategy", False):  # which is how YAML reads "no"
+        value = "no"
     if value is None or name == "use_peft":
         return None
     if name in _SPECIAL:
@@ -81,6 +93,20 @@ def _translate_one(name: str, value: Any, old: Mapping[str, Any], experiment: Ex
     else:
         return _as_trainer_field(name, value, experiment)
     return None
+
+
+def holds_secret(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(SECRET.search(str(key)) or holds_secret(item) for key, item in value.items())
+    return any(map(holds_secret, value)) if isinstance(value, list) else bool(_SECRET_IN_URL.search(str(value)))
+
+
+def _overruled_by(name: str, value: Any, old: Mapping[str, Any]) -> str | None:
+    """Of two keys that become one setting, the one that the old trainer heeded."""
+    if name == "warmup_steps":
+        return "warmup_ratio" if old.get("warmup_ratio") and not value else None
+    rivals = {key: _SWITCHES[key][1] if key in _SWITCHES else old[key] for key in _RIVALS.get(name, ()) if old.get(key)}
+    return next((key for key, theirs in rivals.items() if theirs != value), None)
 
 
 def _as_trainer_field(name: str, value: Any, experiment: Experiment) -> str | None:
@@ -125,7 +151,7 @@ def _eval_strategy(value: Any, old: Mapping[str, Any], _: Experiment) -> str | N
 
 
 def _epochs(value: Any, old: Mapping[str, Any], experiment: Experiment) -> str | None:
-    if old.get("total_episodes"):
+    if old.get("total_episodes") and experiment.groups["algo"] == "ppo":
         return "total_episodes overrules it."
     return _as_trainer_field("num_train_epochs", value, experiment)
 

@@ -12,10 +12,9 @@ from exp.models.policy import PolicyLoader
 
 
 def saves_adapter(policy: PolicyLoader, export: ExportConfig) -> bool:
-    """An adapter trained on top of another one has no base to name, so it is always merged."""
-    return (
-        policy.saves_adapters and policy.config.lora is not None and not export.merge and policy.source.adapter is None
-    )
+    """An adapter is merged if it has no base to name: on top of another one, or on a run's model, which may change."""
+    has_base = policy.source.adapter is None and not (Path(policy.source.base.path).parent / "run.json").exists()
+    return policy.saves_adapters and policy.config.lora is not None and not export.merge and has_base
 
 
 def merge_in_place(folder: Path, policy: PolicyLoader) -> None:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, TrainerState
 from exp.algos.arguments import training_arguments, try_arguments
 from exp.algos.base import Algorithm, Job, Trial
 from exp.algos.checkpointing import check_same_data
+from exp.algos.offline.replies import ReplyTokenizer
 from exp.algos.stage import Stage
 from exp.algos.training import train
 from exp.algos.trl_bridge.offline import OfflineTrainer
@@ -30,6 +31,7 @@ from exp.report.intervals import summarise
 from exp.report.needs import Needs
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.folder import RunFolder
+from exp.runs.sources import prompting_changes
 
 _LENGTH = 1024  # TRL's default
 
@@ -148,6 +150,7 @@ class OfflineAlgorithm(Algorithm):
                 ("", splits.describe() + f"; {cut} are cut to {parts.tokenize.max_length} tokens" * bool(cut)),
                 ("", parts.tokenize.describe()),
                 ("batch", f"{sizes[0]} per device x {sizes[1]} accumulation x {config.hardware.world_size}"),
+                *(prompting_changes(config) if isinstance(parts.tokenize, ReplyTokenizer) else []),
             ]
         )
         return model

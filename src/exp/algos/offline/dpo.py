@@ -16,6 +16,12 @@ from exp.data.rows import Record
 from exp.errors import UserError
 from exp.models.dropout import disable_dropout
 
+# TRL would refuse another at the first step.
+_LOSSES = (
+    "sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down discopop sft "
+    "sigmoid_norm udpo"
+).split()
+
 
 @dataclass
 class DPOConfig(trl.DPOConfig):
@@ -27,7 +33,7 @@ class DPOConfig(trl.DPOConfig):
 
 class Pairs(ReplyTokenizer):
     def __call__(self, record: Record) -> Record:
-        prompt, (chosen, rejected), was_cut = self.encode(record["prompt"], [record["chosen"], record["rejected"]])
+        prompt, (chosen, rejected), was_cut = self.encode(record, ["chosen", "rejected"])
         if chosen == rejected:
             raise same_within(self.max_length)
         length = len(prompt) + max(len(chosen), len(rejected))
@@ -53,6 +59,11 @@ class DPO(OfflineAlgorithm):
         config = super().complete(config)
         if config.trainer.get("sync_ref_model") and config.model.lora:
             raise UserError("trainer.sync_ref_model needs a reference of its own: model.lora=null.")
+        if config.trainer.get("beta") == 0:
+            raise UserError("trainer.beta=0 makes every score 0, so DPO learns nothing. Raise it.")
+        losses = config.trainer.get("loss_type", [])
+        for loss in sorted({*([losses] if isinstance(losses, str) else losses)} - set(_LOSSES)):
+            raise UserError(f"trainer.loss_type={loss} is not one of {', '.join(_LOSSES)}.")
         return config
 
     def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Pairs:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from exp.data.encoding import PromptEncoder
-from exp.data.records import Text
-from exp.data.rows import LeftOut
+from exp.data.rows import LeftOut, Record
 
 
 @dataclass(frozen=True)
@@ -20,10 +19,15 @@ class ReplyTokenizer:
     def describe(self) -> str:
         return f"prompts go in {self.encoder.describe()}"
 
-    def encode(self, prompt: Text, replies: Sequence[str]) -> tuple[list[int], list[list[int]], bool]:
+    def encode(self, record: Record, columns: Sequence[str]) -> tuple[list[int], list[list[int]], bool]:
         """The prompt, each reply as far as it fits, and whether any was cut. A cut reply gets no end token."""
-        prompt_ids = self.encoder.encode(prompt)
+        prompt_ids = self.encoder.encode(record["prompt"])
         if (room := self.max_length - len(prompt_ids)) <= 0:
             raise LeftOut(f"prompts that fill trainer.max_length={self.max_length}")
-        whole = [self.encoder.encode_reply(prompt, reply) for reply in replies]
+        whole = [self._reply(record, column) for column in columns]
         return prompt_ids, [ids[:room] for ids in whole], any(len(ids) > room for ids in whole)
+
+    def _reply(self, record: Record, column: str) -> list[int]:
+        ids = self.encoder.encode_reply(record["prompt"], record[column])
+        stop = record.get(f"{column.replace('completion', 'chosen')}_stop")  # which algo=pairs writes
+        return ids[:-1] if stop == "length" and len(ids) > 1 else ids

@@ -30,7 +30,7 @@ def labelled(prompt: list[int], reply: list[int]) -> Record:
 
 class Demonstrations(ReplyTokenizer):
     def __call__(self, record: Record) -> Record:
-        prompt, (reply,), was_cut = self.encode(record["prompt"], [record["completion"]])
+        prompt, (reply,), was_cut = self.encode(record, ["completion"])
         return {**labelled(prompt, reply), "length": len(prompt) + len(reply), "was_cut": was_cut}
 
     def show(self, record: Record) -> list[str]:

@@ -1,0 +1,44 @@
+"""The earlier runs that this one starts from, or is scored by."""
+
+from pathlib import Path
+
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+from exp.runs.folder import RunFolder
+
+
+def run_behind(path: object) -> RunFolder | None:
+    """The run whose final model this setting names."""
+    folder = Path(path.removesuffix("/final_model")) if isinstance(path, str) else None
+    return RunFolder(folder) if folder and folder.is_absolute() and (folder / "run.json").exists() else None
+
+
+def source_steps(config: RunConfig) -> dict[str, int | None]:
+    paths = {"model": config.model.path} | {f"reward.{n}": r.arguments.get("path") for n, r in config.reward.items()}
+    return {f"{key}.path": run.read_record().get("steps") for key, path in paths.items() if (run := run_behind(path))}
+
+
+def check_same_sources(folder: RunFolder, config: RunConfig) -> None:
+    """A run that is trained on replaces its final model."""
+    then = folder.read_record().get("source_steps", {})
+    for key, steps in source_steps(config).items():
+        if then.get(key, steps) != steps:
+            raise UserError(
+                f"{key} had been trained for {then[key]} steps when this run began, and now for {steps}. "
+                "The run can't go on from another model: give another run_dir."
+            )
+
+
+def prompting_changes(config: RunConfig) -> list[tuple[str, str]]:
+    """Lines for the plan. A chat template needs none, since it is saved with the tokenizer."""
+    if not (run := run_behind(config.model.path)):
+        return []
+    then, template = run.read_config_values()["dataset"], run.final_model / "prompt.jinja"
+    lost = {
+        "dataset.system_prompt": then.get("system_prompt") and not config.dataset.system_prompt,
+        f"dataset.template={template}": template.exists()
+        and not config.dataset.template
+        and "messages" not in template.read_text(encoding="utf-8"),
+    }
+    advice = "{} was trained with {}, which this run lacks. Set it to prompt the model as it was trained."
+    return [("warning", advice.format(run, setting)) for setting, is_lost in lost.items() if is_lost]

@@ -7,9 +7,9 @@ defaults:
 
 name: hh_dpo
 dataset:
-  eval_size: 300
-  max_prompt_tokens: 96
-  eval_max_prompt_tokens: 96
+  eval_size: 250
+  max_prompt_tokens: 56
+  eval_max_prompt_tokens: 56
 trainer:
-  max_length: 128
+  max_length: 80
   learning_rate: 3e-4

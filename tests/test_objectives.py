@@ -111,6 +111,14 @@ def test_scalarised_runs_and_their_soups_follow_the_preference(two, exp, tmp_pat
     assert soup["device_seconds"] > sum(read(tmp_path / f"rl/{share}/compute.json")["seconds"] for share in (0, 1))
 
 
+def test_a_soup_keeps_the_scale_that_its_runs_measured(two, tmp_path):
+    measured = "reward.good.normalize=measured"
+    for share in (0, 1):
+        two(measured, f"preference={share}", "trainer.max_steps=1", f"run_dir=rl/{share}")
+    two(measured, "algo=soup", "algo.runs=[rl/1,rl/0]", "preference=0.5", "eval.temperature=0.5", "run_dir=soup")
+    assert read(tmp_path / "soup/normalization.json") == read(tmp_path / "rl/1/normalization.json")
+
+
 def average(models, shares):
     states = [model.state_dict() for model in models]
     return {name: sum(share * state[name] for state, share in zip(states, shares, strict=True)) for name in states[0]}

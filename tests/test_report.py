@@ -73,6 +73,23 @@ def test_seeds_that_differ_alike_on_all_prompts_give_welchs_interval():
     assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
 
 
+def test_runs_that_measured_other_scales_are_compared_on_the_first_ones(made, report):
+    rewards = {"a": {"weight": 2.0, "normalize": "measured"}, "b": {"weight": 1.0}}
+    for name, mean, std, gain in [("0", 1, 2, 0), ("1", -3, 4, 1)]:
+        scores = [((raw + gain - mean) / std, 0.5) for raw in SCORES]
+        folder = made(name, scores, reward=rewards, preference=[0.25, 0.75], trainer={"beta": gain})
+        write_json(folder / "normalization.json", {"a": {"mean": mean, "std": std}})
+        rows = read(folder / "evals/after.jsonl")
+        write_rows(folder / "evals/after.jsonl", [{**r, "reward": r["rewards"]["a"] / 2 + 0.375} for r in rows])
+    found = report()
+    first, second = ({name: s["after"]["mean"] for name, s in group["scores"].items()} for group in found["groups"])
+    assert (first["a"], second["a"]) == pytest.approx((-0.3, 0.2))
+    assert (first["reward"], second["reward"]) == pytest.approx((0.225, 0.475))
+    assert found["groups"][1]["scores"]["a"]["verdict"] == "better"
+    assert [len(fronts["methods"]) for fronts in found["fronts"]] == [2]
+    assert "different scales for reward.a" in found["warnings"][0]
+
+
 def test_the_table_says_which_run_won(made, report):
     made("0")
     made("1", [s + 0.05 + n / 1000 for n, s in enumerate(SCORES)], trainer={"beta": 0.2})

@@ -69,7 +69,7 @@ def front_pictures(fronts: Fronts) -> Iterator[tuple[str, str]]:
             direction = {name: f"{'more' if sign > 0 else 'less'} is better" for name, sign in fronts.signs.items()}
             axes.set(xlabel=f"{_label(across)} ({direction[across]})", ylabel=f"{_label(up)} ({direction[up]})")
             if len(fronts.methods) <= _MOST_IN_LEGEND:
-                axes.legend(frameon=False)
+                axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
             yield f"{across} against {up}", _svg(axes)
 
 

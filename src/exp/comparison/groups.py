@@ -133,15 +133,6 @@ def warnings(groups: Sequence[Group], baseline: Group) -> Iterator[str]:
     for key in ("eval.temperature", "eval.max_new_tokens"):
         if len({run.settings.get(key) for group in groups for run in group.scored if run.headline == TOTAL}) > 1:
             yield f"The runs were evaluated with different {key}, which alone can make a difference."
-    scales = [
-        (name, str(r["measured"]))
-        for g in groups
-        for run in g.scored
-        for name, r in run.rewards.items()
-        if "measured" in r
-    ]
-    for name in (each[0][0] for each in grouped(set(scales), lambda scale: scale[0]) if len(each) > 1):
-        yield f"The runs measured different scales for reward.{name}. To compare them, set its normalize.mean and .std."
     for group in groups:
         seeds = [run.seed for run in group.runs if run.is_final]
         if len(seeds) > len(set(seeds)):

@@ -2,10 +2,9 @@
 
 import json
 import statistics
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from exp.config.flat import flattened, is_under
 from exp.errors import UserError, first_line
@@ -22,12 +21,18 @@ _BOOKKEEPING = (
 )
 
 
+class Measured(NamedTuple):
+    mean: float
+    std: float
+
+
 @dataclass
 class Run:
     folder: RunFolder
     status: str
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
-    rewards: dict[str, Row] = field(default_factory=dict)  # their settings, with what normalizing measured
+    rewards: dict[str, Row] = field(default_factory=dict)  # their settings, with the `measured` scale to show them on
+    measured: dict[str, Measured] = field(default_factory=dict)  # the scales that its files are on
     metrics: list[Row] = field(default_factory=list)
     evaluation: Row = field(default_factory=dict)
     before: list[Row] = field(default_factory=list)
@@ -76,6 +81,7 @@ class Run:
         values: dict[Any, list[float]] = {}
         for row in self.latest if rows is None else rows:
             if (value := row["reward"] if name == TOTAL else row.get("rewards", {}).get(name)) is not None:
+                value += self._total_shift(row) if name == TOTAL else self._shift(name, row)
                 alike = by_text or "rewards" not in row  # an offline stage has several rows for one prompt
                 values.setdefault(json.dumps(row["prompt"]) if alike else row["prompt_id"], []).append(value)
         return {prompt: statistics.fmean(each) for prompt, each in values.items()}
@@ -94,6 +100,17 @@ class Run:
         names, shares = [n for n, reward in self.rewards.items() if reward["weight"]], self.settings.get("preference")
         return dict(zip(names, shares, strict=True)) if shares else None
 
+    def _shift(self, name: str, row: Row) -> float:
+        """What takes a score from this run's own scale to the one that it is shown on."""
+        own, shown = self.measured.get(name), self.rewards.get(name, {}).get("measured")
+        if own is None or own == shown or (score := row["rewards"].get(name)) is None:
+            return 0.0
+        return float((score * own.std + own.mean - shown.mean) / shown.std - score)
+
+    def _total_shift(self, row: Row) -> float:
+        shares = row.get("preference") or self.preference or {}
+        return float(sum(self.rewards[n]["weight"] * shares.get(n, 1) * self._shift(n, row) for n in self.measured))
+
     def _read_files(self) -> None:
         folder = self.folder
         self.problem = (folder.read_record().get("error") or "").partition("\n")[0]
@@ -104,7 +121,10 @@ class Run:
         sources = [RunFolder(Path(path)) for path in self.settings.get("algo.runs", [])]
         if all(source.config_file.exists() for source in sources):
             self.ingredients = [_settings(source.read_config_values()) for source in sources]
-        self.rewards = {name: {**each, **_scale(measured.get(name))} for name, each in config["reward"].items()}
+        self.rewards = config["reward"]
+        for name in (name for name in self.rewards if name in measured):
+            scale = Measured(float(measured[name]["mean"]), float(measured[name]["std"]))
+            self.measured[name] = self.rewards[name]["measured"] = scale
         self.metrics, self.evaluation = list(read_rows(folder.metrics)), folder.read_evaluation()
         steps = sorted((file.stem for file in folder.path.glob("evals/step-*.jsonl")), key=lambda name: -int(name[5:]))
         labels = (label for label in ("after", *steps, "before") if folder.evaluation_file(label).exists())
@@ -132,8 +152,3 @@ def without(settings: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flattened(config).items() if not is_under(key, _BOOKKEEPING)}
-
-
-def _scale(measured: Mapping[str, Any] | None) -> Row:
-    """To three digits, since machines round differently."""
-    return {"measured": [float(f"{measured[key]:.3g}") for key in ("mean", "std")]} if measured else {}

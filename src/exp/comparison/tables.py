@@ -9,6 +9,7 @@ from typing import Any
 from exp.comparison.fronts import Control, Fronts, find_fronts
 from exp.comparison.groups import Group, group_runs, grouped, shown, warnings
 from exp.comparison.runs import TOTAL, Run
+from exp.comparison.scales import align_scales
 from exp.report.results import format_summary
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
@@ -26,6 +27,7 @@ class Comparison:
 
     @classmethod
     def of(cls, runs: Sequence[Run], baseline: RunFolder | None, reference: Mapping[str, float] | None) -> "Comparison":
+        conversions = align_scales(runs)
         groups = group_runs(runs)
         alike = grouped((group for group in groups if group.scored), lambda group: group.scored[0].headline)
         chosen = (
@@ -35,7 +37,7 @@ class Comparison:
         )
         first = next(chosen, groups[0])
         rows = [_row(group, first) for group in groups]
-        return cls(groups, first, rows, find_fronts(groups, reference), list(warnings(groups, first)))
+        return cls(groups, first, rows, find_fronts(groups, reference), [*conversions, *warnings(groups, first)])
 
     def as_json(self) -> Row:
         fronts = [asdict(each) for each in self.fronts]

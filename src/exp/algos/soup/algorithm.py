@@ -78,7 +78,8 @@ class Soup(Evaluate):
 
     def _evaluate_base(self, task: Task) -> Evaluation:
         base = task.load_for_sampling()
-        normalize_rewards(task, base, task.job.folder.path)
+        folders = (task.job.folder, *filter(None, map(run_of, self._paths)))
+        normalize_rewards(task, base, next((folder.path for folder in folders if folder.normalization.exists()), None))
         return Evaluation.of(sample_at(task, base, main_preference(task)))
 
 

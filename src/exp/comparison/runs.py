@@ -103,7 +103,7 @@ class Run:
     def _shift(self, name: str, row: Row) -> float:
         """What takes a score from this run's own scale to the one that it is shown on."""
         own, shown = self.measured.get(name), self.rewards.get(name, {}).get("measured")
-        if own is None or own == shown or (score := row["rewards"].get(name)) is None:
+        if own is None or shown is None or own == shown or (score := row["rewards"].get(name)) is None:
             return 0.0
         return float((score * own.std + own.mean - shown.mean) / shown.std - score)
 

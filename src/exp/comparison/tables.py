@@ -30,12 +30,9 @@ class Comparison:
         conversions = align_scales(runs)
         groups = group_runs(runs)
         alike = grouped((group for group in groups if group.scored), lambda group: group.scored[0].headline)
-        chosen = (
-            (g for g in groups if baseline in [run.folder for run in g.runs])
-            if baseline
-            else iter(max(alike, key=len, default=[]))
-        )
-        first = next(chosen, groups[0])
+        commonest: list[Group] = max(alike, key=len, default=[])
+        chosen = [g for g in groups if baseline in [run.folder for run in g.runs]] if baseline else commonest
+        first = (chosen or groups)[0]
         rows = [_row(group, first) for group in groups]
         return cls(groups, first, rows, find_fronts(groups, reference), [*conversions, *warnings(groups, first)])
 

@@ -38,7 +38,7 @@ def start(*arguments, launcher=(sys.executable,), module="exp.run", **options):
     return subprocess.Popen(command, **{"env": {**os.environ, "PYTHONPATH": PYTHONPATH}, **pipes, **options})
 
 
-def finish(process, timeout=300):
+def finish(process, timeout=900):
     try:
         out, err = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:

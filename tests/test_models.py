@@ -103,7 +103,7 @@ def test_adapter_and_merged_exports_load_plainly_and_agree(run, policy):
     assert len(list(adapter.rglob("*.safetensors"))) == 1
     for folder in (adapter, merged):
         assert AutoTokenizer.from_pretrained(folder).chat_template == tiny.TEMPLATE
-        assert "Held-out reward" in (folder / "README.md").read_text()
+        assert "Held-out scores" in (folder / "README.md").read_text()
 
 
 @pytest.mark.parametrize("second", ["model.lora.r=4", "model.lora=null"])
@@ -129,6 +129,20 @@ def test_gradient_checkpointing_changes_nothing(run):
 
 def test_bfloat16_trains(run):
     assert all(row["grad_norm"] > 0 for row in read(run("model.dtype=bfloat16") / "metrics.jsonl"))
+
+
+def test_an_evaluation_leaves_the_gradient_through_4bit_layers_as_it_was(tmp_path, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    wide = tiny.save(tmp_path / "wide", tiny.causal_lm(hidden_size=64, intermediate_size=128, head_dim=32))
+    model = loader(wide, quantization="4bit").load_start()
+
+    def gradient():
+        return torch.autograd.grad(model.train()(IDS, labels=IDS).loss, model.get_input_embeddings().weight)
+
+    before = gradient()
+    with torch.no_grad():
+        model.eval()(IDS)
+    torch.testing.assert_close(gradient(), before)
 
 
 @pytest.mark.parametrize("bits", ["4bit", "8bit"])

@@ -75,6 +75,7 @@ class PolicyLoader:
             options["attn_implementation"] = attention
         if self.config.quantization:
             options |= {"quantization_config": self._quantization(), "device_map": {"": self._device}}
+            return _kept_differentiable(self._load(options))
         return self._load(options)
 
     def load_for_merging(self) -> PreTrainedModel:
@@ -150,6 +151,14 @@ class PolicyLoader:
             raise UserError(
                 f"model.path={self.config.path} is a {saved_as}. The policy must be a causal language model."
             )
+
+
+def _kept_differentiable(model: PreTrainedModel) -> PreTrainedModel:
+    """On a CPU with AVX512-BF16, an evaluation has bitsandbytes repack 4-bit layers for a kernel with no backward."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            setattr(layer, "support_avx512bf16_for_cpu", False)  # noqa: B010
+    return model
 
 
 def _check_targets(model: PreTrainedModel, targets: str | list[Any]) -> None:

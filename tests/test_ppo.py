@@ -177,7 +177,7 @@ def test_a_ppo_experiment_can_be_evaluated():
     ("overrides", "expected"),
     [
         ("trainer.beta=0.1", "Use trainer.kl_coef"),
-        ("trainer.loss_type=dapo", "a setting of GRPO"),
+        ("trainer.loss_type=dapo", "this algorithm doesn't heed"),
         ("trainer.clip_range=0.1", "Did you mean trainer.cliprange?"),
         ("trainer.init_kl_coef=0.1", "Did you mean trainer.kl_coef?"),
         ("trainer.lam=1.5", "trainer.lam=1.5"),

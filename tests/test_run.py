@@ -32,7 +32,7 @@ def test_the_run_folder_keeps_the_contract(run, tmp_path):
     classifier = tiny.save(tmp_path / "classifier", tiny.classifier())
     folder = run("reward=[rm,custom]", f"reward.rm.path={classifier}", "reward.custom.weight=0.5")
     assert {path.name for path in folder.iterdir()} == {
-        *("config.yaml", "run.json", "metrics.jsonl", "samples.jsonl", "eval.json"),
+        *("config.yaml", "run.json", "metrics.jsonl", "samples.jsonl", "eval.json", "compute.json"),
         *("evals", "tensorboard", "final_model", "logs", "checkpoints"),
     }
     record = read(folder / "run.json")
@@ -42,7 +42,7 @@ def test_the_run_folder_keeps_the_contract(run, tmp_path):
 
     metrics, samples = read(folder / "metrics.jsonl"), read(folder / "samples.jsonl")
     assert [row["step"] for row in metrics] == [1, 2, 3]
-    assert samples[0].keys() == {"step", "prompt", "completion", "rewards"}
+    assert samples[0].keys() == {"step", "prompt", "completion", "stop", "rewards"}
     totals = [row["rewards"]["rm"] + 0.5 * row["rewards"]["custom"] for row in samples if row["step"] == 2]
     assert metrics[1]["reward"] == pytest.approx(sum(totals) / 8, abs=1e-6)
 
@@ -188,6 +188,6 @@ def test_a_models_text_cannot_steer_the_terminal():
 def test_a_terminal_gets_a_bar():
     console = Console(file=io.StringIO(), force_terminal=True, width=100)
     progress = TrainingProgress(console, 0, 4)
-    progress.update(2, 0.5)
+    progress.update(2, "reward", 0.5)
     progress.close()
     assert all(part in console.file.getvalue() for part in ("━", "2/4", "reward 0.500  ETA"))

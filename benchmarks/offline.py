@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import statistics
 import sys
 import tempfile
 from dataclasses import replace
@@ -15,15 +16,24 @@ from benchmarks.workloads import LORA
 
 _BATCH, _PROMPT_WORDS, _REPLY_WORDS, _HELD_OUT = 4, 40, 48, 2
 _WORDS = "the day was good and we like it very much so you".split()  # one token each
+_TURNS = ("exp", "TRL", "TRL", "exp", "exp", "TRL")  # the two are closer than a shared machine is steady
 _UNTIMED = {"sampling": 0.0, "reward": 0.0}
 
 
 def compare(trial: Trial) -> None:
     print(f"\n{trial.workload}")
-    ours, theirs = (
-        required(replace(trial, runner="offline", settings={"side": side}), side) for side in ("exp", "TRL")
-    )
-    print(f"=> {ours.step / theirs.step:.2f}x TRL's step time, {ours.peak_gb / theirs.peak_gb:.2f}x its peak memory")
+    results = [required(replace(trial, runner="offline", settings={"side": side}), side) for side in _TURNS]
+
+    def ratio(figure: str) -> float:
+        ours, theirs = (
+            statistics.fmean(
+                getattr(result, figure) for turn, result in zip(_TURNS, results, strict=True) if turn == side
+            )
+            for side in ("exp", "TRL")
+        )
+        return ours / theirs
+
+    print(f"=> {ratio('step'):.2f}x TRL's step time, {ratio('peak_gb'):.2f}x its peak memory")
 
 
 def run(trial: Trial) -> list[dict[str, float]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from exp.errors import Exit, UserError
+from exp.quiet import quieten_libraries
 from exp.report.text import print_error
 
 _RUN = {"type": Path, "metavar": "RUN", "help": "a run's or a sweep's folder"}
@@ -85,7 +86,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    quieten_libraries()
     name, options = parse_arguments(arguments)
     try:
         return int(getattr(importlib.import_module(f"exp.commands.{name}"), name)(**options))

@@ -9,12 +9,13 @@ from exp.errors import Exit, UserError
 from exp.launch.command import Command
 from exp.launch.hardware import under_torchrun
 from exp.launch.job import work_as_rank
+from exp.quiet import quieten_libraries
 from exp.report.text import print_error
 from exp.worker.ending import exit_without_teardown
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # the hub's client reads it once, on import
+    quieten_libraries()
     arguments = sys.argv[1:] if arguments is None else arguments
     return _as_one_of_several(arguments) if under_torchrun() else _as_parent(arguments)
 

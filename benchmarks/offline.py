@@ -3,14 +3,14 @@
 import json
 import os
 import random
-import statistics
 import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from benchmarks.measure import Trial
+from benchmarks.measure import Result, Trial
 from benchmarks.table import required
 from benchmarks.workloads import LORA
 
@@ -22,18 +22,12 @@ _UNTIMED = {"sampling": 0.0, "reward": 0.0}
 
 def compare(trial: Trial) -> None:
     print(f"\n{trial.workload}")
-    results = [required(replace(trial, runner="offline", settings={"side": side}), side) for side in _TURNS]
-
-    def ratio(figure: str) -> float:
-        ours, theirs = (
-            statistics.fmean(
-                getattr(result, figure) for turn, result in zip(_TURNS, results, strict=True) if turn == side
-            )
-            for side in ("exp", "TRL")
-        )
-        return ours / theirs
-
-    print(f"=> {ratio('step'):.2f}x TRL's step time, {ratio('peak_gb'):.2f}x its peak memory")
+    results: dict[str, list[Result]] = {side: [] for side in _TURNS}
+    for side in _TURNS:
+        results[side].append(required(replace(trial, runner="offline", settings={"side": side}), side))
+    step = {side: fmean(result.step for result in runs) for side, runs in results.items()}
+    peak = {side: fmean(result.peak_gb for result in runs) for side, runs in results.items()}
+    print(f"=> {step['exp'] / step['TRL']:.2f}x TRL's step time, {peak['exp'] / peak['TRL']:.2f}x its peak memory")
 
 
 def run(trial: Trial) -> list[dict[str, float]]:

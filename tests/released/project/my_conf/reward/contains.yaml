@@ -1,0 +1,2 @@
+contains:
+  _target_: released_parts.Contains

@@ -1,0 +1,117 @@
+format_version: 1
+seed: 0
+name: grpo
+output_root: outputs
+run_dir: /PROJECT/runs/grpo-zero3
+dry_run: false
+model:
+  path: /PROJECT/model
+  revision: null
+  dtype: auto
+  attention: auto
+  lora: null
+  quantization: null
+  gradient_checkpointing: false
+  tokenizer: null
+  special_tokens: {}
+  model_class: null
+  trust_remote_code: false
+  kwargs: {}
+dataset:
+  _target_: exp.data.files.load_file
+  size: null
+  eval_size: 2
+  eval_stride: null
+  seed: 0
+  columns: {}
+  skip_bad_rows: false
+  format: auto
+  template: null
+  system_prompt: null
+  system_role: system
+  min_prompt_tokens: null
+  max_prompt_tokens: null
+  eval_max_prompt_tokens: null
+  path: /PROJECT/data/prompts.jsonl
+  eval_path: null
+  split: train
+  subset: null
+  revision: null
+  eval_split: null
+reward:
+  custom:
+    _target_: exp.rewards.function.from_function
+    weight: 1.0
+    normalize: null
+    function: released_parts.stops
+    kwargs: {}
+preference: null
+env: null
+algo:
+  _target_: exp.algos.grpo.GRPO
+  fast: true
+  token_budget: null
+  max_rows: null
+trainer:
+  learning_rate: 0.01
+  max_completion_length: 6
+  max_steps: 4
+  per_device_train_batch_size: 4
+  lr_scheduler_type: constant_with_warmup
+  adam_epsilon: 0.0001
+  gradient_accumulation_steps: 2
+  logging_steps: 1.0
+  save_steps: 10.0
+  save_total_limit: 2
+  num_generations: 4
+  beta: 0.02
+eval:
+  every: null
+  samples: 1
+  temperature: 1.0
+  max_new_tokens: 6
+  seed: 0
+  grid: null
+checkpoint:
+  minutes: 30.0
+  keep_best: true
+export:
+  merge: false
+  hub_id: null
+  private: true
+hardware:
+  device: cpu
+  gpu: null
+  nodes: 1
+  processes: 2
+  threads: null
+  bf16: false
+  cpus: null
+  memory_gb: null
+  gpu_memory_gb: null
+  deepspeed:
+    stage: 3
+    zero_optimization:
+      reduce_bucket_size: auto
+      stage3_prefetch_bucket_size: auto
+      stage3_param_persistence_threshold: auto
+    other: {}
+    path: null
+launcher:
+  name: local
+  partition: null
+  account: null
+  qos: null
+  constraint: null
+  time: '4:00:00'
+  options: {}
+  setup: []
+  wrapper: []
+  python: null
+  grace_seconds: null
+  max_requeues: 20
+  parallelism: 16
+  after: null
+  offline: false
+  try_rewards: true
+  wait: false

@@ -1,0 +1,139 @@
+"""What commit 4b9f407 saved still opens and resumes, and what it computed is still computed.
+
+These tests use only what users touch, so a redesign must pass them as they are. The fixtures are in released/.
+"""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from exp.rollout.sampler import Sampler
+from released import cases
+from released.recording import EXPECTED, PLACEHOLDER, fixed_rollouts, logs, read, unpack, update, weights_file
+
+SLOW = {"grpo-zero3"}
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # a run adds its working directory
+    unpack(tmp_path)
+
+
+def succeed(result):
+    assert result.status == 0, result.out + result.err
+    return result.out
+
+
+def assert_holds(actual, expected, place="results"):
+    """All that the release wrote is there, up to rounding. New keys may be there too."""
+    if isinstance(expected, dict):
+        assert not expected.keys() - actual.keys(), place
+        for key, value in expected.items():
+            assert_holds(actual[key], value, f"{place}.{key}")
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected), place
+        for index, value in enumerate(expected):
+            assert_holds(actual[index], value, f"{place}[{index}]")
+    elif isinstance(expected, float):
+        assert actual == pytest.approx(expected, rel=2e-4, abs=2e-5, nan_ok=True), place
+    else:
+        assert actual == expected, place
+
+
+def assert_as_released(run, name):
+    expected = read(EXPECTED / f"{name}.json")
+    if "update" in expected:
+        mine, theirs = update(run), expected["update"]
+        assert mine["norm"] == pytest.approx(theirs["norm"], rel=1e-4)
+        difference = np.subtract(mine["projections"], theirs["projections"])
+        assert np.linalg.norm(difference) <= 1e-4 * np.linalg.norm(theirs["projections"])
+    if name in cases.STOPPED:
+        mine, theirs = load_file(weights_file(run)), load_file(EXPECTED / f"{name}.safetensors")
+        assert mine.keys() == theirs.keys()
+        for key in theirs:  # one step moves a weight by up to 0.01
+            np.testing.assert_allclose(mine[key], theirs[key], rtol=0, atol=1e-5, err_msg=key)
+    assert_holds(logs(run), expected["logs"])
+
+
+def assert_resumed(result, run):
+    assert f"from step {cases.STOP_STEP}" in succeed(result)  # starting again could reach the same weights
+    assert read(run / "run.json")["status"] == "finished"
+    assert_as_released(run, run.name)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in cases.STOPPED]
+)
+def test_a_stopped_run_resumes(exp, tmp_path, name):
+    unpack(tmp_path, name)
+    assert_resumed(exp("resume", f"runs/{name}"), tmp_path / "runs" / name)
+
+
+@pytest.mark.parametrize("name", ["grpo-lora", "sft-marked", "grpo-tools"])
+def test_a_stopped_run_resumes_by_its_first_command(cli, tmp_path, name):
+    unpack(tmp_path, name)
+    assert_resumed(cli(*cases.STOPPED[name], f"run_dir=runs/{name}"), tmp_path / "runs" / name)
+
+
+def test_a_stopped_run_is_refused_when_its_data_is_edited(exp, tmp_path):
+    unpack(tmp_path, "sft-marked")
+    data, run = tmp_path / "data/marked_messages.jsonl", tmp_path / "runs/sft-marked"
+    data.write_text(data.read_text().replace("very good", "very bad"))
+    result = exp("resume", run)
+    assert (result.status, "rows have changed" in result.err) == (2, True), result.err
+    assert (run / f"checkpoints/checkpoint-{cases.STOP_STEP}/complete.json").exists()
+
+
+@pytest.fixture
+def finished(tmp_path):
+    """What the release's commands said about the finished run and the sweep."""
+    unpack(tmp_path, "finished", "sweep")
+    return json.loads((EXPECTED / "finished.json").read_text().replace(PLACEHOLDER, str(tmp_path)))
+
+
+def test_runs_are_listed(exp, tmp_path, finished):
+    unpack(tmp_path, "sft")
+    rows = {line.split()[0]: line.split() for line in succeed(exp("ls", "runs")).splitlines()[1:]}
+    assert rows.pop("runs/sft")[1:3] == ["interrupted", "2/5"]
+    assert list(rows) == cases.FINISHED_RUNS
+    for expected in finished["ls"]:
+        assert rows[expected[0]][: len(expected)] == expected
+
+
+def test_finished_runs_are_reported(exp, tmp_path, finished):
+    succeed(exp("report", "runs", "--json", "report.json"))
+    assert_holds(read(tmp_path / "report.json"), finished["report"])
+    assert "learning_rate" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("folder", cases.FINISHED_RUNS)
+def test_a_finished_run_generates(exp, finished, folder):
+    assert [succeed(exp("generate", folder, question)) for question in cases.QUESTIONS] == finished["generate"][folder]
+
+
+@pytest.mark.parametrize("folder", ["runs/finished", "runs/sweep"])
+def test_a_finished_run_is_left_alone(exp, finished, folder):
+    assert "already finished" in succeed(exp("resume", folder))
+
+
+@pytest.mark.parametrize("name", cases.FROM_FINISHED)
+def test_a_finished_run_serves_as_a_model(cli, tmp_path, finished, name):
+    succeed(cli(*cases.FROM_FINISHED[name], "run_dir=run"))
+    assert_as_released(tmp_path / "run", name)
+
+
+@pytest.mark.parametrize("name", cases.LOSSES)
+def test_losses_and_gradients_are_the_releases(cli, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(Sampler, "sample", fixed_rollouts)
+    succeed(cli("run_dir=run", *cases.LOSSES[name]))
+    assert_as_released(tmp_path / "run", name)
+
+
+@pytest.mark.parametrize("name", cases.PROGRAMS)
+def test_a_users_program_gives_what_it_gave(cli, tmp_path, name):
+    succeed(cli("run_dir=run", *cases.PROGRAMS[name]))
+    assert_as_released(tmp_path / "run", name)

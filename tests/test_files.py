@@ -46,6 +46,25 @@ def test_every_text_file_gives_the_same_rows(tmp_path, name):
     assert records(tmp_path / name) == ROWS
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json", "a.txt"])
+def test_a_named_encoding_reads_what_is_not_unicode(tmp_path, name):
+    prompts = ["café €5", "“so”"]
+    lines = {".csv": ["prompt", *prompts], ".txt": prompts, ".json": [json.dumps(listed(prompts), ensure_ascii=False)]}
+    text = "\n".join(lines.get(Path(name).suffix) or [json.dumps(row, ensure_ascii=False) for row in listed(prompts)])
+    for saved_as in ("cp1252", "utf-8-sig", "utf-16"):  # a mark of Unicode leaves no doubt
+        (tmp_path / name).write_text(text, encoding=saved_as)
+        assert records(tmp_path / name, encoding="windows-1252") == listed(prompts)
+
+
+def test_a_wrong_encoding_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"prompt\na\n\x81")
+    with pytest.raises(UserError, match="line 3 is not cp1252 text"):
+        records(tmp_path / "a.csv", encoding="cp1252")
+    for name in ("ansii", "base64"):
+        with pytest.raises(UserError, match=f"dataset.encoding.*{name}.*no such encoding"):
+            records(tmp_path / "a.csv", encoding=name)
+
+
 def test_arrow_files_folders_and_plain_text(tmp_path):
     table = Dataset.from_list(ROWS)
     table.to_parquet(tmp_path / "a.parquet")
@@ -116,7 +135,7 @@ BAD_FILES = {
     "json.txt": (GOOD, "Rename it to .json"),
     "quote.csv": ('prompt\na\n"b\nc', "line 3: the row can't be split"),
     "joined.csv": ("prompt\na\nPrompt\nb", "line 3: the header is repeated"),
-    "latin.csv": ("prompt\na\ncafé", "line 3 is not UTF-8"),
+    "latin.csv": ("prompt\na\ncafé", "line 3 is not UTF-8.*dataset.encoding=windows-1252"),
     "text.parquet": ("a", "can't be read"),
     "sheet.xlsx": ("a", "Give a file that ends in"),
 }

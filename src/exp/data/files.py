@@ -1,12 +1,24 @@
 """`dataset=file`: a file, a folder or a hub id, in any of the layouts that `layouts.py` knows."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
 
 from exp.data.layouts import KNOWN_COLUMNS
 from exp.data.readers.locations import DataPath, Tables, is_local, open_hub, open_local, split_of, subset_of
 from exp.data.rows import Source, Table
 from exp.errors import UserError
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError("Python knows no such encoding of text; try windows-1252, latin-1 or shift_jis") from None
+    return name
 
 
 def load_file(
@@ -17,26 +29,29 @@ def load_file(
     eval_path: DataPath | None = None,
     eval_split: str | None = None,
     columns: Mapping[str, str] | None = None,
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None,
 ) -> Source:
     known = {*KNOWN_COLUMNS, *(name.strip().lower() for name in (columns or {}).values())}
+    if encoding and not any(map(is_local, filter(None, [path, eval_path]))):
+        raise UserError(f"dataset.encoding is for files on this machine, and {path} is a hub id. Remove it.")
     if not is_local(path):
         tables = open_hub(path, subset, revision)
     elif revision:
         raise UserError(f"dataset.revision is for a hub id, and {path} is on this machine. Remove it.")
     else:
-        tables = open_local(subset_of(Path(path), subset) if subset else Path(path), known)
+        tables = open_local(subset_of(Path(path), subset) if subset else Path(path), known, encoding)
     train = split_of(tables, split, "split", path)
     if eval_path:
-        return Source(train, eval_tables(eval_path, eval_split, known))
+        return Source(train, eval_tables(eval_path, eval_split, known, encoding))
     if eval_split == split:
         raise UserError(f"dataset.eval_split={split} is the split that is trained on. Remove it, or name another.")
     return Source(train, split_of(tables, eval_split, "eval_split", path) if eval_split else ())
 
 
 def eval_tables(
-    path: str, split: str | None = None, known: set[str] | frozenset[str] = KNOWN_COLUMNS
+    path: str, split: str | None = None, known: set[str] | frozenset[str] = KNOWN_COLUMNS, encoding: str | None = None
 ) -> Sequence[Table]:
-    tables = open_local(Path(path), known) if is_local(path) else open_hub(path, None, None)
+    tables = open_local(Path(path), known, encoding) if is_local(path) else open_hub(path, None, None)
     return split_of(tables, split or (next(iter(tables)) if len(tables) == 1 else "test"), "eval_split", path)
 
 

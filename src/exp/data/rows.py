@@ -74,6 +74,7 @@ class Table:
     name: str
     rows: Callable[[], Iterable[Row]]
     identity: Callable[[], str] | None = None  # changes whenever the rows do. Without it nothing is cached.
+    is_arrow: bool = False  # Arrow gives every object of a column the keys of all the others, as nulls
 
 
 class Curriculum(Protocol):

@@ -15,10 +15,10 @@ _LINES_SEARCHED = 20
 _QUOTING = 'Put quotes around a cell that holds the separator, a quote or a line break, and write a quote in it as "".'
 
 
-def csv_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
+def csv_rows(path: Path, known_columns: Collection[str], encoding: str | None = None) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
-    header_line, delimiter = _find_header(path, known_columns)
-    lines = _lines(path)
+    header_line, delimiter = _find_header(path, known_columns, encoding)
+    lines = _lines(path, encoding)
     for number, line in enumerate(itertools.islice(lines, header_line - 1), 1):
         if line.strip(_DELIMITERS + " \n"):
             yield Row(f"{path}, line {number}", LeftOut(ABOVE_HEADER))
@@ -34,9 +34,9 @@ def csv_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
             yield Row(f"{path}, line {number}", _values(names, cells, delimiter))
 
 
-def _find_header(path: Path, known_columns: Collection[str]) -> tuple[int, str]:
+def _find_header(path: Path, known_columns: Collection[str], encoding: str | None) -> tuple[int, str]:
     """Its line and delimiter. A title may come before it, but not rows as wide as itself."""
-    lines = list(itertools.islice(_lines(path), _LINES_SEARCHED))
+    lines = list(itertools.islice(_lines(path, encoding), _LINES_SEARCHED))
 
     def rank(line: str, delimiter: str) -> tuple[int, int]:
         names = [name for cell in next(csv.reader([line], delimiter=delimiter), []) if (name := _name(cell))]
@@ -51,8 +51,8 @@ def _find_header(path: Path, known_columns: Collection[str]) -> tuple[int, str]:
     return (named or as_wide)[0], delimiter
 
 
-def _lines(path: Path) -> Iterator[str]:
-    for number, line in lines_of(path):
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
+    for number, line in lines_of(path, encoding):
         if isinstance(line, BadRow):
             raise UserError(f"{path}, line {number}: {line}")
         yield line

@@ -32,10 +32,11 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def file_table(path: Path, known_columns: Collection[str]) -> Table:
+def file_table(path: Path, known_columns: Collection[str], encoding: str | None = None) -> Table:
     if suffix_of(path) not in SUFFIXES:
         raise UserError(f"{path} can't be read as a dataset. Give {READABLE}.")
-    return Table(str(path), partial(_rows, path, known_columns), partial(content_digest, path))
+    rows = partial(_rows, path, known_columns, encoding)
+    return Table(str(path), rows, partial(content_digest, path), is_arrow=suffix_of(path) == ".parquet")
 
 
 def content_digest(path: Path) -> str:
@@ -71,13 +72,15 @@ def _split_of(path: Path) -> str | None:
     return None
 
 
-def _rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
+def _rows(path: Path, known_columns: Collection[str], encoding: str | None) -> Iterator[Row]:
     suffix = suffix_of(path)
     try:
         if suffix in (".csv", ".tsv"):
-            yield from csv_rows(path, known_columns)
+            yield from csv_rows(path, known_columns, encoding)
+        elif suffix == ".parquet":
+            yield from _parquet_rows(path)
         else:
-            yield from {".txt": text_rows, ".parquet": _parquet_rows}.get(suffix, json_rows)(path)
+            yield from (text_rows if suffix == ".txt" else json_rows)(path, encoding)
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         raise UserError(f"{path} can't be read ({first_line(error)}). Check that it is whole.") from None
 

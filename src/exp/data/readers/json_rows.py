@@ -24,15 +24,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=Written, object_pairs_hook=_without_repeats)
 
 
-def json_rows(path: Path) -> Iterator[Row]:
-    with open_text(path) as file:
+def json_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
         start = file.read(4096).lstrip()
     is_document = start.startswith("[") or re.match(r"\{\s*\n", start)
-    return _document_rows(path) if is_document else _line_rows(path)
+    return _document_rows(path, encoding) if is_document else _line_rows(path, encoding)
 
 
-def _line_rows(path: Path) -> Iterator[Row]:
-    for number, line in lines_of(path):
+def _line_rows(path: Path, encoding: str | None) -> Iterator[Row]:
+    for number, line in lines_of(path, encoding):
         if isinstance(line, BadRow):
             yield Row(f"{path}, line {number}", BadRow(f"{line} {_RULE}"))
         elif line.strip():
@@ -46,10 +46,10 @@ def _decoded(line: str) -> Any:
         return _explained(error)
 
 
-def _document_rows(path: Path) -> Iterator[Row]:
+def _document_rows(path: Path, encoding: str | None) -> Iterator[Row]:
     """Row by row, so that each knows its line. After a syntax error there is no telling where the next begins."""
-    with open_text(path) as file:
-        text = check_decoded(file.read(), path, 1)
+    with open_text(path, encoding) as file:
+        text = check_decoded(file.read(), path, 1, encoding)
     position, line, counted = _after(_SPACE, text, 0), 1, 0
     in_list = text[position] == "["
     position, number = _after(_SPACE, text, position + in_list), 0

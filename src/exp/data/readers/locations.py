@@ -34,9 +34,9 @@ def is_local(path: str) -> bool:
     return Path(path).exists()
 
 
-def open_local(path: Path, known_columns: Collection[str]) -> Tables:
+def open_local(path: Path, known_columns: Collection[str], encoding: str | None = None) -> Tables:
     if not path.is_dir():
-        return {"train": [file_table(path, known_columns)]}
+        return {"train": [file_table(path, known_columns, encoding)]}
     if (path / "run.json").exists():
         if not (path / "pairs.jsonl").exists():
             raise UserError(f"{path} is a run with no pairs.jsonl. Give a finished run of algo=pairs.")
@@ -46,7 +46,7 @@ def open_local(path: Path, known_columns: Collection[str]) -> Tables:
             return _arrow_tables(str(path), load_from_disk(str(path)))
     if not (splits := files_by_split(path)):
         raise UserError(f"{path} holds no data. Give {READABLE}.")
-    return {name: [file_table(file, known_columns) for file in files] for name, files in splits.items()}
+    return {name: [file_table(file, known_columns, encoding) for file in files] for name, files in splits.items()}
 
 
 def subset_of(folder: Path, subset: str) -> Path:
@@ -101,7 +101,7 @@ def _arrow_table(name: str, dataset: Dataset) -> Table:
     def identity() -> str:
         return " ".join([dataset._fingerprint, *(content_digest(Path(f["filename"])) for f in dataset.cache_files)])
 
-    return Table(name, partial(_arrow_rows, name, dataset), identity)
+    return Table(name, partial(_arrow_rows, name, dataset), identity, is_arrow=True)
 
 
 def _arrow_rows(name: str, dataset: Dataset) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""The lines of a text file, gzipped or not, in the encodings that announce themselves."""
+"""The lines of a text file, gzipped or not."""
 
 import gzip
 import io
@@ -21,34 +21,39 @@ def open_bytes(path: Path) -> IO[bytes]:
     return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
 
 
-def open_text(path: Path) -> TextIO:
+def open_text(path: Path, encoding: str | None = None) -> TextIO:
+    """Unicode announces itself, and so `encoding` is for the files that are not Unicode."""
     data = open_bytes(path)
-    encoding = json.detect_encoding(data.read(4))
+    announced = json.detect_encoding(data.read(4))
     data.seek(0)
-    return io.TextIOWrapper(data, encoding, errors="surrogateescape")
+    return io.TextIOWrapper(data, encoding if encoding and announced == "utf-8" else announced, "surrogateescape")
 
 
-def check_decoded(text: str, path: Path, first_line: int) -> str:
+def check_decoded(text: str, path: Path, first_line: int, encoding: str | None = None) -> str:
     if found := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
-        raise UserError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.")
+        raise UserError(
+            f"{path}, line {line} is not {encoding or 'UTF-8'} text. Save the file as UTF-8, or tell dataset=file "
+            "its encoding, as in dataset.encoding=windows-1252 for a Western spreadsheet."
+        )
     return text
 
 
-def lines_of(path: Path) -> Iterator[tuple[int, str | BadRow]]:
+def lines_of(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str | BadRow]]:
     """Numbered from 1. A line over the limit is never held whole."""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(LARGEST_ROW + 1), ""), 1):
             if len(line.removesuffix("\n")) <= LARGEST_ROW:
-                yield number, check_decoded(line.removeprefix("\ufeff"), path, number)  # joined files have many BOMs
+                line = line.removeprefix("\ufeff")  # joined files have many BOMs
+                yield number, check_decoded(line, path, number, encoding)
                 continue
             yield number, too_large()
             while line and not line.endswith("\n"):
                 line = file.readline(LARGEST_ROW)
 
 
-def text_rows(path: Path) -> Iterator[Row]:
-    for number, line in lines_of(path):
+def text_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
+    for number, line in lines_of(path, encoding):
         if isinstance(line, BadRow):
             yield Row(f"{path}, line {number}", line)
         elif number == 1 and re.match(r'\s*\[?\s*\{\s*"', line):

@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: help install run test chaos bench gpu-check lint format package-check
+.PHONY: help install run test test-slow chaos bench gpu-check lint format package-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -20,8 +21,11 @@ install: .venv/installed ## Create .venv with the tested versions
 run: install ## Train the quickstart; add overrides with ARGS='seed=1'
 	$(BIN)/python -m exp.run $(ARGS)
 
-test: .venv/installed-openenv ## Run the tests
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+test: .venv/installed-openenv ## Run the tests, but for the slow ones
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: install ## Run the tests that need several ranks or SLURM
+	$(PYTEST) -m slow $(ARGS)
 
 chaos: install ## Kill runs 30 times, and check that they resume to the same weights
 	OMP_NUM_THREADS=1 $(BIN)/python tests/chaos.py $(ARGS)

@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tune on the dataset's demonstrations, with the loss on the reply alone.
+# Fine-tune on the dataset's demonstrations, with the loss on the last reply alone, or with algo.turns=all on every one.
 algo:
   _target_: exp.algos.offline.sft.SFT
 

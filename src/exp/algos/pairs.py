@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -22,6 +22,8 @@ from exp.algos.task import SamplingAlgorithm, Task
 from exp.algos.teachers import Local, Remote, Teacher, players_under
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.config.trainer import TASK_FIELDS, checked_trainer
+from exp.data.encoding import PromptEncoder
+from exp.data.records import TEMPLATE_OPTIONS, Text
 from exp.data.rows import Record
 from exp.endpoint import Endpoint, Url, VariableName
 from exp.errors import UserError
@@ -134,7 +136,7 @@ class _Journal:
     """Written by rank 0. A step counts once its row is in the metrics, which says how long the pairs' file was then."""
 
     def __init__(self, task: Task, done: Row, steps: int) -> None:
-        self._job, folder = task.job, task.job.folder
+        self._job, self._encoder, folder = task.job, task.encoder, task.job.folder
         self._counts = Counter({name: value for name, value in done.items() if name not in ("step", "bytes")})
         self._unfinished = folder.checkpoints / folder.pairs.name
         if not self._job.is_main:
@@ -153,8 +155,9 @@ class _Journal:
     def add(self, step: int, made: Sequence[tuple[Record, list[Row]]]) -> None:
         if not self._job.is_main:
             return
-        pairs = [_pair(record, ranked) for record, ranked in made if not _fault(ranked)]
-        self._counts.update(f"{_LEFT_OUT}{fault}" for _, ranked in made if (fault := _fault(ranked)))
+        faults = [_fault(ranked, self._encoder) for _, ranked in made]
+        pairs = [_pair(*one) for one, fault in zip(made, faults, strict=True) if not fault]
+        self._counts.update(f"{_LEFT_OUT}{fault}" for fault in faults if fault)
         cut = sum(row["stop"] == "length" for _, ranked in made for row in ranked)
         self._counts.update(pairs=len(pairs), cut_replies=cut)
         append_rows(self._unfinished, pairs, durably=True)
@@ -181,17 +184,29 @@ class _Journal:
             job.note(f"{counts['cut_replies']} replies were cut at trainer.max_completion_length={cap}")
 
 
-def _fault(ranked: Sequence[Row]) -> str | None:
+def _fault(ranked: Sequence[Row], encoder: PromptEncoder) -> str | None:
     if len(ranked) < 2:
         return "fewer than two scored replies"
     if failure := next((row["failure"] for row in ranked if "failure" in row), None):
         return str(failure)
     best, worst = ranked[0], ranked[-1]
-    if best["completion"].strip() == worst["completion"].strip():
+    if _said(best) == _said(worst):
         return "the same reply twice"
+    if encoder.template.text and (encoder.marker_in(_reply(best)) or encoder.marker_in(_reply(worst))):
+        return "a reply that holds the start or end of a turn"
     if "reward" in best and best["reward"] == worst["reward"]:
         return "equal rewards"
-    return None if "reward" in best or best["completion"].strip() else "an empty chosen reply"
+    return None if "reward" in best or any(_said(best)) else "an empty chosen reply"
+
+
+def _said(row: Row) -> tuple[str, list[Any]]:
+    return row["completion"].strip(), [call.get("function") for call in row.get("tool_calls", ())]
+
+
+def _reply(row: Row) -> Text:
+    if "tool_calls" not in row:
+        return str(row["completion"])
+    return [{"role": "assistant", "content": row["completion"], "tool_calls": row["tool_calls"]}]
 
 
 def _pair(record: Record, ranked: Sequence[Row]) -> Row:
@@ -199,5 +214,5 @@ def _pair(record: Record, ranked: Sequence[Row]) -> Row:
     rewards = {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]} if "reward" in best else {}
     stops = {"chosen_stop": best["stop"], "rejected_stop": worst["stop"]}
     # The prompt holds its system message by now, and read again beside that column would get it twice.
-    columns = {name: value for name, value in record.items() if name not in ("system", "completion")}
-    return {**columns, "chosen": best["completion"], "rejected": worst["completion"], **stops, **rewards}
+    columns = {name: value for name, value in record.items() if name not in ("system", "completion", TEMPLATE_OPTIONS)}
+    return {**columns, "chosen": _reply(best), "rejected": _reply(worst), **stops, **rewards}

@@ -8,8 +8,9 @@ from typing import Any
 from transformers import PreTrainedModel, TrainerState
 
 from exp.algos.task import Task
-from exp.data.encoding import PromptEncoder
-from exp.data.records import as_messages
+from exp.data.calls import with_text_arguments
+from exp.data.encoding import load_encoder
+from exp.data.records import TEMPLATE_OPTIONS, as_messages
 from exp.data.rows import Record
 from exp.endpoint import Endpoint, Refused
 from exp.environments.player import Draw, Player
@@ -53,7 +54,7 @@ def players_under(task: Task, system_prompts: Sequence[str]) -> list[Player]:
     config = task.job.config
     datasets = (config.dataset.model_copy(update={"system_prompt": text}) for text in system_prompts)
     options = config.trainer.get("chat_template_kwargs")
-    return [replace(task.player, encoder=PromptEncoder(task.policy.tokenizer, data, options)) for data in datasets]
+    return [replace(task.player, encoder=load_encoder(task.policy.tokenizer, data, options)) for data in datasets]
 
 
 @dataclass(frozen=True)
@@ -80,16 +81,26 @@ class Remote:
         if first["role"] == "system":  # many templates refuse two
             system_prompt, messages = f"{system_prompt}\n\n{first['content']}", rest
         blank = {"prompt": record["prompt"], "completion": "", "stop": "end_token", "rewards": {}}
+        messages = as_messages(system_prompt, "system") + list(map(with_text_arguments, messages))
         try:
-            answer = self.endpoint.post({**self.settings, "messages": as_messages(system_prompt, "system") + messages})
+            answer = self.endpoint.post({**self.settings, **_options(record), "messages": messages})
         except Refused as refusal:
             return blank | {"failure": "refused by the server", "refusal": str(refusal)}
         try:
             choice = answer["choices"][0]
-            reply, stop = choice["message"]["content"], choice.get("finish_reason")
+            calls, stop = choice["message"].get("tool_calls"), choice.get("finish_reason")
+            reply = (choice["message"].get("content") or "") if calls else choice["message"]["content"]
             if reply is None or stop == "content_filter":
                 return blank | {"failure": "a reply withheld by the server"}
             text = reply if isinstance(reply, str) else "".join(p["text"] for p in reply if p["type"] == "text")
-        except (LookupError, TypeError):
+        except (LookupError, TypeError, AttributeError):
             raise UserCodeError(f"{self.endpoint.url} answered without text in choices[0].message.content.") from None
-        return blank | {"completion": text, "stop": "length" if stop == "length" else "end_token"}
+        row = blank | {"completion": text, "stop": "length" if stop == "length" else "end_token"}
+        return row | {"tool_calls": calls} if calls else row
+
+
+def _options(record: Record) -> dict[str, Any]:
+    """The row's tools and template arguments, under the names that servers give them."""
+    variables = dict(record.get(TEMPLATE_OPTIONS) or {})
+    options = {"tools": variables.pop("tools", None), "chat_template_kwargs": variables}
+    return {name: value for name, value in options.items() if value}

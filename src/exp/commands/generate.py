@@ -12,8 +12,7 @@ from exp.config.preferences import as_preference, even
 from exp.config.schema import DatasetConfig, HardwareConfig, ModelConfig, RunConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.prompting import Prompting, saved_template
-from exp.data.records import Text
-from exp.data.rows import BadRow
+from exp.data.rows import BadRow, Record
 from exp.data.splits import load_splits
 from exp.data.steering import Steering, with_scores
 from exp.errors import Exit, UserError
@@ -49,12 +48,12 @@ def generate(
     transformers.logging.disable_progress_bar()
     model = _Model(RunFolder(run.expanduser().resolve()), max_new_tokens, temperature)
     model.steer(preference)
-    prompts = model.read(file) if file else [str(prompt)]
-    requests = [Request(model.encode(text, n), n, derive_seed(seed, n)) for n, text in enumerate(prompts)]
+    records = model.read(file) if file else [{"prompt": str(prompt)}]
+    requests = [Request(model.encode(record, n), n, derive_seed(seed, n)) for n, record in enumerate(records)]
     weights = model.load(max(len(request.prompt_ids) for request in requests))
     for start in range(0, len(requests), _PROMPTS_AT_ONCE):
         for rollout in model.sampler.sample(weights, requests[start : start + _PROMPTS_AT_ONCE], model.sampling):
-            row = {"prompt": prompts[rollout.group], "completion": rollout.text, "stop": rollout.stop}
+            row = {"prompt": records[rollout.group]["prompt"], "completion": rollout.text, "stop": rollout.stop}
             print(json.dumps(row) if file else inert(rollout.text), flush=True)
     return Exit.DONE
 
@@ -93,18 +92,19 @@ class _Model:
         chosen = as_preference(shares[0] if len(shares) == 1 else shares, names, "--preference") if shares else None
         self._targets = steering.targets(chosen or even(names))
 
-    def read(self, file: Path) -> list[Text]:
+    def read(self, file: Path) -> list[Record]:
         if not file.exists():
             raise UserError(f"--file {file} does not exist.")
         source = checked(
             DatasetConfig.model_validate({"_target_": "exp.data.files.load_file", "path": str(file)}), "dataset"
         )
-        return [row["prompt"] for row in load_splits(source, self._encoder, None, hold_out=False).train]
+        return list(load_splits(source, self._encoder, None, hold_out=False).train)
 
-    def encode(self, prompt: Text, number: int) -> tuple[int, ...]:
-        prompt = self._prompting.framed(prompt)
+    def encode(self, record: Record, number: int) -> tuple[int, ...]:
+        prompt, encoder = self._prompting.framed(record["prompt"]), self._encoder.for_record(record)
         try:
-            ids = self._encoder.encode(with_scores(prompt, self._targets) if self._targets else prompt)
+            encoder.check(prompt, encoder.render(prompt))
+            ids = encoder.encode(with_scores(prompt, self._targets) if self._targets else prompt)
         except BadRow as problem:
             raise UserError(f"Prompt {number + 1}: {problem}") from None
         if (context := self._loader.context_length) and len(ids) + self.sampling.max_new_tokens > context:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from exp.compat.settings import comparable
 from exp.config.flat import flattened, is_under
 from exp.errors import UserError, first_line
 from exp.runs.compute import device_seconds
@@ -151,4 +152,4 @@ def without(settings: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flattened(config).items() if not is_under(key, _BOOKKEEPING)}
+    return {key: value for key, value in comparable(flattened(config)).items() if not is_under(key, _BOOKKEEPING)}

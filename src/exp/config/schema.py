@@ -73,7 +73,18 @@ AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().res
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 ColumnRole = Literal[
-    "prompt", "completion", "chosen", "rejected", "messages", "answer", "instruction", "input", "system"
+    "prompt",
+    "completion",
+    "chosen",
+    "rejected",
+    "messages",
+    "answer",
+    "instruction",
+    "input",
+    "system",
+    "tools",
+    "label",
+    "weight",
 ]
 SpecialToken = Literal["bos_token", "eos_token", "pad_token", "unk_token"]
 
@@ -122,6 +133,7 @@ class DatasetConfig(Component):
     eval_stride: PositiveInt | None = None
     seed: Seed = 0
     columns: dict[ColumnRole, str] = {}
+    ignore_columns: list[str] | None = None
     skip_bad_rows: bool = False
     format: Literal["auto", "chat", "text"] = "auto"
     template: AbsolutePath | None = None
@@ -130,6 +142,7 @@ class DatasetConfig(Component):
     min_prompt_tokens: PositiveInt | None = None
     max_prompt_tokens: PositiveInt | None = None
     eval_max_prompt_tokens: PositiveInt | None = None
+    read_as_version: Literal[1] | None = None  # set for a stopped run that began with that version's reader
 
     @property
     def bounds_length(self) -> bool:

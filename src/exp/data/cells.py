@@ -9,11 +9,15 @@ from typing import Any
 from exp.data.records import Message, Text
 from exp.data.rows import BadRow, Record, Written
 
+CALLERS = ("function_call", "tool_call")  # speakers whose text is a call
+
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "observation": "tool"},
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
+    "human": "user",
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", *CALLERS), "assistant"),
 }
+_THOUGHT_PARTS = ("thinking", "reasoning")
 _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)  # as a CSV cell holds a list
 _FORM = 'a list of {"role": ..., "content": ...} messages'
 
@@ -36,19 +40,22 @@ def as_text(value: Any, name: str) -> str:
 
 def text_or_messages(row: Record, name: str) -> Text:
     value = cell(row, name)
+    if isinstance(value, Mapping) and ("role" in value or "from" in value):
+        return [_message(value, name)]
     is_list = isinstance(value, list) or (isinstance(value, str) and _WRITTEN_OUT.match(value))
     return messages_in(row, name) if is_list else as_text(value, name)
 
 
 def messages_in(row: Record, name: str) -> list[Message]:
     value = cell(row, name)
-    turns = _read_list(value) if isinstance(value, str) else value
+    turns = written_out(value) if isinstance(value, str) else value
     if not (isinstance(turns, list) and turns and all(isinstance(turn, Mapping) for turn in turns)):
         raise BadRow(f"{name} is {value!r:.60}. It must be {_FORM}.")
     return [_message(turn, name) for turn in turns]
 
 
-def _read_list(text: str) -> Any:
+def written_out(text: str) -> Any:
+    """The list or object that this text spells, or None."""
     for parse in (json.loads, ast.literal_eval):  # pandas writes Python's form
         try:
             return parse(text.strip())
@@ -63,14 +70,39 @@ def _message(turn: Mapping[str, Any], name: str) -> Message:
     content = fields.pop("content") if "content" in fields else fields.pop("value", None)
     if (role := _ROLES.get(str(speaker).lower())) is None:
         raise BadRow(f"a message in {name} has the role {speaker!r:.30}. Use system, user, assistant or tool.")
-    if content is None and "tool_calls" not in fields:
+    if content is None and not fields.keys() & {"tool_calls", "function_call"}:
         raise BadRow(f"a message in {name} has no content. It must be {_FORM}.")
-    return {"role": role, "content": "" if content is None else _content(content, name), **fields}
+    if str(speaker).lower() in CALLERS and content is not None:
+        return {"role": role, **_thought_and_calls(content), **fields}
+    if role == "tool" and _is_structured(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    return {"role": role, **_content("" if content is None else content, name), **fields}
 
 
-def _content(content: Any, name: str) -> str:
+def _thought_and_calls(content: Any) -> Message:
+    thought, closed, calls = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
+    return {"content": thought + closed, "tool_calls": calls}
+
+
+def _is_structured(result: Any) -> bool:
+    """A tool's result that is data, as opposed to text or its parts."""
+    if not isinstance(result, list):
+        return isinstance(result, Mapping | bool)
+    return not all(isinstance(part, Mapping) and part.keys() & {"type", "text"} for part in result)
+
+
+def _content(content: Any, name: str) -> Message:
     if not isinstance(content, list):
-        return as_text(content, f"a message in {name}")
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-        raise BadRow(f"a message in {name} has a part that is not text. Only text can be trained on.")
-    return "".join(part["text"] for part in content)
+        return {"content": as_text(content, f"a message in {name}")}
+    texts = [(_text_of_part(part, name), part.get("type") in _THOUGHT_PARTS) for part in content]
+    thought = "".join(text for text, is_thought in texts if is_thought)
+    said = "".join(text for text, is_thought in texts if not is_thought)
+    return {"content": said, "reasoning_content": thought} if thought else {"content": said}
+
+
+def _text_of_part(part: Any, name: str) -> str:
+    if isinstance(part, Mapping):
+        keys = ("text", "value", "content", "thinking") if part.get("type") in ("text", *_THOUGHT_PARTS) else ("text",)
+        for text in (part[key] for key in keys if isinstance(part.get(key), str)):
+            return str(text)
+    raise BadRow(f"a message in {name} has a part that is not text. Only text can be trained on.")

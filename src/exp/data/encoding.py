@@ -1,19 +1,28 @@
-"""The one way that a prompt becomes tokens, for sampling, training and evaluation alike."""
+"""The one way that prompts and replies become tokens, for sampling, training and evaluation alike."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
 from exp.config.schema import DatasetConfig
-from exp.data.records import Text, as_messages, as_plain
-from exp.data.rows import BadRow
+from exp.data.dialect import ANSWER, QUESTION, THINK, THOUGHT_END, Dialect
+from exp.data.records import (
+    TEMPLATE_OPTIONS,
+    Text,
+    as_messages,
+    as_plain,
+    as_reply,
+    final_message,
+    is_prefilled,
+    thought_of,
+)
+from exp.data.rows import BadRow, Record
 from exp.data.store import digest
 from exp.data.templates import choose_template
+from exp.data.turns import OPENED_THOUGHT, Turn, without_thoughts
 from exp.errors import UserError, first_line
-
-_PROBE, _PROBE_REPLY = "Which day is it", "Tuesday"
 
 
 def starts_with_bos(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
@@ -30,43 +39,66 @@ class PromptEncoder:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, config: DatasetConfig, options: Mapping[str, Any] | None = None
     ) -> None:
-        self.tokenizer, self._options = tokenizer, dict(options or {})
-        self.template = choose_template(config, tokenizer, self._options)
+        self.tokenizer = tokenizer
+        self.template = choose_template(config, tokenizer, options or {})
         self.chat = self.template.takes_messages
+        self.dialect = Dialect(self.template, tokenizer)
         # A chat template writes its own special tokens. Other text gets the tokenizer's BOS, but never
         # its EOS, after which the model would start a new document.
-        marked = tokenizer(_PROBE, return_special_tokens_mask=True)
+        marked = tokenizer(QUESTION, return_special_tokens_mask=True)
         self._front = [] if self.chat else marked["input_ids"][: [*marked["special_tokens_mask"], 0].index(0)]
-        self._ends = tuple(dict.fromkeys(filter(None, [self._end_of_turn(), tokenizer.eos_token])))
+        self._ends = tuple(dict.fromkeys(filter(None, self._end_tokens())))
         self.end_ids: list[int] = tokenizer.convert_tokens_to_ids(list(self._ends))  # the turn's first
-        if config.template or config.system_prompt:
+        if config.template or config.system_prompt or self.dialect.leaves_prompts_out:
             self._try_template(config)
 
+    def for_record(self, record: Record) -> Self:
+        """The encoder that also gives the template this record's tools and arguments."""
+        return self.with_options(record[TEMPLATE_OPTIONS]) if record.get(TEMPLATE_OPTIONS) else self
+
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        encoder = copy.copy(self)
+        encoder.template = self.template.with_options(options)
+        return encoder
+
     def describe(self) -> str:
-        return self.template.description + ", after a system prompt" * bool(self.template.system)
+        return self.template.description + (", after a system prompt" if self.template.system else "")
 
     def identity(self) -> Any:
         template = self.template
         system = template.system, template.system_role
-        return [tokenizer_identity(self.tokenizer), template.description, template.text, system, self._options]
+        return [tokenizer_identity(self.tokenizer), template.description, template.text, system, template.options]
 
     def render(self, prompt: Text) -> str:
-        text = self._rendered(prompt)
+        text = self._opening(prompt)
         if end := next((end for end in self._ends if text.rstrip().endswith(end)), None):
+            if self.chat and not isinstance(prompt, str) and prompt[-1]["role"] == "tool":
+                raise BadRow(
+                    f"the chat template ends the turn after the tool's result, with {end}, and opens no other. "
+                    "Remove the content beside the call, or give another dataset.template."
+                )
             raise BadRow(f"the prompt ends in {end}, after which the model would start a new text. Remove that.")
         return text
 
     def check(self, prompt: Text, rendered: str) -> None:
-        """What may be wrong with a row of data, beyond what `render` refuses."""
-        if not self.chat:
-            return
-        if isinstance(prompt, str) and self._ends[0] in prompt and self._ends[0] != "</s>":  # that is HTML too
-            raise BadRow(
-                f"the prompt holds {self._ends[0]}, so it has been through a template. Set dataset.format=text."
-            )
-        first = as_messages(prompt)[0]
-        if first["role"] == "system" and first["content"].strip()[:20] not in rendered:
-            raise BadRow("the chat template leaves its system message out. Move that into the user's message.")
+        """What may be wrong with a row's prompt, beyond what `render` refuses."""
+        if self.template.text and (marker := self.marker_in(prompt)):
+            advice = "If it has been through a template, set dataset.format=text; else remove that."
+            raise holds_marker("prompt", marker, advice) if isinstance(prompt, str) else holds_marker("prompt", marker)
+        if self.chat:
+            check_system_message(prompt, rendered)
+
+    def check_reply(self, reply: Text) -> None:
+        message = final_message(reply)
+        if self.template.text and (marker := self.marker_in(reply)):
+            raise holds_marker("reply", marker)
+        if not self.chat and (message.get("tool_calls") or thought_of(message)):
+            raise BadRow("the reply has tool calls or a thought, which need a chat template. Use a chat model.")
+
+    def marker_in(self, text: Text) -> str | None:
+        """The string of a token that begins or ends a turn, which the tokenizer would take for that token."""
+        found = self.dialect.turn_markers.search(str(text))
+        return found[0] if found else None
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         rows = self.tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False)["input_ids"]
@@ -77,55 +109,114 @@ class PromptEncoder:
     def encode(self, prompt: Text) -> list[int]:
         return self.tokenize([self.render(prompt)])[0]
 
-    def encode_reply(self, prompt: Text, reply: str) -> list[int]:
+    def prompt_before(self, prompt: Text, reply: Text) -> Text:
+        """The prompt without those of its thoughts that the template drops once this reply follows."""
+        shorter = [] if isinstance(prompt, str) else [one for one in without_thoughts(prompt) if one != prompt]
+        if not shorter or (whole := self._rendered(prompt, reply)).startswith(self.render(prompt)):
+            return prompt
+        same = (one for one in shorter if self._rendered(one, reply) == whole)
+        return next((one for one in same if whole.startswith(self.render(one))), prompt)
+
+    def encode_reply(self, prompt: Text, reply: Text) -> list[int]:
         """The tokens that the model should write after `encode(prompt)`, through the one that ends its turn."""
-        opening, whole = self.render(prompt), self._rendered(prompt, reply)
-        if not whole.startswith(opening) or reply.strip() not in whole[len(opening) :]:
-            whole = opening + reply  # some templates open a turn otherwise than they write a finished one
-        closing = max(whole.rfind(end, len(opening)) for end in self._ends[:1])
-        whole = whole if closing < 0 else whole[:closing]
-        start, ids = self.tokenize([opening, whole])
-        if ids[: len(start)] != start:  # the reply's first token would swallow the prompt's last
-            ids = start + self.tokenizer.encode(whole[len(opening) :], add_special_tokens=False)
-        return ids[len(start) :] + self.end_ids[:1]
+        opening, message = self.render(prompt), final_message(reply)
+        self.check_reply(reply)
+        if self.chat and not (is_prefilled(prompt) and isinstance(reply, str)):
+            written = Turn(self._rendered, self.dialect, prompt, opening).written(message)
+        else:
+            written = self._continuation(prompt, opening, message["content"])
+        is_call = bool(message.get("tool_calls")) and self._ends[0] not in written
+        end = (is_call and self.dialect.end_of_call) or self._ends[0]
+        before, found, after = written.rpartition(end)
+        # In plain text an end token may also stand inside the reply.
+        is_closed = found and (self.template.text or not after.strip())
+        ids = self._tokens_after(opening, before if is_closed else written)
+        return [*ids, self.tokenizer.convert_tokens_to_ids(end)]
+
+    def encode_cut_reply(self, prompt: Text, reply: Text) -> list[int]:
+        """Of a reply that its writer didn't finish, perhaps in the middle of a thought. It gets no end token."""
+        opening = self.render(prompt)
+        if isinstance(reply, str) and THOUGHT_END not in reply and (THINK in reply or OPENED_THOUGHT.search(opening)):
+            self.check_reply(reply)
+            return self._tokens_after(opening, reply)
+        ids = self.encode_reply(prompt, reply)
+        return ids[:-1] or ids
 
     def encode_observation(self, observation: Text, turn_is_closed: bool) -> list[int]:
         """The tokens between one of the model's replies and its next."""
         if not self.chat:
             return self.tokenizer.encode(f"\n\n{as_plain(observation)}\n\n", add_special_tokens=False)
-        conversation = as_messages(_PROBE) + as_messages(_PROBE_REPLY, "assistant") + as_messages(observation)
+        conversation = as_messages(QUESTION) + as_messages(ANSWER, "assistant") + as_messages(observation)
         try:
-            between = self._rendered(conversation).partition(_PROBE_REPLY)[2]
+            between = self._rendered(conversation).partition(ANSWER)[2]
         except BadRow as problem:
             raise UserError(f"env: the observation {as_plain(observation)!r:.60} can't be used: {problem}") from None
         ids: list[int] = self.tokenizer.encode(between, add_special_tokens=False)
         return ids[ids.index(self.end_ids[0]) + 1 :] if turn_is_closed and self.end_ids[0] in ids[:2] else ids
 
-    def _rendered(self, prompt: Text, reply: str | None = None) -> str:
+    def _end_tokens(self) -> list[str | None]:
+        return [self.dialect.end_of_turn, self.tokenizer.eos_token, self.dialect.end_of_call]
+
+    def _opening(self, prompt: Text) -> str:
+        prefill = final_message(prompt)["content"].lstrip() if is_prefilled(prompt) and len(prompt) > 1 else ""
+        if self.dialect.has_think_tags and prefill.startswith(THINK) and THOUGHT_END not in prefill:
+            # The template would take it for an answer, and put an empty thought before it.
+            return OPENED_THOUGHT.sub("", self._rendered(prompt[:-1])) + prefill
+        return self._rendered(prompt)
+
+    def _continuation(self, prompt: Text, opening: str, reply: str) -> str:
+        """Of a prefill, or without a chat template. One in EasyDistill's form need not write replies at all."""
+        whole = self._rendered(prompt, reply)
+        return whole[len(opening) :] if whole.startswith(opening) and reply.strip() in whole[len(opening) :] else reply
+
+    def _tokens_after(self, opening: str, text: str) -> list[int]:
+        start, ids = self.tokenize([opening, opening + text])
+        if ids[: len(start)] != start:  # the reply's first token would swallow the prompt's last
+            return list(self.tokenizer.encode(text, add_special_tokens=False))
+        return ids[len(start) :]
+
+    def _adapted(self, prompt: Text, reply: Text | None) -> tuple[Text, Text | None]:
+        adapted = self.dialect.adapted
+        prompt = prompt if isinstance(prompt, str) else list(map(adapted, prompt))
+        return prompt, None if reply is None else as_reply(adapted(final_message(reply)))
+
+    def _rendered(self, prompt: Text, reply: Text | None = None) -> str:
         try:
-            return self.template.render(prompt, reply)
+            return self.template.render(*self._adapted(prompt, reply))
         except (UserError, BadRow):
             raise
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the template refuses it ({first_line(error)}).") from None
 
-    def _end_of_turn(self) -> str | None:
-        """The special token that the template writes after a reply."""
-        with suppress(BadRow):
-            _, found, after = self._rendered(_PROBE, _PROBE_REPLY).rpartition(_PROBE_REPLY)
-            added = self.tokenizer.added_tokens_decoder
-            ids = self.tokenizer.encode(after, add_special_tokens=False) if found else []
-            return next((added[token].content for token in ids if token in added and added[token].special), None)
-        return None
-
     def _try_template(self, config: DatasetConfig) -> None:
         name = f"dataset.template={config.template}" if config.template else "The model's chat template"
-        advice = " Try dataset.system_role=user." * bool(config.system_prompt and self.chat)
+        advice = " Try dataset.system_role=user." if config.system_prompt and self.chat else ""
         try:
-            text = self.render(_PROBE)
+            text = self.render(QUESTION)
         except BadRow as problem:
             raise UserError(f"{name} fails on a plain prompt: {problem}{advice}") from None
-        if _PROBE not in text:
-            raise UserError(f"{name} leaves the prompt out. It must write `message.content`, or loop over `messages`.")
+        if QUESTION not in text:
+            fix = "It must write" if config.template else "Give a dataset.template that writes"
+            raise UserError(f"{name} leaves the prompt out. {fix} `message.content`, or loop over `messages`.")
         if self.template.system and self.template.system.strip() not in text:
             raise UserError(f"{name} leaves dataset.system_prompt out.{advice or ' It must write `system_prompt`.'}")
+
+
+def holds_marker(part: str, marker: str, advice: str = "Remove that.") -> BadRow:
+    return BadRow(f"the {part} holds {marker}, which the model would take for the start or end of a turn. {advice}")
+
+
+def check_system_message(prompt: Text, rendered: str) -> None:
+    first = as_messages(prompt)[0]
+    if first["role"] == "system" and first["content"].strip()[:20] not in rendered:
+        raise BadRow("the chat template leaves its system message out. Move that into the user's message.")
+
+
+def load_encoder(
+    tokenizer: PreTrainedTokenizerBase, config: DatasetConfig, options: Mapping[str, Any] | None = None
+) -> PromptEncoder:
+    if config.read_as_version == 1:
+        from exp.compat.reading import FirstEncoder
+
+        return FirstEncoder(tokenizer, config, options)
+    return PromptEncoder(tokenizer, config, options)

@@ -6,7 +6,7 @@ from functools import partial
 
 from exp.config.schema import ColumnRole
 from exp.data.cells import messages_in, text_in, text_or_messages
-from exp.data.records import Text, as_messages, as_plain
+from exp.data.records import Text, as_messages, as_plain, as_reply, final_reply, thought_of
 from exp.data.rows import BadRow, Example, Kind, Layout, LeftOut, Record, Wanted
 from exp.data.transcripts import ASSISTANT, HUMAN, NEW_TURNS, RAW_PROMPT, is_transcript, split_replies, to_messages
 from exp.errors import UserError
@@ -18,13 +18,13 @@ _TRANSCRIPTS = ("transcript", "text")
 _PAIR = ("chosen", "rejected")
 KNOWN_COLUMNS = frozenset([*_PROMPTS, *_REPLIES, *_CONVERSATIONS, *_TRANSCRIPTS, *_PAIR, "input", "system"])
 
-_REPLIES_NEEDED: dict[Kind, tuple[str, ...]] = {"prompt": (), "demonstration": ("completion",), "pair": _PAIR}
+REPLIES_NEEDED: dict[Kind, tuple[str, ...]] = {"prompt": (), "demonstration": ("completion",), "pair": _PAIR}
 _OTHER_SOURCES = {
     "summaries": "For OpenAI's comparisons, use dataset=summarize.",
     "data": "For SQuAD, use dataset=squad. Otherwise save the list under `data` as a file of its own.",
 }
 
-Turn = tuple[Text, list[str]]  # a prompt, and the replies to it, best first
+Turn = tuple[Text, Sequence[Text]]  # a prompt, and the replies to it, best first
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,15 @@ def with_usual_names(row: Record, mapping: Mapping[ColumnRole, str]) -> Record:
     return renamed
 
 
-def recognise(first: Record, mapping: Mapping[ColumnRole, str], wanted: Wanted, table: str) -> Layout:
-    """The layout of a table whose first row this is."""
+def recognise(
+    first: Record, mapping: Mapping[ColumnRole, str], wanted: Wanted, table: str, obeyed: Sequence[str] = ()
+) -> Layout:
+    """The layout of a table whose first row this is. `obeyed` are the columns that are read beside any layout."""
     columns = ", ".join(map(str, first)) or "none"
     for role, name in mapping.items():
         if name.strip().lower() not in (str(column).strip().lower() for column in first):
             raise UserError(f"dataset.columns.{role}={name}, but the columns of {table} are: {columns:.300}.")
-    needed, row = _REPLIES_NEEDED[wanted.kind], with_usual_names(first, mapping)
+    needed, row = REPLIES_NEEDED[wanted.kind], with_usual_names(first, mapping)
     fitting = [candidate for candidate in _candidates(row, bool(needed)) if candidate.replies >= len(needed)]
     if not fitting:
         settings = " ".join(f"dataset.columns.{role}=NAME" for role in ("prompt", *needed))
@@ -62,31 +64,44 @@ def recognise(first: Record, mapping: Mapping[ColumnRole, str], wanted: Wanted, 
     named: dict[str, str] = {str(role): name for role, name in mapping.items()}
     # Alpaca has `input`, and Dolly `context`. Beside other prompts, such a column is used only if the user says so.
     more = [name for name in ("input", "context") if name in row and ("instruction" in best.columns or name in named)]
-    used = [*best.columns, *more[:1], *["system"] * ("system" in row)]
+    used = [*best.columns, *more[:1], *(["system"] if "system" in row else []), *obeyed]
     others = [name for name in row if name not in (*used, *mapping.values())]
     description = f"{best.name} ({', '.join(named.get(name, name) for name in used)})"
-    description += f", with {', '.join(others):.200} outside the prompt" * bool(others)
+    if others:
+        description += f", with {', '.join(others):.200} outside the prompt"
     read, frame = partial(_example, best, more[:1], wanted), ("", "") if wanted.chat else (f"{HUMAN} ", ASSISTANT)
     return Layout(description, read, NEW_TURNS, frame) if best.is_transcript else Layout(description, read)
 
 
-def example_of(row: Record, prompt: Text, replies: Sequence[str], kind: Kind) -> Record:
+def example_of(row: Record, prompt: Text, replies: Sequence[Text], kind: Kind) -> Record:
     """The record of this kind. A prompt's keeps the row's own columns, since rewards may read them."""
     if not as_plain(prompt).strip():
         raise BadRow("the prompt is empty. Fill it in.")
     if kind == "prompt":
         return {
-            **dict(zip(_PAIR if len(replies) == 2 else ["completion"], replies, strict=False)),
+            **dict(zip(_PAIR if len(replies) == 2 else ["completion"], map(final_reply, replies), strict=False)),
             **row,
             "prompt": prompt,
         }
     if not replies:
         raise BadRow("the conversation doesn't end in a reply from the assistant. Add one.")
-    if kind == "demonstration" and not replies[0].strip():
+    check_replies(replies, kind)
+    return {**row, "prompt": prompt, **dict(zip(REPLIES_NEEDED[kind], replies, strict=False))}
+
+
+def check_replies(replies: Sequence[Text], kind: Kind) -> None:
+    if kind == "demonstration" and is_empty(replies[0]):
         raise LeftOut("an empty reply")
     if kind == "pair" and replies[0] == replies[1]:
         raise LeftOut("the same reply twice")
-    return {**row, "prompt": prompt, **dict(zip(_REPLIES_NEEDED[kind], replies, strict=False))}
+
+
+def is_empty(reply: Text) -> bool:
+    if isinstance(reply, str):
+        return not reply.strip()
+    message = reply[-1]
+    calls = message.get("tool_calls") or message.get("function_call")
+    return not (message["content"].strip() or thought_of(message) or calls)
 
 
 def _example(candidate: _Candidate, inputs: Sequence[str], wanted: Wanted, row: Record) -> Example:
@@ -95,7 +110,7 @@ def _example(candidate: _Candidate, inputs: Sequence[str], wanted: Wanted, row: 
     if raw and (not (messages := to_messages(raw)) or messages[-1]["role"] != "user"):
         raise LeftOut("an empty last turn from the human")
     if raw and wanted.chat:
-        prompt, replies = messages, [reply.strip() for reply in replies]
+        prompt, replies = messages, [final_reply(reply).strip() for reply in replies]
     for more in filter(str.strip, (text_in(row, name, "") for name in inputs)):
         if not isinstance(prompt, str) or raw:
             raise BadRow(f"{inputs[0]} can follow only a prompt that is plain text. Put it into the last message.")
@@ -139,19 +154,19 @@ def _separate(name: str, reply_names: Sequence[str], row: Record) -> Turn:
     return prompt, [_last_reply(reply, prompt) for reply in replies]
 
 
-def _last_reply(reply: Text, prompt: Text) -> str:
+def _last_reply(reply: Text, prompt: Text) -> Text:
     if isinstance(reply, str):
         return reply
     if reply[-1]["role"] != "assistant" or reply[:-1] not in ([], prompt):
         raise BadRow("each reply must be one last message from the assistant, after the same conversation.")
-    return str(reply[-1]["content"])
+    return as_reply(reply[-1])
 
 
 def _conversation(name: str, row: Record) -> Turn:
     messages = messages_in(row, name)
     if messages[-1]["role"] != "assistant":
         return messages, []
-    return messages[:-1], [messages[-1]["content"]]
+    return messages[:-1], [as_reply(messages[-1])]
 
 
 def _is_open(conversation: object) -> bool:

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 from exp.config.schema import DatasetConfig
 from exp.data.encoding import PromptEncoder
-from exp.data.layouts import recognise, with_usual_names
+from exp.data.layouts import REPLIES_NEEDED, recognise, with_usual_names
+from exp.data.meaning import RowReader
 from exp.data.records import Text
 from exp.data.rows import ABOVE_HEADER, BadRow, Example, Kind, Layout, LeftOut, Record, Row, Source, Table, Wanted
 from exp.data.store import Cells, Prepared, Writer, digest, prepared, to_cells
@@ -29,11 +30,14 @@ class Reader(Protocol):
 
 
 class Tokenize(Protocol):
-    """Makes the columns that a trainer takes of a record, with `length` and `was_cut`. It may leave the record out."""
+    """Makes the columns that a trainer takes of a record, with `length` and `was_cut`.
+
+    It may leave the record out, or make several sequences of it.
+    """
 
     @property
     def max_length(self) -> int: ...
-    def __call__(self, record: Record) -> Record: ...
+    def __call__(self, record: Record) -> Record | list[Record]: ...
     def identity(self) -> Any: ...
     def describe(self) -> str: ...
     def show(self, record: Record) -> list[str]: ...
@@ -48,6 +52,10 @@ class _Checked:
     rendered: str
     for_readers: list[list[str]]
 
+    def with_columns(self, columns: Record) -> "_Checked":
+        example = replace(self.example, record={**self.example.record, **columns})
+        return replace(self, example=example, cells=self.cells | to_cells(columns))
+
 
 def prepare(
     source: Source,
@@ -61,7 +69,8 @@ def prepare(
     tables = [*source.train, *source.held_out]
     if all(table.identity for table in tables):
         contents = [(table.name, table.identity and table.identity()) for table in tables], len(source.train)
-        settings = config.target, config.arguments, config.columns, config.skip_bad_rows, config.seed, kind
+        reading = config.columns, config.ignore_columns, config.skip_bad_rows, config.read_as_version
+        settings = config.target, config.arguments, reading, config.seed, kind
         encoders = [part.identity() for part in (encoder, *readers, tokenize) if part]
         key = digest([_code(), contents, settings, encoders])[:32]
     return prepared(key, _Pass(source, config, Wanted(kind, encoder.chat), encoder, readers, tokenize).write)
@@ -111,37 +120,52 @@ class _Pass:
         )
 
     def _checked_rows(self, table: Table) -> Iterator[_Checked]:
-        layout = None
+        layout, reader = None, self._reader(table)
         for row in table.rows():
             self._seen += not (isinstance(row.values, LeftOut) and str(row.values) == ABOVE_HEADER)
             try:
                 values = _values(row)
                 if layout is None:
-                    self._layouts.append(layout := self._layout(values, table))
-                example = layout.read(with_usual_names(values, self._config.columns))
-                yield self._checked(row.place, example)
+                    self._layouts.append(layout := self._layout(values, table, reader))
+                example = reader.read(layout, with_usual_names(values, self._config.columns))
+                yield from self._checked(row.place, example, reader)
             except LeftOut as reason:
                 self._left_out[str(reason)] += 1
             except BadRow as problem:
                 self._skip(row.place, problem)
 
-    def _layout(self, first: Record, table: Table) -> Layout:
+    def _reader(self, table: Table) -> RowReader:
+        if self._config.read_as_version == 1:
+            from exp.compat.reading import FirstRowReader
+
+            return FirstRowReader(self._config, self._wanted.kind)
+        return RowReader(self._config, self._wanted.kind, table.is_arrow)
+
+    def _layout(self, first: Record, table: Table, reader: RowReader) -> Layout:
         if self._source.layout:
             return self._source.layout(self._wanted)
-        return recognise(first, self._config.columns, self._wanted, table.name)
+        obeyed = reader.obeyed(with_usual_names(first, self._config.columns))
+        return recognise(first, self._config.columns, self._wanted, table.name, obeyed)
 
-    def _checked(self, place: str, example: Example) -> _Checked:
-        prompt = example.record["prompt"]
+    def _checked(self, place: str, example: Example, row_reader: RowReader) -> list[_Checked]:
+        record, prompt = example.record, example.record["prompt"]
         if self._prompt_type not in (None, type(prompt)):
             raise BadRow("some prompts are text and others are chat messages. Use one form for all.")
-        cells, rendered = to_cells(example.record), self._encoder.render(prompt)
-        self._encoder.check(prompt, rendered)
-        for_readers = [reader.texts(example.record, "") for reader in self._readers]
-        if self._tokenize:
-            example = replace(example, record={**example.record, **(tokens := self._tokenize(example.record))})
-            cells |= to_cells(tokens)
+        cells, rendered = to_cells(record), self._encoder.for_record(record).render(prompt)
+        row_reader.check(self._encoder, record, rendered)
+        for_readers = [reader.texts(record, "") for reader in self._readers]
+        checked = _Checked(place, self._seen - 1, example, cells, rendered, for_readers)
+        sequences = list(map(checked.with_columns, self._token_columns(record))) or [checked]
         self._prompt_type = type(prompt)
-        return _Checked(place, self._seen - 1, example, cells, rendered, for_readers)
+        return sequences
+
+    def _token_columns(self, record: Record) -> list[Record]:
+        if self._tokenize:
+            columns = self._tokenize(record)
+            return columns if isinstance(columns, list) else [columns]
+        for reply in REPLIES_NEEDED[self._wanted.kind]:  # which is tokenized later, and may not be refused then
+            self._encoder.for_record(record).encode_reply(record["prompt"], record[reply])
+        return []
 
     def _skip(self, place: str, problem: BadRow) -> None:
         if not self._config.skip_bad_rows:

@@ -18,6 +18,11 @@ from exp.data.store import Prepared
 from exp.errors import UserError
 
 _MOST_HELD_OUT_BY_DEFAULT = 64
+_READERS = {
+    None: "",
+    1: ". Note: it is read as when this run began, with any tools, tool calls, thoughts, labels and weights passed "
+    "over; a new run obeys them",
+}
 
 Rows = np.ndarray  # positions among the prepared records, in order
 _NONE: Rows = np.arange(0)
@@ -63,7 +68,8 @@ def load_splits(
     `hold_out` may be another reading of this dataset, whose held-out prompts this one then keeps out of training.
     """
     given = build(config, "dataset")
-    source = given if isinstance(given, Source) else Source([Table("dataset", lambda: numbered("dataset", given))])
+    rows = Table("dataset", lambda: numbered("dataset", given), is_arrow=isinstance(given, Dataset))
+    source = given if isinstance(given, Source) else Source([rows])
     data = prepare(source, config, kind, encoder, readers, tokenize)
     division = _Division(data, config, source, kind)
     held_out = division.like(hold_out) if isinstance(hold_out, Splits) else division.held_out() if hold_out else _NONE
@@ -80,7 +86,7 @@ def load_splits(
         longest_prompt=_longest(data, np.concatenate([train, held_out]), room),
         stop_strings=tuple(data.facts["stop_strings"]),
         frame=tuple(data.facts["frame"]),
-        origin=_origin(source, data, division.is_given if hold_out else None),
+        origin=_origin(source, data, division.is_given if hold_out else None) + _READERS[config.read_as_version],
         fingerprint=_digest(content[held_out])[:16],
         whole_fingerprint=_digest(content[held_out], content[train]),
         held_out_keys=np.concatenate([data.column(name)[held_out] for name in ("group", "prompt")]),

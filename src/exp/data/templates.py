@@ -1,10 +1,11 @@
 """The ways that a prompt becomes text: as it is, through a chat template, or through an EasyDistill template."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -12,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from exp.config.schema import DatasetConfig
 from exp.config.suggest import closest
-from exp.data.records import Message, Text, as_messages
+from exp.data.records import Message, Text, as_messages, final_reply, is_prefilled, with_reply
 from exp.data.rows import BadRow
 from exp.errors import UserError
 
@@ -24,48 +25,51 @@ class Template(ABC):
     takes_messages = False
     text = ""  # the Jinja source, if there is one
 
-    def __init__(self, config: DatasetConfig) -> None:
+    def __init__(self, config: DatasetConfig, options: Mapping[str, Any] | None = None) -> None:
         self.system, self.system_role = _system_prompt(config.system_prompt), config.system_role
+        self.options = dict(options or {})  # its variables
+
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        template = copy.copy(self)
+        template.options = {**self.options, **options}
+        return template
 
     @abstractmethod
-    def render(self, prompt: Text, reply: str | None = None) -> str:
+    def render(self, prompt: Text, reply: Text | None = None) -> str:
         """Up to where the model takes over; or, given its reply, through the end of that."""
 
 
 class Plain(Template):
     description = "as plain text"
 
-    def render(self, prompt: Text, reply: str | None = None) -> str:
+    def render(self, prompt: Text, reply: Text | None = None) -> str:
         if not isinstance(prompt, str):
             raise UserError(
                 "The dataset's prompts are chat messages, which need a chat template. Use a chat model with "
                 "dataset.format=auto, or give dataset.template=FILE."
             )
         text = f"{self.system}\n\n{prompt}" if self.system else prompt
-        return text if reply is None else joined(text, reply)
+        return text if reply is None else joined(text, final_reply(reply))
 
 
 class Chat(Template):
     takes_messages = True
 
     def __init__(self, config: DatasetConfig, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> None:
-        super().__init__(config)
-        self._tokenizer, self._options = tokenizer, options
+        super().__init__(config, options)
+        self._tokenizer = tokenizer
         self.text = str(tokenizer.chat_template)
         self.description = f"through {config.template or 'the chat template'}"
 
-    def render(self, prompt: Text, reply: str | None = None) -> str:
+    def render(self, prompt: Text, reply: Text | None = None) -> str:
         messages = self._with_system(as_messages(prompt))
-        prefilled = messages[-1]["role"] == "assistant"  # the model is to go on from these words
-        if reply is not None:
-            start = messages[-1]["content"] if prefilled else ""
-            messages = [*messages[: -1 if prefilled else None], {"role": "assistant", "content": start + reply}]
+        prefilled = is_prefilled(messages)
         return self._tokenizer.apply_chat_template(
-            messages,
+            messages if reply is None else with_reply(messages, reply),
             tokenize=False,
             add_generation_prompt=reply is None and not prefilled,
             continue_final_message=reply is None and prefilled,
-            **self._options,
+            **self.options,
         )
 
     def _with_system(self, messages: list[Message]) -> list[Message]:
@@ -81,21 +85,21 @@ class Chat(Template):
 
 class EasyDistill(Template):
     def __init__(self, config: DatasetConfig, text: str, variables: Mapping[str, Any]) -> None:
-        super().__init__(config)
+        super().__init__(config, variables)
         self.text, self.description = text, f"through {config.template}, in EasyDistill's form"
-        self._variables = {**variables, **({"system_prompt": self.system} if self.system else {})}
         try:
             self._template = ImmutableSandboxedEnvironment().from_string(text)
         except TemplateSyntaxError as error:
             raise UserError(f"dataset.template={config.template}, line {error.lineno}: {error.message}") from None
 
-    def render(self, prompt: Text, reply: str | None = None) -> str:
+    def render(self, prompt: Text, reply: Text | None = None) -> str:
         first, *others = as_messages(prompt)
         if others:
             raise BadRow("it has several messages, and dataset.template takes one. Write the template over `messages`.")
-        message = {"content": first["content"], **({} if reply is None else {"output": reply})}
+        message = {"content": first["content"], **({} if reply is None else {"output": final_reply(reply)})}
         flags = {"add_generation_prompt": reply is None, "add_output": reply is not None}
-        return self._template.render(**self._variables, message=message, **flags)
+        system = {"system_prompt": self.system} if self.system else {}
+        return self._template.render({**self.options, **system, "message": message, **flags})
 
 
 def choose_template(config: DatasetConfig, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> Template:

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from exp.config.components import factory
 from exp.config.schema import RunConfig
-from exp.data.encoding import PromptEncoder
+from exp.data.encoding import load_encoder
 from exp.environments.player import Player
 from exp.environments.tools import Tools
 from exp.errors import UserError
@@ -16,14 +16,14 @@ from exp.errors import UserError
 def load_player(config: RunConfig, tokenizer: PreTrainedTokenizerBase, room: int | None) -> Player:
     options = dict(config.trainer.get("chat_template_kwargs") or {})
     if config.env is None:
-        return Player(PromptEncoder(tokenizer, config.dataset, options), room)
+        return Player(load_encoder(tokenizer, config.dataset, options), room)
     new: Callable[[], Any] = factory(config.env, "env", count_tokens=lambda text: len(tokenizer.tokenize(text)))
     environment = new()
     getattr(environment, "close", lambda: None)()
     if missing := [name for name in ("reset", "step") if not callable(getattr(environment, name, None))]:
         raise UserError(f"env._target_={config.env.target} has no {missing[0]} method. It needs reset and step.")
     if isinstance(environment, Tools):
-        encoder = PromptEncoder(tokenizer, config.dataset, {**options, "tools": environment.schemas()})
+        encoder = load_encoder(tokenizer, config.dataset, {**options, "tools": environment.schemas()})
         environment.check_template(encoder)
         return Player(encoder, room, config.env, new)
-    return Player(PromptEncoder(tokenizer, config.dataset, options), room, config.env, new, pays=True)
+    return Player(load_encoder(tokenizer, config.dataset, options), room, config.env, new, pays=True)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -20,6 +21,8 @@ from exp.environments.protocol import Environment, EpisodeFailed, Step
 from exp.errors import UserCodeError, UserError
 from exp.rollout.record import Episode, Request, Rollout
 from exp.rollout.settings import derive_seed
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Sample = Callable[[Sequence[Request]], list[Rollout]]
 
@@ -45,13 +48,12 @@ class Player:
     def play(self, draws: Sequence[Draw], sample: Sample) -> tuple[list[Record], list[Rollout]]:
         """The records, with the prompts that the model really got, and their rollouts."""
         records, rollouts = self._play(draws, sample)
-        rendered = (self.encoder.render(record["prompt"]) for record in records)
+        rendered = (self.encoder.for_record(record).render(record["prompt"]) for record in records)
         return records, [replace(rollout, prompt_text=text) for rollout, text in zip(rollouts, rendered, strict=True)]
 
     def _play(self, draws: Sequence[Draw], sample: Sample) -> tuple[list[Record], list[Rollout]]:
         if not (self.config and self.new_environment and draws):
-            requests = [Request(tuple(self.encoder.encode(self.cue(d.record))), d.group, d.seed) for d in draws]
-            return [draw.record for draw in draws], sample(requests)
+            return [draw.record for draw in draws], sample(list(map(self._request, draws)))
         games = [_Game(self, self.new_environment(), draw, self.config.max_turns) for draw in draws]
         at_once = self.config.max_episodes or len(games)
         with ThreadPoolExecutor(self.config.threads) as pool:
@@ -59,6 +61,9 @@ class Player:
             for start in range(0, len(games), at_once):
                 _play_together(games[start : start + at_once], sample, each)
         return [game.record for game in games], [game.rollout() for game in games]
+
+    def _request(self, draw: Draw) -> Request:
+        return Request(tuple(self.encoder.for_record(draw.record).encode(self.cue(draw.record))), draw.group, draw.seed)
 
 
 def _play_together(games: Sequence["_Game"], sample: Sample, each: Callable[..., Any]) -> None:
@@ -81,6 +86,7 @@ class _Game:
         self.environment, self.record = environment, draw.record
         self.over, self.failure = False, ""
         self._player, self._draw, self._max_turns = player, draw, max_turns
+        self._encoder = player.encoder.for_record(draw.record)
         self._prompt: tuple[int, ...] = ()
         self._ids: list[int] = []
         self._own: list[bool] = []
@@ -94,11 +100,12 @@ class _Game:
         prompt = self._call("reset", copy.deepcopy(self.record))
         if prompt is not None and not (_is_text(prompt) and as_plain(prompt).strip()):
             raise UserError(f"env: reset returned {prompt!r:.80}. It must return text, messages or None.")
-        self.record = {**self.record, "prompt": prompt or self.record["prompt"]}
+        if prompt and self._is_only_text(prompt, "the prompt", may_have_markers=not self._encoder.template.text):
+            self.record = {**self.record, "prompt": prompt}
 
     def read_prompt(self) -> None:
         try:
-            self._prompt = tuple(self._player.encoder.encode(self.record["prompt"]))
+            self._prompt = tuple(self._encoder.encode(self.record["prompt"]))
         except BadRow as problem:
             raise UserError(f"env: the prompt that reset returned can't be used: {problem}") from None
         if not self._fits(0):
@@ -122,9 +129,9 @@ class _Game:
         self._rewards += [] if step.reward is None else [float(step.reward)]
         self._metrics |= step.metrics
         self.over = True
-        if step.done or step.observation is None:
+        if step.done or step.observation is None or not self._is_only_text(step.observation, "an observation"):
             return
-        ids = self._player.encoder.encode_observation(step.observation, self._replies[-1].stop == "end_token")
+        ids = self._encoder.encode_observation(step.observation, self._replies[-1].stop == "end_token")
         self.over = self._cut_short = len(self._replies) == self._max_turns or not self._fits(len(ids))
         if not self.over:
             self._append(ids, own=False)
@@ -145,6 +152,14 @@ class _Game:
             own_tokens=tuple(self._own),
             episode=Episode(reward, self._messages, metrics, self.failure),
         )
+
+    def _is_only_text(self, text: Text, name: str, may_have_markers: bool = False) -> bool:
+        """If not, the episode fails: the text may come from anywhere, so it is no reason to stop the run."""
+        if _SURROGATE.search(as_plain(text)):
+            self.failure = f"{name} has half of a surrogate pair"
+        elif not may_have_markers and (marker := self._encoder.marker_in(text)):
+            self.failure = f"{name} holds {marker}, which the model would take for the start or end of a turn"
+        return not self.failure
 
     def _append(self, ids: Sequence[int], own: bool) -> None:
         self._ids += ids

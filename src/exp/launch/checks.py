@@ -6,6 +6,7 @@ from exp.config.preferences import with_preference_checked
 from exp.config.schema import RunConfig
 from exp.config.trainer import RENAMED
 from exp.errors import UserError
+from exp.launch.claim import reading_as_begun
 from exp.launch.hardware import Machine, resolve_hardware
 from exp.launch.slurm.script import check_launcher
 from exp.worker.environment import prepare_environment, quick_imports
@@ -14,7 +15,7 @@ from exp.worker.environment import prepare_environment, quick_imports
 def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
     """The config that the workers will get: checked, and with every default written out."""
     check_launcher(config)
-    config = with_preference_checked(config)
+    config = with_preference_checked(reading_as_begun(config))
     hardware = resolve_hardware(config.hardware, machine)
     hardware = hardware.model_copy(update={"deepspeed": with_file_read(hardware.deepspeed)})
     prepare_environment(hardware)

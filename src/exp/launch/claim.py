@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from filelock import FileLock, Timeout
 
+from exp.compat.settings import comparable
 from exp.config.flat import flattened, is_under
 from exp.config.schema import RunConfig
 from exp.errors import UserError
@@ -58,15 +59,28 @@ def owning(folder: RunFolder) -> Iterator[None]:
         lock.release()
 
 
+def _has_begun(folder: RunFolder) -> bool:
+    has_pieces = any(file.stat().st_size for file in folder.checkpoints.glob("*.jsonl"))
+    has_result = folder.read_record().get("status") == "finished" or folder.final_model.exists()
+    return bool(has_pieces or has_result or latest_checkpoint(folder.checkpoints) or last_row(folder.metrics))
+
+
+def reading_as_begun(config: RunConfig) -> RunConfig:
+    """A run that has begun goes on reading its data as it did, and any other reads it as we do now."""
+    folder = config.run_dir and RunFolder(config.run_dir.expanduser())
+    version = None
+    if folder and folder.config_file.exists() and folder.read_record() and _has_begun(folder):
+        version = folder.read_config_values()["dataset"]["read_as_version"]
+    return config.model_copy(update={"dataset": config.dataset.model_copy(update={"read_as_version": version})})
+
+
 def has_work_left(folder: RunFolder, config: RunConfig) -> bool:
     """Whether `config` asks for more than the folder has. Refuses a config that would spoil what is there."""
-    checkpoint = latest_checkpoint(folder.checkpoints)
-    record = folder.read_record()
-    finished = record.get("status") == "finished"
-    has_pieces = any(file.stat().st_size for file in folder.checkpoints.glob("*.jsonl"))
-    if not (checkpoint or finished or has_pieces or folder.final_model.exists() or last_row(folder.metrics)):
+    if not _has_begun(folder):
         return True
-    saved, wanted = flattened(folder.read_config_values()), flattened(config.model_dump(mode="json"))
+    checkpoint, record = latest_checkpoint(folder.checkpoints), folder.read_record()
+    finished = record.get("status") == "finished"
+    saved, wanted = (comparable(flattened(v)) for v in (folder.read_config_values(), config.model_dump(mode="json")))
     changed = {key for key in saved | wanted if saved.get(key) != wanted.get(key)}
     if harmful := sorted(key for key in changed if not is_under(key, _HARMLESS + LENGTH)):
         differences = [f"  {key}: {saved.get(key)!r} there, {wanted.get(key)!r} now" for key in harmful]

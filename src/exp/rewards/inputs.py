@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from exp.data.cells import as_text
 from exp.data.encoding import starts_with_bos, tokenizer_identity
-from exp.data.records import Text, as_messages, as_plain, final_reply
+from exp.data.records import TEMPLATE_OPTIONS, Text, as_plain, final_reply, with_reply
 from exp.data.rows import BadRow, Record
 from exp.data.templates import joined
 from exp.data.transcripts import RAW_PROMPT, is_transcript, to_messages, to_transcript
@@ -100,14 +100,11 @@ class InputEncoder:
         return [prompt + reply if is_continued else joined(as_plain(prompt), reply)]
 
     def _conversation(self, record: Record, completion: Text) -> str:
-        prompt, reply = record["prompt"], final_reply(completion)
+        prompt, options = record["prompt"], record.get(TEMPLATE_OPTIONS) or {}
         if is_transcript(prompt):
-            prompt, reply = to_messages(prompt), reply.removeprefix(" ")
-        messages = as_messages(prompt)
-        if messages[-1]["role"] == "assistant":  # which the policy went on from
-            messages, reply = messages[:-1], messages[-1]["content"] + reply
+            prompt, completion = to_messages(prompt), final_reply(completion).removeprefix(" ")
         try:
-            return self.tokenizer.apply_chat_template(messages + as_messages(reply, "assistant"), tokenize=False)
+            return self.tokenizer.apply_chat_template(with_reply(prompt, completion), tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the chat template of {self.setting} refuses it ({first_line(error)}).") from None
 

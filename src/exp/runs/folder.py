@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import yaml
 
+from exp.compat.settings import migrated
 from exp.config.parse import parse
 from exp.config.schema import FORMAT_VERSION, RunConfig
 from exp.errors import UserError, first_line
@@ -102,7 +103,7 @@ class RunFolder:
         version = values.get("format_version") if isinstance(values, dict) else None
         if version != FORMAT_VERSION:
             raise UserError(f"{self.config_file} has format version {version}; this exp reads {FORMAT_VERSION}.")
-        return dict(values)
+        return migrated(values)
 
     def read_config(self) -> RunConfig:
         return parse(RunConfig, self.read_config_values())

@@ -21,13 +21,16 @@ class ReplyTokenizer:
 
     def encode(self, record: Record, columns: Sequence[str]) -> tuple[list[int], list[list[int]], bool]:
         """The prompt, each reply as far as it fits, and whether any was cut. A cut reply gets no end token."""
-        prompt_ids = self.encoder.encode(record["prompt"])
+        encoder = self.encoder.for_record(record)
+        record = {**record, "prompt": encoder.prompt_before(record["prompt"], record[columns[0]])}
+        prompt_ids = encoder.encode(record["prompt"])
         if (room := self.max_length - len(prompt_ids)) <= 0:
             raise LeftOut(f"prompts that fill trainer.max_length={self.max_length}")
-        whole = [self._reply(record, column) for column in columns]
+        whole = [_reply(encoder, record, column) for column in columns]
         return prompt_ids, [ids[:room] for ids in whole], any(len(ids) > room for ids in whole)
 
-    def _reply(self, record: Record, column: str) -> list[int]:
-        ids = self.encoder.encode_reply(record["prompt"], record[column])
-        stop = record.get(f"{column.replace('completion', 'chosen')}_stop")  # which algo=pairs writes
-        return ids[:-1] if stop == "length" and len(ids) > 1 else ids
+
+def _reply(encoder: PromptEncoder, record: Record, column: str) -> list[int]:
+    stop = record.get(f"{column.replace('completion', 'chosen')}_stop")  # which algo=pairs writes
+    encode = encoder.encode_cut_reply if stop == "length" else encoder.encode_reply
+    return encode(record["prompt"], record[column])

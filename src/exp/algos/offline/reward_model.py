@@ -1,5 +1,6 @@
 """`algo=reward_model`: a Bradley-Terry model of the preferences, which `reward=rm` then reads as it was trained."""
 
+import itertools
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,8 @@ from exp.algos.offline.preferences import judge_pair, same_within
 from exp.algos.trl_bridge.offline import RewardTrainer
 from exp.config.schema import RunConfig
 from exp.data.encoding import PromptEncoder
-from exp.data.rows import Record
+from exp.data.records import TEMPLATE_OPTIONS, THOUGHT_FIELDS, final_message
+from exp.data.rows import BadRow, Record
 from exp.errors import UserError
 from exp.models.dropout import disable_dropout
 from exp.models.reward_start import RewardStartLoader
@@ -24,6 +26,7 @@ from exp.rewards.inputs import Form, InputEncoder, usual_form
 from exp.rewards.usage import Usage
 
 _SIDES = ("chosen", "rejected")
+_BESIDE_CONTENT = {"tool calls": ("tool_calls",), "thought": THOUGHT_FIELDS}
 
 
 @dataclass
@@ -39,11 +42,23 @@ class Comparisons:
     max_length: int
 
     def __call__(self, record: Record) -> Record:
+        self._check_is_read_whole(record)
         (chosen, cut), (rejected, other_cut) = (self.reader.encode(record, record[side]) for side in _SIDES)
         if chosen == rejected:
             raise same_within(self.max_length)
         length = max(len(chosen["input_ids"]), len(rejected["input_ids"]))
         return {"chosen_input": chosen, "rejected_input": rejected, "length": length, "was_cut": cut or other_cut}
+
+    def _check_is_read_whole(self, record: Record) -> None:
+        if record.get(TEMPLATE_OPTIONS) and self.reader.form != "chat":
+            raise BadRow("only a chat template shows its tools or chat_template_kwargs. Set algo.input=chat.")
+        for side, (part, fields) in itertools.product(_SIDES, _BESIDE_CONTENT.items()):
+            reply, texts = final_message(record[side]), partial(self.reader.texts, record)
+            if any(map(reply.get, fields)) and texts([reply]) == texts([reply | dict.fromkeys(fields)]):
+                raise BadRow(
+                    f"the reward model would not read the reply's {part}. Set algo.input=chat, with a chat template "
+                    "that writes it, or move it into the content."
+                )
 
     def identity(self) -> Any:
         return [self.reader.identity(), self.max_length]

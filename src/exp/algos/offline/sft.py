@@ -1,7 +1,9 @@
-"""`algo=sft`: fine-tune on demonstrations, with the loss on the reply alone."""
+"""`algo=sft`: fine-tune on demonstrations, with the loss on the assistant's words alone."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import trl
 from transformers import PreTrainedModel
@@ -10,7 +12,11 @@ from exp.algos.offline.base import TRL_DATA_FIELDS, OfflineAlgorithm, Parts
 from exp.algos.offline.replies import ReplyTokenizer
 from exp.algos.trl_bridge.offline import SFTTrainer
 from exp.data.encoding import PromptEncoder
-from exp.data.rows import Record
+from exp.data.layouts import is_empty
+from exp.data.records import TEMPLATE_OPTIONS, TURN_WEIGHTS, as_messages, as_reply, is_prefilled
+from exp.data.rows import LeftOut, Record
+
+Turns = Literal["last", "all"]
 
 _UNTRAINED = -100
 
@@ -19,7 +25,8 @@ _UNTRAINED = -100
 class SFTConfig(trl.SFTConfig):
     UNUSED: ClassVar[dict[str, str | None]] = {
         **TRL_DATA_FIELDS,
-        **dict.fromkeys(("completion_only_loss", "assistant_only_loss", "eval_packing")),
+        **dict.fromkeys(("completion_only_loss", "eval_packing")),
+        "assistant_only_loss": "algo.turns=all",
         "padding_free": "trainer.packing",
     }
 
@@ -28,23 +35,63 @@ def labelled(prompt: list[int], reply: list[int]) -> Record:
     return {"input_ids": prompt + reply, "labels": [_UNTRAINED] * len(prompt) + reply}
 
 
+@dataclass(frozen=True)
 class Demonstrations(ReplyTokenizer):
-    def __call__(self, record: Record) -> Record:
-        prompt, (reply,), was_cut = self.encode(record, ["completion"])
-        return {**labelled(prompt, reply), "length": len(prompt) + len(reply), "was_cut": was_cut}
+    turns: Turns = "last"
+
+    def __call__(self, record: Record) -> list[Record]:
+        """One sequence for all turns, unless the template writes a turn otherwise once a later one follows it."""
+        sequences: list[Record] = []
+        for turn in self._turns_to_learn(record):
+            try:
+                prompt, (reply,), was_cut = self.encode(turn, ["completion"])
+            except LeftOut:
+                if not sequences:
+                    raise
+                sequences[-1]["was_cut"] = True
+                break
+            sequence = {**labelled(prompt, reply), "length": len(prompt) + len(reply), "was_cut": was_cut}
+            if sequences and prompt[: sequences[-1]["length"]] == sequences[-1]["input_ids"]:
+                earlier = sequences.pop()
+                sequence["labels"][: earlier["length"]] = earlier["labels"]
+            sequences.append(sequence)
+        return sequences
+
+    def _turns_to_learn(self, record: Record) -> Iterator[Record]:
+        messages, usual = as_messages(record["prompt"]), int(self.turns == "all")
+        weights = record.get(TURN_WEIGHTS) or [None] * len(messages)
+        for place in range(1, len(messages) - is_prefilled(messages)):
+            reply, weight = as_reply(messages[place]), usual if weights[place] is None else weights[place]
+            if weight and messages[place]["role"] == "assistant" and not is_empty(reply):
+                yield {"prompt": messages[:place], "completion": reply, TEMPLATE_OPTIONS: record.get(TEMPLATE_OPTIONS)}
+        yield record
+
+    def identity(self) -> Any:
+        return [super().identity(), self.turns]
+
+    def describe(self) -> str:
+        return super().describe() + ("; all of the assistant's turns are learnt" if self.turns == "all" else "")
 
     def show(self, record: Record) -> list[str]:
-        decode, start = self.encoder.tokenizer.decode, record["labels"].count(_UNTRAINED)
-        return [f"it reads {decode(record['input_ids'][:start])!r}", f"and learns {decode(record['labels'][start:])!r}"]
+        tokens = zip(record["input_ids"], record["labels"], strict=True)
+        decode = self.encoder.tokenizer.decode
+        return [
+            f"{'and learns' if is_learnt else 'it reads'} {decode([token for token, _ in run])!r}"
+            for is_learnt, run in itertools.groupby(tokens, key=lambda token: token[1] != _UNTRAINED)
+        ]
 
 
 class SFT(OfflineAlgorithm):
     name, title, kind = "sft", "SFT", "demonstration"
     argument_class = SFTConfig
     learning_rates = 2e-4, 2e-5
+    turns: Turns = "last"
+
+    def __init__(self, turns: Turns = "last") -> None:
+        self.turns = turns
 
     def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Demonstrations:
-        return Demonstrations(encoder, max_length)
+        return Demonstrations(encoder, max_length, self.turns)
 
     def build_trainer(self, parts: Parts, model: PreTrainedModel, arguments: Any) -> SFTTrainer:
         parts.teach_ends(model)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, TrainerState
 from exp.algos.journal import in_pieces
 from exp.algos.ric.selection import frontier_target
 from exp.algos.task import Task
+from exp.data.records import TEMPLATE_OPTIONS
 from exp.data.rows import Record
 from exp.data.splits import Splits
 from exp.data.steering import Steering, with_scores
@@ -57,13 +58,15 @@ class Labeller:
         return self._shared_out(file, count, sample, f"sampling round {number}")
 
     def _request(self, draw: Draw, target: Sequence[float]) -> Request:
-        return Request(tuple(self.task.encoder.encode(with_scores(draw.record["prompt"], target))), 0, draw.seed)
+        encoder = self.task.encoder.for_record(draw.record)
+        return Request(tuple(encoder.encode(with_scores(draw.record["prompt"], target))), 0, draw.seed)
 
     def _score_given(self, places: Sequence[int]) -> list[Row]:
         """A reply is cut as a sampled one would be, and scored then: its label describes the text that is learnt."""
-        encoder, stopper = self.task.encoder, Stopper(self.task.policy.tokenizer, self.task.eval_sampling)
+        stopper = Stopper(self.task.policy.tokenizer, self.task.eval_sampling)
         records, rollouts = [], []
         for record in (self.records[place] for place in places):
+            encoder = self.task.encoder.for_record(record)
             request = Request(tuple(encoder.encode(record["prompt"])), 0, 0)
             for column in self.replies:
                 records.append(record)
@@ -72,10 +75,14 @@ class Labeller:
 
     def _judge(self, records: Sequence[Record], rollouts: Sequence[Rollout]) -> list[Row]:
         """Rewards read the prompt without the scores that were asked for."""
-        plain = (self.task.encoder.render(record["prompt"]) for record in records)
+        plain = (self.task.encoder.for_record(record).render(record["prompt"]) for record in records)
         rollouts = [replace(rollout, prompt_text=text) for rollout, text in zip(rollouts, plain, strict=True)]
         rows = self.task.rewards.judge(records, rollouts, trainer_state=TrainerState())
-        return [{**row, "ids": list(rollout.completion_ids)} for row, rollout in zip(rows, rollouts, strict=True)]
+        options = ({TEMPLATE_OPTIONS: r[TEMPLATE_OPTIONS]} if r.get(TEMPLATE_OPTIONS) else {} for r in records)
+        return [
+            {**row, **its_options, "ids": list(rollout.completion_ids)}
+            for row, its_options, rollout in zip(rows, options, rollouts, strict=True)
+        ]
 
     def _shared_out(self, file: Path, count: int, work: Callable[[range], list[Row]], label: str) -> list[Row]:
         ranks = PartialState()

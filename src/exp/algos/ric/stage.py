@@ -81,7 +81,7 @@ class RicStage(Stage):
     def _record(self, row: Row) -> Record:
         """With the scores that the reply got, whatever was asked for."""
         prompt = with_scores(row["prompt"], self._steering.z_scores(row["rewards"]))
-        return labelled(self._task.encoder.encode(prompt), row["ids"])
+        return labelled(self._task.encoder.for_record(row).encode(prompt), row["ids"])
 
     def _online_rows(self, number: int, is_new: bool) -> list[Row]:
         settings = self._settings

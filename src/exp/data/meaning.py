@@ -1,0 +1,164 @@
+"""What changes a row's meaning beside its text: tools, template arguments, labels, weights and media.
+
+Each is obeyed or refused, unless `dataset.ignore_columns` names it.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from exp.config.schema import DatasetConfig
+from exp.data.calls import tools_in, with_calls, without_nulls
+from exp.data.cells import written_out
+from exp.data.checks import check_prompt
+from exp.data.encoding import PromptEncoder
+from exp.data.layouts import REPLIES_NEEDED, check_replies
+from exp.data.records import TEMPLATE_OPTIONS, TURN_WEIGHTS, Message, Text, as_plain, as_reply, final_message
+from exp.data.rows import BadRow, Example, Kind, Layout, LeftOut, Record
+
+_TOOLS = ("tools", "functions")
+_OPTIONS = ("chat_template_kwargs",)
+_LABELS = ("label",)
+_WEIGHTS = ("weight", "sample_weight", "loss_weight")
+_MEDIA = ("images", "image", "image_url", "videos", "video", "audios", "audio")
+_PLACEHOLDERS = ("<image>", "<video>", "<audio>")
+_TURN_MARKS = ("weight", "train", "training", "loss")  # OpenAI's, two of Axolotl's, and ms-swift's
+_YES, _NO = ("1", "1.0", "true"), ("0", "0.0", "false")
+# Arguments of `apply_chat_template` itself, which never reach the template as variables.
+_NOT_VARIABLES = frozenset(
+    "conversation messages chat_template tokenize add_generation_prompt continue_final_message padding truncation "
+    "max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs".split()
+)
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Reads rows by their layout, and then by the columns and marks that no layout knows."""
+
+    config: DatasetConfig
+    kind: Kind
+    is_arrow: bool = False
+
+    def obeyed(self, row: Record) -> list[str]:
+        """For the plan."""
+        shown = [name for name in self._present(row, _TOOLS) if tools_in(row[name], name)]
+        marks = () if self.kind == "prompt" else (*_LABELS, *_WEIGHTS)
+        return shown + self._present(row, (*_OPTIONS, *marks))
+
+    def read(self, layout: Layout, row: Record) -> Example:
+        example = layout.read(row)
+        record = {name: value for name, value in example.record.items() if name not in (TEMPLATE_OPTIONS, TURN_WEIGHTS)}
+        self._refuse_media(record)
+        if options := self._template_options(record):
+            record[TEMPLATE_OPTIONS] = options
+        if not isinstance(record["prompt"], str):
+            record["prompt"] = list(map(self._message, record["prompt"]))
+        if self.kind != "prompt":
+            self._obey_row_marks(record)
+            record |= self._replies_to_learn(record)
+        return replace(example, record=record)
+
+    def check(self, encoder: PromptEncoder, record: Record, rendered: str) -> None:
+        check_prompt(encoder, record, rendered)
+        for column in REPLIES_NEEDED[self.kind]:
+            encoder.check_reply(record[column])
+
+    def _present(self, row: Record, names: Collection[str]) -> list[str]:
+        found = (name for name in row if name.lower() in names and name.lower() not in self._passed_over)
+        return [name for name in found if not _is_blank(row[name])]
+
+    @cached_property
+    def _passed_over(self) -> set[str]:
+        """Also a column that has been given another role, as `label` has when it is the completion."""
+        mapped = [name for role, name in self.config.columns.items() if name != role]
+        return {name.lower() for name in (*(self.config.ignore_columns or ()), *mapped)}
+
+    def _refuse_media(self, record: Record) -> None:
+        for name in self._present(record, _MEDIA):
+            # Beside a prompt that doesn't point to it, a lone name may be for the rewards, as a container's is.
+            is_name = self.kind == "prompt" and isinstance(record[name], str) and not name.lower().endswith("s")
+            if not is_name or any(mark in as_plain(record["prompt"]) for mark in _PLACEHOLDERS):
+                raise BadRow(
+                    f"the column {name} holds media, and only text can be trained on. To train without them, set "
+                    f"dataset.ignore_columns=[{name}]."
+                )
+
+    def _template_options(self, record: Record) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        for name in self._present(record, _OPTIONS):
+            options |= _variables(record[name], name)
+        for name in self._present(record, _TOOLS):
+            if tools := tools_in(record[name], name):
+                options["tools"] = options.get("tools", []) + tools
+        return without_nulls(options) if self.is_arrow else options
+
+    def _message(self, message: Message) -> Message:
+        return with_calls(without_nulls(message) if self.is_arrow else message)
+
+    def _obey_row_marks(self, record: Record) -> None:
+        for name in self._present(record, _LABELS):
+            self._obey_label(record[name], name)
+        for name in self._present(record, _WEIGHTS):
+            if not _zero_or_one(record[name], name, f" To train on all alike, set dataset.ignore_columns=[{name}]."):
+                raise LeftOut(f"rows of {name} 0")
+
+    def _obey_label(self, value: Any, name: str) -> None:
+        """Any label but true and false may be a class, which is no verdict on the reply."""
+        label, is_verdict = str(value).strip().lower(), "label" in self.config.columns
+        if is_verdict:
+            _zero_or_one(value, name)
+        if label in _NO and (is_verdict or (label == "false" and self.kind == "demonstration")):
+            raise LeftOut("rows labelled false")
+        if label in (*_NO, "-1", "no", "bad"):
+            raise BadRow(
+                f"{name} is {value!r}, which may or may not mark the row as bad. To leave out the rows labelled 0 or "
+                f"false, set dataset.columns.label={name}; to learn them, dataset.ignore_columns=[{name}]."
+            )
+
+    def _replies_to_learn(self, record: Record) -> Record:
+        prompt, columns = record["prompt"], REPLIES_NEEDED[self.kind]
+        replies = [self._message(final_message(record[column])) for column in columns]
+        if _weight(replies[0]) == 0:
+            prompt, replies = self._earlier_turn(prompt)
+        learnt = [as_reply(_unmarked(reply)) for reply in replies]
+        check_replies(learnt, self.kind)
+        weights = [] if isinstance(prompt, str) or self.kind == "pair" else list(map(_weight, prompt))
+        marks = {TURN_WEIGHTS: weights} if set(weights) - {None} else {}
+        return {"prompt": prompt, **dict(zip(columns, learnt, strict=True)), **marks}
+
+    def _earlier_turn(self, prompt: Text) -> tuple[Text, list[Message]]:
+        """In place of a last reply that is not to be learnt, the latest that is."""
+        messages = [] if isinstance(prompt, str) or self.kind == "pair" else prompt
+        for place in reversed(range(1, len(messages))):
+            if messages[place]["role"] == "assistant" and _weight(messages[place]) != 0:
+                return messages[:place], [messages[place]]
+        raise LeftOut("replies of weight 0")
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, list | dict | str) and value in ([], {}, "", "[]", "{}"))
+
+
+def _variables(value: Any, column: str) -> dict[str, Any]:
+    variables = written_out(value) if isinstance(value, str) else value
+    if not isinstance(variables, dict):
+        raise BadRow(f'{column} is {value!r:.60}. Write an object, such as {{"enable_thinking": false}}.')
+    if reserved := sorted(_NOT_VARIABLES & variables.keys()):
+        raise BadRow(f"{column} sets {reserved[0]}, which is no variable of a template. Remove it.")
+    return variables
+
+
+def _weight(message: Message) -> int | None:
+    marks = [name for name in _TURN_MARKS if name in message and message["role"] == "assistant"]
+    return min((_zero_or_one(message[name], f"a message's {name}") for name in marks), default=None)
+
+
+def _unmarked(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name not in _TURN_MARKS}
+
+
+def _zero_or_one(value: Any, name: str, advice: str = "") -> int:
+    if (text := str(value).strip().lower()) not in (*_YES, *_NO):
+        raise BadRow(f"{name} is {value!r:.30}, and only 0 and 1, or false and true, can be obeyed.{advice}")
+    return int(text in _YES)

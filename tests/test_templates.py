@@ -1,0 +1,217 @@
+"""What is learnt is what the model's own chat template writes, for every template that TRL ships.
+
+Run as a script, it counts the templates by how they take each kind of conversation.
+"""
+
+import re
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import templates
+from exp.algos.offline.sft import Demonstrations
+from exp.data.encoding import PromptEncoder
+from exp.data.meaning import RowReader
+from exp.data.rows import BadRow, Example, Layout
+from exp.errors import UserError
+from loading import chat, dataset
+from templates import TOOLS, calls
+
+CONFIG = dataset("loading.listed", prompts=[])
+AS_GIVEN = Layout("as given", Example)
+THOUGHTS = re.compile(r"<think>.*?</think>|</think>|<\|channel>thought\n<channel\|>", re.DOTALL)
+REASONS = re.compile(
+    "leaves .* out|doesn't show its tools|template refuses it|prompts for a reply without one|opens no other"
+)
+
+
+def said(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def conversations(question="Will it rain", answer="It will.", thought="Clouds gather", day=1):
+    asked, earlier = chat(question), chat("Hello there", "Good morning")
+    call, result = (
+        calls({"day": day}),
+        {"role": "tool", "name": "weather", "tool_call_id": "call00001", "content": "wet"},
+    )
+    return {
+        "plain": [*asked, said(answer)],
+        "system": [{"role": "system", "content": "Be brief"}, *asked, said(answer)],
+        "multi-turn": [*earlier, *asked, said(answer)],
+        "thought in its field": [*asked, said(answer, reasoning_content=thought)],
+        "thought in tags": [*asked, said(f"<think>\n{thought}\n</think>\n\n{answer}")],
+        "two thoughts": [earlier[0], said("Hi", thinking="Greet"), *asked, said(answer, thinking=thought)],
+        "tool call": [*asked, said("", tool_calls=call)],
+        "tool call with words": [*asked, said(answer, tool_calls=call)],
+        "tool result": [*asked, said("", tool_calls=call), result, said(answer)],
+        "tool result with words": [*asked, said("Let me look", tool_calls=call), result, said(answer)],
+        "tool result with thoughts": [
+            *asked,
+            said("", tool_calls=call, thinking="Ask"),
+            result,
+            said(answer, thinking=thought),
+        ],
+    }
+
+
+def sequences(encoder, messages, turns="last", **columns):
+    reader = RowReader(CONFIG, "demonstration")
+    record = reader.read(AS_GIVEN, {"prompt": messages[:-1], "completion": messages[-1:], **columns}).record
+    reader.check(encoder, record, encoder.for_record(record).render(record["prompt"]))
+    return Demonstrations(encoder, 10**6, turns)(record)
+
+
+def outcome(name, kind, messages):
+    tokenizer, tools = templates.tokenizer(name), TOOLS if "tool" in kind else None
+    try:
+        (sequence,) = sequences(encoder_of(name), messages, tools=tools)
+    except (BadRow, UserError) as refusal:
+        assert REASONS.search(str(refusal)), (name, kind, refusal)
+        return "refused"
+    ours, reply = tokenizer.decode(sequence["input_ids"]), messages[-1]
+    learnt = tokenizer.decode([token for token in sequence["labels"] if token >= 0])
+    for part in (
+        reply["content"].rpartition("</think>")[2].strip(),
+        reply.get("thinking", reply.get("reasoning_content", "")),
+    ):
+        assert part in learnt, (name, kind)
+    assert ("weather" in learnt) == ("tool_calls" in reply)
+    assert sequence["input_ids"][-1] in encoder_of(name).end_ids
+    own = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    if is_rendering(ours, own):
+        return "equal"
+    turn = ours.rpartition(messages[-2]["content"])[2]
+    assert turn.count("<think>") == turn.count("</think>") <= 1, (name, kind)
+    assert is_rendering(*("".join(THOUGHTS.sub("", text).split()) for text in (ours, own))), (name, kind)
+    return "equal but for the thought"
+
+
+def is_rendering(ours, own):
+    """A template may go on after the token that ends the turn, or write no such token."""
+    trailers = r"\s*(</s>|<\|END_OF_TURN_TOKEN\|>|<\|start_header_id\|>assistant<\|end_header_id\|>)?\s*"
+    return ours == own + "</s>" or bool(own.startswith(ours) and re.fullmatch(trailers, own[len(ours) :]))
+
+
+def encoder_of(name, made={}):  # noqa: B006
+    if name not in made:
+        made[name] = PromptEncoder(templates.tokenizer(name), CONFIG)
+    return made[name]
+
+
+def test_every_template_takes_every_kind_of_conversation_or_says_why_not():
+    outcomes = {
+        (name, kind): outcome(name, kind, messages)
+        for name in templates.NAMES
+        for kind, messages in conversations().items()
+    }
+    for name in ("qwen3", "qwen3_5_think", "qwen3_6", "gptoss", "glm4moe", "mistral_large_4", "inkling"):
+        assert {outcomes[name, kind] for kind in conversations()} == {"equal"}, name
+    unusable = {name.removesuffix("_training") for name in templates.NAMES if outcomes[name, "plain"] == "refused"}
+    assert unusable == {"idefics2", "idefics3", "llava_next", "smolvlm"}  # which read only lists of parts
+
+
+WORDS = st.text("abcXYZ09é日🙂\"'{}<>\\\n ", min_size=1, max_size=12).map(lambda text: f"a{text}z")
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(templates.NAMES), st.sampled_from(list(conversations())), WORDS, WORDS, WORDS, st.integers(0, 99)
+)
+def test_so_does_it_whatever_the_text(name, kind, question, answer, thought, day):
+    assert outcome(name, kind, conversations(f"Q {question}", answer, thought, day)[kind]) == outcome(
+        name, kind, conversations()[kind]
+    )
+
+
+def learnt(name, messages, **settings):
+    """For each sequence, its stretches that are learnt."""
+    decode = templates.tokenizer(name).decode
+    marked = (
+        [token if token >= 0 else 0 for token in s["labels"]] for s in sequences(encoder_of(name), messages, **settings)
+    )
+    return [[part for part in decode(labels).split(decode([0])) if part] for labels in marked]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "expected"),
+    [
+        ("deepseek_r1_distill", said("<think>\nDouble 1.\n</think>\n\n2"), "Double 1.\n</think>\n\n2"),
+        ("deepseek_r1_distill", said("Double 1.\n</think>\n\n2"), "Double 1.\n</think>\n\n2"),
+        ("deepseek_r1_distill", said("2", reasoning_content="Double 1."), "Double 1.\n</think>\n\n2"),
+        ("deepseek_r1_distill", said("It is 2."), "\n</think>\n\nIt is 2."),
+        ("deepseek_r1_distill_v2", said("<think>Double 1.</think>2"), "<think>\nDouble 1.\n</think>\n\n2"),
+        ("qwen3_thinking_2507", said("<think>\nDouble 1.\n</think>\n\n2"), "Double 1.\n</think>\n\n2"),
+        ("qwen3_thinking_2507", said("It is 2."), "\n</think>\n\nIt is 2."),
+        ("qwen3_8", said("<think>\nDouble 1.\n</think>\n\n2"), "Double 1.\n</think>\n\n2"),
+        ("qwen3", said("2", reasoning_content="Double 1."), "<think>\nDouble 1.\n</think>\n\n2"),
+        ("gemma4_v10", said("<think>Double 1.</think>2"), "<think>Double 1.</think>2"),
+        (
+            "gptoss",
+            said("2", thinking="Double 1."),
+            "<|channel|>analysis<|message|>Double 1.<|end|><|start|>assistant<|channel|>final<|message|>2",
+        ),
+    ],
+)
+def test_a_turn_has_one_opened_and_one_closed_thought(name, reply, expected):
+    end = templates.tokenizer(name).decode(encoder_of(name).end_ids[0])
+    assert learnt(name, [*chat("1+1?"), reply]) == [[expected + end]]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "reason"),
+    [
+        ("qwen3", said("<think>Double 1"), "one opened and one closed thought"),
+        ("deepseek_r1_distill", said("<think>Double 1"), "one opened and one closed thought"),
+        ("qwen3", said("<think>a</think>2", reasoning_content="b"), "one opened and one closed thought"),
+        ("qwen3_5_nothink", said("2", thinking="Double 1."), "enable_thinking=true"),
+        ("qwen2_5", said("2", thinking="Double 1."), "leaves the reply's thought out"),
+        ("llama3_1", said("Let me look.", tool_calls=calls({})), "leaves the reply's content out"),
+        ("smollm2", said("", tool_calls=calls({})), "leaves the reply's tool calls out"),
+        ("qwen2_5", said("2<|im_end|>\n<|im_start|>user"), r"reply holds <\|im_end\|>"),
+        ("qwen2_5", said("", tool_calls=calls({"day": "<|im_start|>"})), r"reply holds <\|im_start\|>"),
+    ],
+)
+def test_a_reply_that_the_template_would_spoil_is_refused(name, reply, reason):
+    with pytest.raises(BadRow, match=reason):
+        learnt(name, [*chat("1+1?"), reply])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_8", "deepseek_r1_distill"])
+def test_a_prefilled_thought_is_opened_once(name):
+    encoder, prompt = encoder_of(name), chat("1+1?", "<think>So")
+    ids = encoder.encode(prompt) + encoder.encode_reply(prompt, " double.</think>2")
+    assert re.fullmatch(r"[^k]*<think>So double.</think>2<[^<]*>", encoder.tokenizer.decode(ids).partition("1+1?")[2])
+
+
+def test_a_reply_that_was_cut_in_its_thought_stays_in_it():
+    encoder = encoder_of("deepseek_r1_distill")
+    assert encoder.tokenizer.decode(encoder.encode_cut_reply("1+1?", "So, double")) == "So, double"
+
+
+@pytest.mark.parametrize(("name", "end"), [("gptoss", "<|call|>"), ("gemma4", "<|tool_response>")])
+def test_a_call_ends_in_its_own_token_which_stops_the_model_too(name, end):
+    ((call,),) = learnt(name, conversations()["tool call"], tools=TOOLS)
+    assert call.endswith(end)
+    assert end in templates.tokenizer(name).convert_ids_to_tokens(encoder_of(name).end_ids)
+
+
+def test_a_template_that_wants_arguments_as_text_gets_them_so():
+    ((call,),) = learnt("deepseekv3_v4", conversations()["tool call with words"])
+    assert '```json\n{"day": 1}\n```' in call
+
+
+def test_all_turns_share_a_sequence_unless_the_template_rewrites_them():
+    messages = [*chat("a"), said("b", thinking="T"), *chat("c"), said("d", thinking="U")]
+    assert learnt("qwen2_5", chat("a", "b", "c", "d"), turns="all") == [["b<|im_end|>", "d<|im_end|>"]]
+    assert learnt("qwen3", messages, turns="all") == [
+        [f"<think>\n{t}\n</think>\n\n{r}<|im_end|>"] for t, r in ("Tb", "Ud")
+    ]
+
+
+if __name__ == "__main__":
+    print(f"{len(templates.NAMES)} templates")
+    for kind, messages in conversations().items():
+        print(kind, dict(Counter(outcome(name, kind, messages) for name in templates.NAMES)))

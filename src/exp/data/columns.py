@@ -1,0 +1,41 @@
+"""Name a value inside a column by a dotted path, such as `reward_model.ground_truth` or `answers.text.0`."""
+
+import json
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+
+def column_of(path: str, columns: Container[str]) -> str | None:
+    """The column that holds the path, if any does. The longest name wins, so a column's own name may have dots."""
+    while path not in columns:
+        path, dot, _ = path.rpartition(".")
+        if not dot:
+            return None
+    return path
+
+
+def value_at(row: Mapping[str, Any], path: str) -> Any:
+    """None where the row has nothing there."""
+    if (column := column_of(path, row)) is None:
+        return None
+    if column == path:
+        return row[column]
+    return value_at(fields_of(row[column]), path[len(column) + 1 :])
+
+
+def values_at(batch: Mapping[str, Sequence[Any]], path: str) -> list[Any]:
+    """`value_at` for each row of a batch that is given by column."""
+    if (column := column_of(path, batch)) is None:
+        raise KeyError(path)
+    return [value_at({column: cell}, path) for cell in batch[column]]
+
+
+def fields_of(cell: Any) -> Mapping[str, Any]:
+    """What a path may name inside a cell: an object's keys or a list's indices, also where a CSV holds them as JSON."""
+    if isinstance(cell, str):
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    if isinstance(cell, list):
+        return {str(index): item for index, item in enumerate(cell)}
+    return cell if isinstance(cell, Mapping) else {}

@@ -3,15 +3,30 @@
 import re
 from decimal import Decimal
 
+from exp.verifiers.markup import bare, boxed, without_fonts
+
 # A minus sign counts only where it can't be a subtraction or a hyphen.
 NUMBER = re.compile(
     r"(?:(?<![\w)])[-\u2212][$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
     r"(?:[eE][-+]?\d{1,3}(?!\d))?(?:/\d+)?"
 )
-_CHANGES_THE_VALUE = re.compile(
-    r"\b(not|or|minus|negative|than|least|most|half|twice|squared|cubed|root|pi|dozen|hundred|thousand|\w+illion)s?\b"
+CHANGES_THE_VALUE = re.compile(
+    r"(?i)\b(not|or|minus|negative|than|least|most|half|halves|twice|(?<![a-z] )(squared|cubed)|pi|factorial"
+    r"|(root|dozen|hundred|thousand|\w+illion)s?|(third|tenth|hundredth|thousandth)s|(square|cube|reciprocal) of"
+    r"|sqrt|cbrt|log|ln|exp|(arc)?(sin|cos|tan|cot)h?)\b"
 )
-_BESIDE = re.compile(r"^\s*[a-z]\s*=|\\text\b|\\?[$€£%°]|[^\W\d_]{2,}|\b[ai]\b|[\s*{}.,:;'/+]")
+# Any other letter or two beside a number are variables.
+_SHORT_UNITS = "[cdkmn]m|[km][gl]|mL|ft|in|mi|yd|lb|oz|hr|ms|sq|cc|[ap]\\.?m|[AP]\\.?M|Hz|Pa|k[JWN]|eV|[mgshlLNJKVWACF]"
+_SHORT_WORDS = "(?i:is|it|of|on|at|to|so|as|by|be|he|we|my|me|do|go|up|an|us|rs)"
+_UNIT = rf"(?:[^\W\d_]{{3,}}|{_SHORT_UNITS})"
+UNITS = re.compile(rf"(?:[ /]*{_UNIT}(?![^\W\d_])\.? ?(?:\^\{{?-?\d\}}?)?)++")
+_SUFFIX = re.compile(rf"(?:{_SHORT_UNITS}|st|nd|rd|th|mph|kph|mins?|secs?|lbs|hrs)(?![^\W\d_])|(?![^\W\d_])")
+_WORDS = re.compile(
+    rf"(?:(?:{_UNIT}|{_SHORT_WORDS}|st|nd|rd|th|[aAI](?= [^\W\d_]{{2}})|(?<=')s)(?![^\W\d_])"
+    r"|\\?[$€£%]|\\[()]|[\s*{}.,:;'/+])*+"
+)
+_NAMED = re.compile(r"^\s*[a-zA-Z]\s*=")
+_UNIT_POWER = re.compile(r"(?<=[a-z])\s*\^\{?-?\d\}?")
 
 
 def plain(number: str) -> str:
@@ -21,7 +36,21 @@ def plain(number: str) -> str:
 
 def lone_number(text: str) -> str | None:
     """The text's one number, if the rest is only words, units and markup that leave it as it is."""
-    numbers, rest = NUMBER.findall(text), NUMBER.sub(" ", text).lower()
-    if len(numbers) != 1 or _CHANGES_THE_VALUE.search(rest) or _BESIDE.sub("", rest):
+    parts = around_number(bare(text))
+    return parts[1] if parts else None
+
+
+def around_number(text: str) -> tuple[str, str, str] | None:
+    """The words before the `lone_number` of a bare text, that number, and the words after it."""
+    text = _UNIT_POWER.sub("", _NAMED.sub("", without_fonts(text))).replace("\\$", "$")
+    if not (number := NUMBER.search(text)) or CHANGES_THE_VALUE.search(text):
         return None
-    return plain(numbers[0])
+    before, after = text[: number.start()], text[number.end() :]
+    stands_apart = not before[-1:].isalpha() and _SUFFIX.match(after)
+    if stands_apart and _WORDS.fullmatch(before) and _WORDS.fullmatch(after):
+        return before, plain(number[0]), after
+    return None
+
+
+def has_leading_zeros(answer: str) -> bool:
+    return "0" in answer and bool(re.fullmatch(r"0\d+", bare(boxed(answer) or answer)))

@@ -259,6 +259,7 @@ def judge_server():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.body = body
             server.keys.append(self.headers["Authorization"])
             status = server.script.pop(0) if server.script else 200
             if status == "hang":
@@ -285,6 +286,14 @@ def test_a_reward_server_is_retried_a_bounded_number_of_times(judge_server):
     with pytest.raises(UserCodeError, match="answered 500"):
         HttpReward(judge_server.url, retries=1)(["a"], ["good"])
     assert judge_server.script == [500]
+
+
+def test_a_server_is_sent_nested_columns(judge_server, cli, small, tmp_path):
+    write(tmp_path / "a.jsonl", [{"prompt": f"a {n}", "meta": {"truth": "4"}} for n in range(20)])
+    settings = [*small, "dataset.path=a.jsonl", "reward=[custom,http]", f"reward.http.url={judge_server.url}"]
+    assert "which no row has" in cli(*settings, "reward.http.columns=[meta.trut]", "dry_run=true").err
+    assert cli(*settings, "reward.http.columns=[meta.truth]", "dry_run=true").status == 0
+    assert judge_server.body["meta.truth"] == ["4"] * 4
 
 
 def test_the_servers_key_never_reaches_the_run_folder(judge_server, cli, small, tmp_path, monkeypatch):

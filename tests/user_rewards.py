@@ -173,3 +173,8 @@ def counts(prompts, completions, word, **kwargs):
         raise RuntimeError("this call failed")
     PROMPTS_SEEN.update(prompts)
     return [completion.split().count(word) / 6 for completion in completions]
+
+
+def make_overlong(max_completion_len, soft_punish_cache):
+    free = max_completion_len - soft_punish_cache
+    return lambda completion_ids: [min(0, (free - len(ids)) / soft_punish_cache) for ids in completion_ids]

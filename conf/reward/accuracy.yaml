@@ -3,5 +3,6 @@ accuracy:
   _target_: exp.rewards.verifiable.Accuracy
   weight: 1.0
   extract: tag # the last <answer> tag; or boxed, last_number, whole, regex (with pattern)
-  column: answer
+  column: answer # or a path inside one, such as reward_model.ground_truth
   partial_credit: true
+  leading_zeros: keep # a right answer such as 025 is text; with ignore, it is the number 25

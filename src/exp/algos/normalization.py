@@ -6,13 +6,18 @@ from pathlib import Path
 from transformers import PreTrainedModel, TrainerState
 
 from exp.algos.task import Task
-from exp.config.schema import Normalization
+from exp.config.schema import Normalization, RewardConfig
 from exp.data.store import digest
 from exp.errors import UserError
 from exp.runs.files import Row, read_json, write_json
 from exp.runs.folder import RunFolder
 
 _PROMPTS = 64
+# Arguments that older runs lack. At these values they change no score, so they stay out of the settings' digest.
+_LATER_ARGUMENTS: dict[str, Row] = {
+    "exp.rewards.verifiable.Accuracy": {"leading_zeros": "keep"},
+    "exp.rewards.function.from_function": {"messages": False, "factory": False},
+}
 
 
 def normalize_rewards(task: Task, model: PreTrainedModel, measured_in: Path | None) -> None:
@@ -21,7 +26,7 @@ def normalize_rewards(task: Task, model: PreTrainedModel, measured_in: Path | No
     names = [name for name, reward in job.config.reward.items() if reward.normalize == "measured"]
     if not names:
         return
-    settings = {name: digest(job.config.reward[name].model_dump(mode="json", exclude={"weight"})) for name in names}
+    settings = {name: _settings_digest(job.config.reward[name]) for name in names}
     saved = read_json(RunFolder(measured_in).normalization) if measured_in else {}
     scales = {name: saved[name] for name in names if saved.get(name, {}).get("settings") == settings[name]}
     if new := [name for name in names if name not in scales]:
@@ -32,6 +37,12 @@ def normalize_rewards(task: Task, model: PreTrainedModel, measured_in: Path | No
         task.rewards.normalize(name, Normalization(mean=scale["mean"], std=scale["std"]))
         origin = "measured now" if name in new else "as the run measured them"
         job.say([("reward", f"{name} has mean {scale['mean']:.4g} and std {scale['std']:.4g}, {origin}")])
+
+
+def _settings_digest(reward: RewardConfig) -> str:
+    later = _LATER_ARGUMENTS.get(reward.target.replace(":", "."), {})
+    unused = {name for name, default in later.items() if reward.arguments.get(name) == default}
+    return digest(reward.model_dump(mode="json", exclude={"weight", *unused}))
 
 
 def _measure(task: Task, model: PreTrainedModel, names: list[str]) -> dict[str, Row]:

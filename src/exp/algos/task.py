@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, TrainerState
 from exp.algos.base import Algorithm, Job
 from exp.config.preferences import preference_of
 from exp.config.schema import RunConfig
+from exp.data.columns import column_of, value_at
 from exp.data.encoding import PromptEncoder
 from exp.data.rows import Record
 from exp.data.splits import Splits, load_splits
@@ -61,6 +62,7 @@ class Task:
     rewards: Rewards
     sampler: Sampler
     eval_sampling: Sampling
+    warnings: tuple[str, ...] = ()  # for the plan
 
     @classmethod
     def load(cls, job: Job, speed: Speed, fewest_training_prompts: int = 0, hold_out: bool = True) -> "Task":
@@ -78,7 +80,8 @@ class Task:
         rewards = Rewards.load(config.reward, splits.train.column_names, job.device)
         rewards = rewards.preferring(preference_of(config) or {})
         _check_episode_reward(config, player, rewards)
-        _check_answers(splits, rewards)
+        warnings = _check_answers(splits, rewards)
+        _check_paths(splits, rewards)
         sampling = Sampling(
             max_new_tokens=config.eval.max_new_tokens or DEFAULT_COMPLETION_LENGTH,
             end_ids=declared_end_ids(policy.source) | set(player.encoder.end_ids),
@@ -88,7 +91,7 @@ class Task:
         # What ends a reply is part of the task, so evaluation shares it with training.
         sampling = with_stops(sampling, config.trainer.get("generation_kwargs") or {})
         sampler = Sampler(policy.tokenizer, speed, policy.precision.compute)
-        return cls(job, policy, player, splits, rewards, sampler, sampling)
+        return cls(job, policy, player, splits, rewards, sampler, sampling, warnings)
 
     @property
     def encoder(self) -> PromptEncoder:
@@ -142,6 +145,7 @@ class Task:
             ("", f"prompts go in {self.encoder.describe()}" + f"; a reply stops at {stops}" * bool(stops)),
             *([("env", f"{env.target}, for at most {env.max_turns} turn{'s' * (env.max_turns > 1)}")] if env else []),
             *(("reward", reward.describe() + _AS_MEASURED * (reward.name in measured)) for reward in self.rewards.each),
+            *(("warning", text) for text in self.warnings),
             *prompting_changes(self.job.config),
         ]
 
@@ -162,13 +166,27 @@ class Task:
         return self.evaluator.evaluate(model, self.splits.held_out, self.splits.held_out_ids, state)
 
 
-def _check_answers(splits: Splits, rewards: Rewards) -> None:
+def _check_answers(splits: Splits, rewards: Rewards) -> tuple[str, ...]:
+    """Returns each reward's first warning."""
     checkers = [reward.function for reward in rewards.each if isinstance(reward.function, Accuracy)]
     if splits.curriculum and not checkers:
         raise UserError("dataset.curriculum follows the accuracy, which no reward measures. Add reward=accuracy.")
-    for checker, side in itertools.product(checkers, (splits.train, splits.held_out)):
-        for record in side:
-            checker.check_row(record)
+    warnings: dict[Accuracy, str] = {}
+    for checker in checkers:
+        for record in itertools.chain(splits.train, splits.held_out):
+            if warning := checker.check_row(record):
+                warnings.setdefault(checker, warning)
+    return tuple(warnings.values())
+
+
+def _check_paths(splits: Splits, rewards: Rewards) -> None:
+    """A misspelt field inside a column would otherwise be None in every row."""
+    for reward in rewards.each:
+        for path in getattr(reward.function, "columns", ()):
+            is_inside = column_of(path, splits.train.column_names) not in (None, path)
+            records = itertools.chain(splits.train, splits.held_out)
+            if is_inside and all(value_at(record, path) is None for record in records):
+                raise UserError(f"reward.{reward.name} takes {path!r}, which no row has. Correct the path.")
 
 
 def _check_episode_reward(config: RunConfig, player: Player, rewards: Rewards) -> None:

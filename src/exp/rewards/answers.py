@@ -3,9 +3,12 @@
 import re
 from typing import Literal
 
+from exp.verifiers.markup import boxed, boxes
 from exp.verifiers.numbers import NUMBER, plain
 
 Extraction = Literal["tag", "boxed", "last_number", "regex", "whole"]
+
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3}(?!\d))")
 
 
 def extract(text: str, how: Extraction, pattern: re.Pattern[str] | None = None) -> str | None:
@@ -14,7 +17,7 @@ def extract(text: str, how: Extraction, pattern: re.Pattern[str] | None = None) 
         _, opened, answer = text.rpartition("</answer>")[0].rpartition("<answer>")
         found = answer if opened else None
     elif how == "boxed":
-        found = _last_boxed(text)
+        found = next((content for _, _, content in reversed(boxes(text))), None)
     elif how == "whole":
         found = text
     else:
@@ -24,11 +27,8 @@ def extract(text: str, how: Extraction, pattern: re.Pattern[str] | None = None) 
     return None if found is None else found.strip()
 
 
-def _last_boxed(text: str) -> str | None:
-    _, opened, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer(r"(?<!\\)[{}]", rest if opened else ""):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return rest[: brace.start()]
-    return None
+def answer_in(text: str, how: Extraction, pattern: re.Pattern[str] | None = None) -> str | None:
+    """As `extract`, but with all of several boxes side by side, and a number whole that LaTeX sets in groups."""
+    if how == "boxed":
+        return boxed(text)
+    return extract(_THOUSANDS.sub("", text) if how == "last_number" else text, how, pattern)

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -14,11 +15,14 @@ import torch
 
 from exp.config.components import build, import_object
 from exp.config.schema import Normalization, RewardConfig
-from exp.data.records import Text, reply_to
+from exp.data.columns import column_of
+from exp.data.records import Text, as_messages, reply_to
 from exp.errors import UserCodeError, UserError
 from exp.models.sharding import unsharded
+from exp.rewards.function import factory_advice
 from exp.rewards.inputs import InputEncoder
 from exp.rewards.model import RewardModel
+from exp.rewards.prefill import with_prefill_moved
 from exp.rollout.record import Rollout
 
 Scores = dict[str, float | None]  # reward name -> value; None where it declined to score
@@ -66,18 +70,33 @@ class Reward:
         scale = f", less {self.scale.mean:g} and divided by {self.scale.std:g}" if self.scale else ""
         return f"{self.name}{weight}: {getattr(self.function, 'description', type(self.function).__name__)}{scale}"
 
+    @property
+    def _is_custom(self) -> bool:
+        """Whether it is from `from_function`, and so has that one's settings."""
+        return hasattr(self.function, "takes_messages")
+
     def check_columns(self, columns: Iterable[str]) -> None:
         columns = list(columns)
-        parameters = inspect.signature(self.function).parameters.values()
-        required = [p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
+        parameters = inspect.signature(self.function).parameters
+        required = [p.name for p in parameters.values() if p.default is p.empty and p.kind not in _VARIADIC]
         for name in (*required, *getattr(self.function, "columns", ())):
-            if name not in (*_ALWAYS_PASSED, *columns):
+            if not column_of(name, (*_ALWAYS_PASSED, *columns)):
                 raise UserError(
                     f"reward.{self.name} takes {name!r}, which is not a column of the dataset "
-                    f"({', '.join(columns)}). A reward is called as f(prompts, completions, **columns)."
+                    f"({', '.join(columns)}). {self._column_advice(parameters)}"
                 )
 
+    def _column_advice(self, parameters: Iterable[str]) -> str:
+        if setting := getattr(self.function, "column_setting", None):
+            return f"Set {setting}."
+        advice = "A reward is called as f(prompts, completions, **columns)."
+        if self._is_custom and set(parameters).isdisjoint(_ALWAYS_PASSED):
+            return f"{advice} Does this function make one? {factory_advice(f'reward.{self.name}')}"
+        return advice
+
     def call(self, arguments: Mapping[str, Any], loop: asyncio.AbstractEventLoop) -> list[float | None]:
+        if getattr(self.function, "takes_messages", False):
+            arguments = _as_conversations(arguments)
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         try:
@@ -87,11 +106,22 @@ class Reward:
         except (UserError, UserCodeError):
             raise
         except Exception as error:
-            raise UserCodeError(f"reward.{self.name} raised {type(error).__name__}: {error}") from error
+            raise self._failure(error, arguments["completions"][0]) from error
         numbers, scale = self._numbers(values, len(arguments["prompts"])), self.scale or Normalization()
         return [None if number is None else (number - scale.mean) / scale.std for number in numbers]
 
+    def _failure(self, error: Exception, completion: Text) -> UserCodeError:
+        text = f"reward.{self.name} raised {type(error).__name__}: {error}"
+        if self._is_custom and isinstance(completion, str) and _TEXT_READ_AS_MESSAGES.match(str(error)):
+            text += (
+                "\nThe dataset's prompts are text, and so are the completions. If the function reads chat messages, "
+                f"as TRL's do, set reward.{self.name}.messages=true."
+            )
+        return UserCodeError(text)
+
     def _numbers(self, values: Any, expected: int) -> list[float | None]:
+        if self._is_custom and callable(values):
+            raise UserError(f"reward.{self.name} returned a function. {factory_advice(f'reward.{self.name}')}")
         rule = "It must return a list with one number, or None, for each completion."
         try:
             numbers = [math.nan if value is None else float(value + 0) for value in values]  # + 0 refuses text
@@ -105,6 +135,7 @@ class Reward:
 
 
 _VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+_TEXT_READ_AS_MESSAGES = re.compile(r"string ind(ices|ex) |'str' object has no attribute 'get'")
 
 
 class Rewards:
@@ -134,13 +165,13 @@ class Rewards:
         """`hooks` are TRL's `trainer_state`, `log_metric` and `log_extra`, which do nothing unless given."""
         if not records:
             return []
-        prompts = [record["prompt"] for record in records]
+        prompts, completions, rendered = map(list, zip(*map(_exchange, records, rollouts), strict=True))
         arguments = {
             **{column: [record[column] for record in records] for column in records[0] if column != "prompt"},
             "prompts": prompts,
-            "completions": list(map(_completion, prompts, rollouts)),
+            "completions": completions,
             "completion_ids": [list(rollout.completion_ids) for rollout in rollouts],
-            "rendered_prompts": [rollout.prompt_text for rollout in rollouts],
+            "rendered_prompts": rendered,
             "episodes": [rollout.episode for rollout in rollouts],
             **{"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore, **hooks},
         }
@@ -177,10 +208,17 @@ class Rewards:
             raise UserError(f"{names} scored none of {len(batch)} completions: all were None or NaN. Return numbers.")
 
 
-def _completion(prompt: Text, rollout: Rollout) -> Text:
-    return (
-        rollout.episode.messages if rollout.episode and not isinstance(prompt, str) else reply_to(prompt, rollout.text)
-    )
+def _exchange(record: Mapping[str, Any], rollout: Rollout) -> tuple[Text, Text, str]:
+    """The prompt, the completion and the rendered prompt, as rewards get them."""
+    prompt = record["prompt"]
+    turns = rollout.episode.messages if rollout.episode and not isinstance(prompt, str) else None
+    return with_prefill_moved(prompt, turns or reply_to(prompt, rollout.text), rollout.prompt_text)
+
+
+def _as_conversations(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    prompts = [as_messages(prompt) for prompt in arguments["prompts"]]
+    completions = [as_messages(completion, "assistant") for completion in arguments["completions"]]
+    return {**arguments, "prompts": prompts, "completions": completions}
 
 
 def _row(record: Mapping[str, Any], rollout: Rollout, scores: Scores, measured: Mapping[str, Any]) -> dict[str, Any]:

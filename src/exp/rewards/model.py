@@ -10,6 +10,7 @@ from pydantic import PositiveInt
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from exp.config.schema import DType, HubIdOrFolder
+from exp.data.columns import column_of, value_at, values_at
 from exp.data.records import Text
 from exp.data.rows import Record
 from exp.data.transcripts import RAW_PROMPT
@@ -19,6 +20,7 @@ from exp.models.source import find_source
 from exp.models.tokenizer import read_tokenizer
 from exp.rewards.batches import BatchedClassifier
 from exp.rewards.inputs import RENDERED, Form, InputEncoder, usual_form
+from exp.rewards.prefill import with_prefill_moved
 from exp.rewards.usage import Score, usage_of
 
 
@@ -66,7 +68,9 @@ class RewardModel:
         return model
 
     def reads(self, record: Record, completion: Text, rendered_prompt: str) -> str:
-        record = {**record, RENDERED: rendered_prompt}
+        prompt, completion, rendered_prompt = with_prefill_moved(record["prompt"], completion, rendered_prompt)
+        source = {self.encoder.source: value_at(record, self.encoder.source)}
+        record = {**record, **source, "prompt": prompt, RENDERED: rendered_prompt}
         return str(self.tokenizer.decode(self.encoder.encode(record, completion)[0]["input_ids"]))
 
     def __call__(
@@ -76,7 +80,8 @@ class RewardModel:
         log_metric: Callable[[str, float], None] | None = None,
         **columns: Any,
     ) -> list[float]:
-        read = {name: columns[name] for name in (RAW_PROMPT, RENDERED, self.encoder.source) if name in columns}
+        names = (RAW_PROMPT, RENDERED, self.encoder.source)
+        read = {name: values_at(columns, name) for name in names if column_of(name, columns)}
         records = [{**{name: read[name][row] for name in read}, "prompt": p} for row, p in enumerate(prompts)]
         encodings, cuts = zip(*map(self.encoder.encode, records, completions), strict=True)
         if log_metric:

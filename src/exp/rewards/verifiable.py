@@ -1,17 +1,23 @@
 """`reward=accuracy` and `reward=format`."""
 
+import math
 import re
 from collections.abc import Callable
 from functools import partial
+from types import NoneType
 from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
+from exp.data.columns import value_at, values_at
 from exp.data.gym import SECONDS_TO_GENERATE
 from exp.data.records import Text, as_plain, final_reply
 from exp.data.rows import Record
+from exp.data.thoughts import without_thoughts
 from exp.errors import UserError
-from exp.rewards.answers import Extraction, extract
+from exp.rewards.answers import Extraction, answer_in, extract
+from exp.rewards.prefill import with_prefill_moved
+from exp.verifiers.numbers import has_leading_zeros
 from exp.verifiers.process import VerifierError, verifier
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
@@ -37,6 +43,7 @@ class Accuracy:
         compare: Literal["maths", "text"] = "maths",
         partial_credit: bool = True,
         timeout: PositiveFloat = 5,
+        leading_zeros: Literal["keep", "ignore"] = "keep",
         *,
         setting: str = "reward.accuracy",
     ) -> None:
@@ -44,15 +51,17 @@ class Accuracy:
             raise UserError(f"{setting}.extract=regex and {setting}.pattern go together. Set both, or neither.")
         self._how, self._pattern, self._partial_credit, self._timeout = extract, pattern, partial_credit, timeout
         self.columns, self._name = (column,), setting.removeprefix("reward.")
-        self._as_text = compare == "text"
+        self._as_text, self._leading_zeros = compare == "text", leading_zeros
+        self.column_setting = f"{setting}.column"
         self.description = f"checks {_PLACES[extract]}"
 
     def __call__(
         self, prompts: list[Text], completions: list[Text], log_extra: Callable[[str, list[Any]], None], **columns: Any
     ) -> list[float]:
-        answers = [extract(final_reply(completion), self._how, self._pattern) for completion in completions]
+        replies = _replies(prompts, completions, columns.get("rendered_prompts") or [""] * len(completions))
+        answers = [answer_in(without_thoughts(*reply), self._how, self._pattern) for reply in replies]
         addresses = columns.get("gym_address") or [None] * len(answers)
-        outcomes = list(map(self._score, prompts, answers, columns[self.columns[0]], addresses))
+        outcomes = list(map(self._score, prompts, answers, values_at(columns, self.columns[0]), addresses))
         scores = [outcome or 0.0 for outcome in outcomes]
         exact = [float(score == 1) for score in scores]
         log_extra(f"{self._name}/exact", exact)
@@ -65,18 +74,33 @@ class Accuracy:
         log_extra(f"{self._name}/scorer_failed", [outcome is None for outcome in outcomes])
         return scores if self._partial_credit else exact
 
-    def check_row(self, record: Record) -> None:
-        if not record.get("gym_address"):
-            self._golds(record["prompt"], record[self.columns[0]])
+    def check_row(self, record: Record) -> str | None:
+        """Refuses an answer that no reply could match. Returns a warning about one that may not be read as meant."""
+        if record.get("gym_address"):
+            return None
+        golds = self._golds(record["prompt"], value_at(record, self.columns[0]))
+        if self._leading_zeros == "keep" and (gold := next(filter(has_leading_zeros, golds), None)):
+            return (
+                f"reward.{self._name} compares a right answer with leading zeros, such as {gold!r:.30}, as text. "
+                f"If these are numbers and not codes, set reward.{self._name}.leading_zeros=ignore."
+            )
+        return None
 
     def _golds(self, prompt: Text, gold: Any) -> list[str]:
         given = gold if isinstance(gold, list) else [gold]
-        golds = ["" if one is None else str(one).rpartition("####")[2].strip() for one in given]
+        golds = [str(one).rpartition("####")[2].strip() if _is_answer(one) else "" for one in given]
         if not (golds and all(golds)):
-            raise UserError(
-                f"reward.{self._name}: the row {as_plain(prompt)!r:.60} has no {self.columns[0]}. Fill it in."
-            )
+            raise UserError(f"reward.{self._name}: the row {_question(prompt)!r:.60} {self._problem(gold)}")
         return golds
+
+    def _problem(self, gold: Any) -> str:
+        column = self.columns[0]
+        if gold is None or gold == [] or isinstance(gold, str):
+            return f"has no {column}. Fill it in, or set {self.column_setting}."
+        if isinstance(gold, dict) and gold:
+            paths = ", ".join(f"{column}.{field}" for field in gold)
+            return f"has an object as its {column}. Set {self.column_setting} to one of: {paths:.200}."
+        return f"has {gold!r:.60} as its {column}. Make it text, a finite number or a list of those, or remove the row."
 
     def _score(self, prompt: Text, answer: str | None, gold: Any, address: Any) -> float | None:
         golds = [] if address else self._golds(prompt, gold)
@@ -84,7 +108,8 @@ class Accuracy:
             return 0.0
         try:
             if address is None:
-                check = partial(verifier().call, "is_same", self._timeout, answer=answer, as_text=self._as_text)
+                rules = {"as_text": self._as_text, "leading_zeros": self._leading_zeros, "question": _question(prompt)}
+                check = partial(verifier().call, "is_same", self._timeout, answer=answer, **rules)
                 return float(any(check(gold=one) for one in golds))
             verifier().call("gym_question", SECONDS_TO_GENERATE, address=address)  # not on the scorer's clock
             return float(verifier().call("gym_score", self._timeout, address=address, answer=answer))
@@ -95,8 +120,26 @@ class Accuracy:
 class Format:
     description = "1 for one <think> block and then one <answer> block"
 
-    def __call__(self, completions: list[Text], rendered_prompts: list[str], **_: Any) -> list[float]:
-        return list(map(_is_in_shape, rendered_prompts, map(final_reply, completions)))
+    def __call__(
+        self, completions: list[Text], rendered_prompts: list[str], prompts: list[Text] | None = None, **_: Any
+    ) -> list[float]:
+        replies = _replies(prompts or [""] * len(completions), completions, rendered_prompts)
+        return [_is_in_shape(prompt, reply) for reply, prompt in replies]
+
+
+def _replies(prompts: list[Text], completions: list[Text], rendered_prompts: list[str]) -> list[tuple[str, str]]:
+    """Each last reply from its very start, and the rendered prompt before that."""
+    moved = map(with_prefill_moved, prompts, completions, rendered_prompts)
+    return [(final_reply(completion), rendered) for _, completion, rendered in moved]
+
+
+def _question(prompt: Text) -> str:
+    asked = [] if isinstance(prompt, str) else [message for message in prompt if message["role"] == "user"]
+    return as_plain(asked[-1:] or prompt)
+
+
+def _is_answer(value: Any) -> bool:
+    return math.isfinite(value) if isinstance(value, float) else not isinstance(value, dict | list | NoneType)
 
 
 def _is_in_shape(prompt: str, reply: str) -> float:

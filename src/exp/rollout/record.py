@@ -30,6 +30,6 @@ class Rollout:
     own_tokens: tuple[bool, ...]  # which of those the model wrote, as opposed to its environment
     group: int
     stop: StopReason
-    text: str  # the reply, without special tokens or the stop string; of an episode, the last
+    text: str  # as the model wrote it, less its end token or stop string; of an episode, the last
     prompt_text: str = ""  # as the model read it
     episode: Episode | None = None

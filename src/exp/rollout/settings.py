@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -59,7 +60,9 @@ class Stopper:
 
     def _decode(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """Decode after the prompt's last token, since some tokenizers drop the space that a text starts with."""
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        anchor = self._tokenizer.decode(list(prompt[-1:]), **options)
-        joined = self._tokenizer.decode([*prompt[-1:], *ids], **options)
-        return joined[len(anchor) :] if joined.startswith(anchor) else self._tokenizer.decode(list(ids), **options)
+        decode = partial(self._tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        anchor = decode(list(prompt[-1:]))
+        if anchor != decode(list(prompt[-1:]), skip_special_tokens=True):  # after a special token, a text does start
+            return decode(list(ids))
+        joined = decode([*prompt[-1:], *ids])
+        return joined[len(anchor) :] if joined.startswith(anchor) else decode(list(ids))

@@ -3,7 +3,6 @@
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import ClassVar
 
 from transformers import TrainerState
@@ -25,6 +24,7 @@ from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation
 from exp.report.needs import Needs
 from exp.runs.recorder import Recorder
+from exp.runs.sources import run_that_trained
 
 
 @dataclass
@@ -45,7 +45,8 @@ class Evaluate(SamplingAlgorithm):
         model = task.load_for_sampling()
         if unused := job.config.trainer.keys() - set(TASK_FIELDS):
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
-        normalize_rewards(task, model, Path(job.config.model.path.removesuffix("/final_model")))
+        run = run_that_trained(job.config.model.path)
+        normalize_rewards(task, model, run.path if run else None)
         if steering:
             record_evaluation(task, after=evaluate_front(task, partial(sample_at, task, model, steering=steering)))
         else:

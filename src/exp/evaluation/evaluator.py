@@ -97,13 +97,23 @@ def pass_at(k: int, results: Sequence[float]) -> float:
 
 def _metrics(by_prompt: Sequence[Sequence[Row]]) -> dict[str, Summary]:
     groups = [[row.get("metrics", {}) for row in group] for group in by_prompt]
+    names = dict.fromkeys(name for group in groups for row in group for name in row)
     summaries = {}
-    for name in dict.fromkeys(name for group in groups for row in group for name in row):
+    for name in names:
         values = [[row[name] for row in group if name in row] for group in groups]
         summaries[name] = summarise(values)
-        if "exact" in name.split("/"):
-            samples = max(map(len, values))
-            for k in sorted({samples, *(2**power for power in range(samples.bit_length()))} - {1}):
-                passes = ([pass_at(k, results)] for results in values if len(results) >= k)
-                summaries[name.replace("/exact", f"/pass@{k}")] = summarise(passes)
+        summaries |= {derived: summary for derived, summary in _passes(name, values).items() if derived not in names}
+    return summaries
+
+
+def _passes(name: str, values: Sequence[Sequence[float]]) -> dict[str, Summary]:
+    """pass@k, for a metric NAME/exact or NAME/exact/TASK that is always 0 or 1."""
+    parts = name.split("/")
+    if "exact" not in parts[1:] or not set(itertools.chain(*values)) <= {0, 1}:
+        return {}
+    place, samples = parts.index("exact", 1), max(map(len, values))
+    summaries = {}
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))} - {1}):
+        passes = ([pass_at(k, results)] for results in values if len(results) >= k)
+        summaries["/".join([*parts[:place], f"pass@{k}", *parts[place + 1 :]])] = summarise(passes)
     return summaries

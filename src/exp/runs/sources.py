@@ -13,6 +13,12 @@ def run_behind(path: object) -> RunFolder | None:
     return RunFolder(folder) if folder and folder.is_absolute() and (folder / "run.json").exists() else None
 
 
+def run_that_trained(path: str) -> RunFolder | None:
+    """The run whose final model or checkpoint this is."""
+    parent = Path(path).parent
+    return run_behind(str(parent.parent) if parent == RunFolder(parent.parent).checkpoints else path)
+
+
 def source_steps(config: RunConfig) -> dict[str, int | None]:
     paths = {"model": config.model.path} | {f"reward.{n}": r.arguments.get("path") for n, r in config.reward.items()}
     return {f"{key}.path": run.read_record().get("steps") for key, path in paths.items() if (run := run_behind(path))}
@@ -31,7 +37,7 @@ def check_same_sources(folder: RunFolder, config: RunConfig) -> None:
 
 def prompting_changes(config: RunConfig) -> list[tuple[str, str]]:
     """Lines for the plan. A chat template needs none, since it is saved with the tokenizer."""
-    if not (run := run_behind(config.model.path)):
+    if not (run := run_that_trained(config.model.path)):
         return []
     then, template = run.read_config_values()["dataset"], run.final_model / "prompt.jinja"
     lost = {

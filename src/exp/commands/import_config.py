@@ -1,5 +1,6 @@
 """`exp import`: print the experiment that does what an EasyDistill or TRL config did."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import yaml
 
 from exp.errors import Exit, UserError, first_line
 from exp.importing.easydistill import from_easydistill
+from exp.importing.experiment import Experiment
 from exp.importing.trl_keys import from_trl
 from exp.report.text import print_error
 
@@ -18,11 +20,27 @@ def import_config(file: Path, algo: str | None) -> Exit:
         experiment = (from_easydistill if "job_type" in old else from_trl)(old, algo)
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
+    _save_chat_template(experiment, file)
     print(experiment.to_yaml(), end="")
     for remark in experiment.remarks():
         print_error(remark)
     print_error("Save this as DIR/experiment/NAME.yaml, and run: python -m exp.run --config-dir DIR experiment=NAME")
     return Exit.DONE
+
+
+def _save_chat_template(experiment: Experiment, beside: Path) -> None:
+    """Named by its content, so that it replaces no template that an earlier import still points to."""
+    if not experiment.chat_template:
+        return
+    text = experiment.chat_template.encode()
+    path = beside.absolute().with_name(f"{beside.stem}-{hashlib.sha256(text).hexdigest()[:8]}.jinja")
+    try:
+        path.write_bytes(text)
+    except OSError as error:
+        advice = "Copy the config to a folder that you can write to."
+        raise UserError(f"chat_template can't be saved as {path}: {error.strerror}. {advice}") from None
+    experiment.set("dataset.template", str(path))
+    experiment.notes.append(f"chat_template was saved as {path}.")
 
 
 def _read(file: Path) -> dict[str, Any]:

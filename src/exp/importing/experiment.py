@@ -11,10 +11,11 @@ from exp.config.compose import literal
 
 @dataclass
 class Experiment:
-    groups: dict[str, str]
+    groups: dict[str, Any]
     values: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     untranslated: dict[str, str] = field(default_factory=dict)  # the old key -> why. Never its value: it may be secret.
+    chat_template: str | None = None  # which needs a file of its own
 
     def set(self, key: str, value: Any) -> None:
         *sections, name = key.split(".")

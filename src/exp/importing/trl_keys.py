@@ -8,6 +8,7 @@ from exp.config.components import import_object
 from exp.config.trainer import checked_trainer
 from exp.errors import UserError
 from exp.importing.experiment import Experiment
+from exp.importing.rewards import REWARD_KEYS, translate_rewards
 
 ARGUMENT_CLASSES = {
     "grpo": "trl.GRPOConfig",
@@ -37,6 +38,7 @@ _MOVED = {
     **dict.fromkeys(("reward_model_path", "reward_model_name_or_path"), "reward.rm.path"),
     **{"dataset_name": "dataset.path", "dataset_config": "dataset.subset", "dataset_train_split": "dataset.split"},
     **{"dataset_test_split": "dataset.eval_split", "chat_template_path": "dataset.template"},
+    **{"system_prompt": "dataset.system_prompt", "dataset_prompt_column": "dataset.columns.prompt"},
     "stop_token_id": "trainer.generation_kwargs.eos_token_id",
 }
 _LORA = {"lora_r": "r", "lora_alpha": "alpha", "lora_dropout": "dropout", "lora_target_modules": "targets"}
@@ -163,10 +165,19 @@ def _hub_id(value: Any, old: Mapping[str, Any], experiment: Experiment) -> str |
     return None
 
 
+def _chat_template(value: Any, old: Mapping[str, Any], experiment: Experiment) -> str | None:
+    if old.get("chat_template_path"):
+        return "chat_template_path overrules it."
+    if not (isinstance(value, str) and "messages" in value):
+        return "It must be a Jinja template over `messages`."
+    experiment.chat_template = value
+    return None
+
+
 _SPECIAL: dict[str, Callable[[Any, Mapping[str, Any], Experiment], str | None]] = {
     **{"stop_token": _stop_token, "max_prompt_length": _max_prompt_length, "deepspeed": _deepspeed},
     **{"eval_steps": _eval_steps, "eval_strategy": _eval_strategy, "evaluation_strategy": _eval_strategy},
-    **{"num_train_epochs": _epochs, "hub_model_id": _hub_id},
+    **{"num_train_epochs": _epochs, "hub_model_id": _hub_id, "chat_template": _chat_template},
     "push_to_hub": lambda value, old, _: "Set export.hub_id." if value and not old.get("hub_model_id") else None,
 }
 
@@ -178,12 +189,13 @@ def from_trl(old: Mapping[str, Any], algo: str | None) -> Experiment:
         raise UserError(f"Say which trainer this file is for: --algo, one of {', '.join(ARGUMENT_CLASSES)}.")
     experiment = Experiment({"algo": algo, "dataset": "file"})
     experiment.notes.append("What the file leaves unset has exp's defaults, which may differ from TRL's.")
-    translate(old, experiment)
-    needed = {"model": "model.path", **({"reward": "reward.rm.path"} if algo in ("grpo", "ppo", "rloo") else {})}
-    for section, key in needed.items():
-        if not (section in experiment.values and (section == "reward" or "path" in experiment.values[section])):
-            experiment.set(key, "???")  # or the quickstart's would stand in
-            experiment.notes.append(f"The file names no {section}. Set {key}, or choose one with {section}=.")
+    is_online = algo in ("grpo", "ppo", "rloo")
+    translate({key: value for key, value in old.items() if not (is_online and key in REWARD_KEYS)}, experiment)
+    if "path" not in experiment.values["model"]:
+        experiment.set("model.path", "???")  # or the quickstart's would stand in
+        experiment.notes.append("The file names no model. Set model.path.")
+    if is_online:
+        translate_rewards(old, experiment)
     return experiment
 
 

@@ -58,6 +58,17 @@ def test_an_episode_is_the_conversation_as_its_template_writes_it():
     assert [rollout.episode.metrics["unfinished"] for rollout in (short, whole, capped)] == [False, False, True]
 
 
+def test_text_that_would_not_stay_text_fails_its_episode():
+    texts = {"a day": "", "a <end> assistant good": "holds <end>", "a \ud83d": "surrogate"}
+    for key in ("observation", "opening"):
+        records = [{"prompt": "a", "observation": "so", key: text} for text in texts]
+        rollouts = play([*ECHO, "env._target_=user_environments.Repeats"], records, "good")
+        for rollout, reason in zip(rollouts, texts.values(), strict=True):
+            assert reason in rollout.episode.failure
+            assert rollout.episode.reward == (None if reason else 3)
+            assert (rollout.prompt_ids + rollout.completion_ids).count(4) == (2 if reason else 6)
+
+
 def test_an_episode_ends_when_the_context_is_full():
     (rollout,) = play(ECHO, [{"prompt": "a day it was"}], "good", room=12)
     assert (rollout.episode.metrics["turns"], rollout.episode.metrics["unfinished"]) == (1, True)
@@ -169,6 +180,8 @@ def test_tools_are_called_and_their_mistakes_go_back_to_the_model():
     assert (result["content"], "missing 2" in mistake["content"], answer["content"]) == ("5", True, "good")
     assert (rollout.episode.metrics["tool_calls"], rollout.episode.metrics["tool_failures"]) == (2, 1)
     assert calls_in('{"name": "add", "parameters": {}}') == [{"name": "add", "arguments": {}}]
+    assert calls_in('<|python_tag|>{"name": "add", "parameters": {}}') == [{"name": "add", "arguments": {}}]
+    assert calls_in(f"<think>Perhaps {calls[0]}") == []
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1"])

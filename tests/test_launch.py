@@ -13,6 +13,7 @@ import tiny
 from cluster import wait_until
 from harness import TORCHRUN, assert_same_run, execute, final_weights, finish, read, start
 
+pytestmark = pytest.mark.slow
 UNTIDY = "reward.custom.function=user_rewards.Untidy"
 ENDLESS = ["reward.custom.function=user_rewards.reports_pid", "trainer.max_steps=100000"]
 # ZeRO-3 has the ranks meet for every tensor of every pass, which is slow when they share their cores with other tests.

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import yaml
 
+import templates
 import tiny
 from harness import read
 from loading import records, write
@@ -69,6 +70,19 @@ def test_a_local_teacher_answers_under_each_system_prompt(cli, pairs, tmp_path):
         row["chosen"] == under_good[row["prompt"]] != row["rejected"] for row in read(tmp_path / "run" / "pairs.jsonl")
     )
     assert "No pair was made, 40 left out (the same reply twice)" in cli(*greedy, "algo.negative=good").err
+
+
+def test_a_server_gets_a_rows_tools_and_its_calls_are_kept(cli, pairs, teacher, tmp_path):
+    template = templates.FOLDER / "qwen2_5.jinja"
+    write(tmp_path / "a.jsonl", [{"prompt": "a", "tools": templates.TOOLS}])
+    teacher.odd["a"] = 200, {"tool_calls": templates.calls('{"day": 1}')}
+    settings = [f"algo.url={teacher.url}", "algo.positive=good", "algo.negative=bad", f"dataset.template={template}"]
+    result = cli(*pairs, *settings, "dataset.path=a.jsonl", "run_dir=run")
+    assert result.status == 0, result.err
+    assert [body["tools"] for *_, body in teacher.requests] == [templates.TOOLS] * 2
+    (pair,) = read(tmp_path / "run" / "pairs.jsonl")
+    assert pair["chosen"] == [{"role": "assistant", "content": "good", "tool_calls": templates.calls('{"day": 1}')}]
+    assert pair["tools"] == templates.TOOLS
 
 
 def test_a_server_that_fails_is_resumed_without_asking_again(cli, exp, pairs, teacher, tmp_path):

@@ -9,7 +9,7 @@ import tiny
 from harness import TORCHRUN, execute, final_weights, read
 from loading import write
 
-pytestmark = pytest.mark.xdist_group("stages")  # so that one worker makes the one launch
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stages")]  # so that one worker makes the one launch
 
 TWO = "reward=[custom,length] reward.custom.function=user_rewards.counts reward.custom.kwargs.word=good eval.grid=2"
 SAMPLING = "trainer.max_completion_length=5"

@@ -38,6 +38,17 @@ class Wrong(Echo):
         return 1 / 0 if self.raises else ("so", float("inf"), False)
 
 
+class Repeats:
+    """Observes what its row says."""
+
+    def reset(self, example):
+        self.observation = example["observation"]
+        return example.get("opening")
+
+    def step(self, text):
+        return self.observation, 1, False
+
+
 def add(a: int, b: int) -> int:
     """Add two numbers.
 

@@ -5,4 +5,4 @@ accuracy:
   extract: tag # the last <answer> tag; or boxed, last_number, whole, regex (with pattern)
   column: answer # or a path inside one, such as reward_model.ground_truth
   partial_credit: true
-  leading_zeros: keep # a right answer such as 025 is text; with ignore, it is the number 25
+  # leading_zeros: ignore reads a right answer such as 025 as the number 25

@@ -4,5 +4,5 @@ custom:
   weight: 1.0
   function: ??? # an import path, such as my_module.fn
   kwargs: {} # further keyword arguments for every call
-  messages: false # true passes text prompts and completions as chat messages, which TRL's functions read
-  factory: false # true calls the function once with kwargs, and uses the reward function that it returns
+  # messages: true passes text prompts and completions as chat messages, which TRL's functions read
+  # factory: true calls the function once with kwargs, and uses the reward function that it returns

@@ -6,6 +6,7 @@ from pathlib import Path
 from transformers import PreTrainedModel, TrainerState
 
 from exp.algos.task import Task
+from exp.compat.settings import only_newer_arguments
 from exp.config.schema import Normalization, RewardConfig
 from exp.data.store import digest
 from exp.errors import UserError
@@ -13,11 +14,6 @@ from exp.runs.files import Row, read_json, write_json
 from exp.runs.folder import RunFolder
 
 _PROMPTS = 64
-# Arguments that older runs lack. At these values they change no score, so they stay out of the settings' digest.
-_LATER_ARGUMENTS: dict[str, Row] = {
-    "exp.rewards.verifiable.Accuracy": {"leading_zeros": "keep"},
-    "exp.rewards.function.from_function": {"messages": False, "factory": False},
-}
 
 
 def normalize_rewards(task: Task, model: PreTrainedModel, measured_in: Path | None) -> None:
@@ -40,8 +36,7 @@ def normalize_rewards(task: Task, model: PreTrainedModel, measured_in: Path | No
 
 
 def _settings_digest(reward: RewardConfig) -> str:
-    later = _LATER_ARGUMENTS.get(reward.target.replace(":", "."), {})
-    unused = {name for name, default in later.items() if reward.arguments.get(name) == default}
+    unused = only_newer_arguments(reward.target, reward.arguments)
     return digest(reward.model_dump(mode="json", exclude={"weight", *unused}))
 
 

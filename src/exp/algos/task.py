@@ -80,7 +80,7 @@ class Task:
         rewards = Rewards.load(config.reward, splits.train.column_names, job.device)
         rewards = rewards.preferring(preference_of(config) or {})
         _check_episode_reward(config, player, rewards)
-        warnings = _check_answers(splits, rewards)
+        warnings = _check_answers(config, splits, rewards)
         _check_paths(splits, rewards)
         sampling = Sampling(
             max_new_tokens=config.eval.max_new_tokens or DEFAULT_COMPLETION_LENGTH,
@@ -114,7 +114,7 @@ class Task:
         return self.splits.curriculum.pose(record, self._may_train_on) if self.splits.curriculum else record
 
     def _may_train_on(self, record: Record) -> bool:
-        config, length = self.job.config.dataset, len(self.encoder.encode(record["prompt"]))
+        config, length = self.job.config.dataset, len(self.encoder.for_record(record).encode(record["prompt"]))
         most = min(filter(None, [config.max_prompt_tokens, self.player.room]), default=length)
         return (config.min_prompt_tokens or 0) <= length <= most and record["prompt"] not in self._held_out_prompts
 
@@ -166,13 +166,14 @@ class Task:
         return self.evaluator.evaluate(model, self.splits.held_out, self.splits.held_out_ids, state)
 
 
-def _check_answers(splits: Splits, rewards: Rewards) -> tuple[str, ...]:
+def _check_answers(config: RunConfig, splits: Splits, rewards: Rewards) -> tuple[str, ...]:
     """Returns each reward's first warning."""
     checkers = [reward.function for reward in rewards.each if isinstance(reward.function, Accuracy)]
     if splits.curriculum and not checkers:
         raise UserError("dataset.curriculum follows the accuracy, which no reward measures. Add reward=accuracy.")
     warnings: dict[Accuracy, str] = {}
     for checker in checkers:
+        checker.takes_any_answer = config.dataset.read_as_version == 1
         for record in itertools.chain(splits.train, splits.held_out):
             if warning := checker.check_row(record):
                 warnings.setdefault(checker, warning)

@@ -4,10 +4,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 # Each with the default that does what was done before it existed. An entry is never removed.
+_ADDED_TO_REWARDS: dict[str, dict[str, Any]] = {
+    "exp.rewards.verifiable.Accuracy": {"leading_zeros": "keep"},
+    "exp.rewards.function.from_function": {"messages": False, "factory": False},
+}
 _ADDED: dict[str, Any] = {
     "dataset.encoding": None,
     "dataset.ignore_columns": None,
     "algo.turns": "last",
+    **{f"reward.*.{name}": default for added in _ADDED_TO_REWARDS.values() for name, default in added.items()},
 }
 
 
@@ -19,6 +24,12 @@ def comparable(settings: dict[str, Any]) -> dict[str, Any]:
 def _is_only_newer(key: str, value: Any) -> bool:
     is_default = any(fnmatchcase(key, added) and value == default for added, default in _ADDED.items())
     return is_default or key == "dataset.read_as_version"
+
+
+def only_newer_arguments(target: str, arguments: dict[str, Any]) -> set[str]:
+    """Those of a reward's that an earlier release didn't have, and that change no score."""
+    added = _ADDED_TO_REWARDS.get(target.replace(":", "."), {})
+    return {name for name, default in added.items() if arguments.get(name) == default}
 
 
 def migrated(values: dict[str, Any]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Dialect:
             self._probe([*asked, *as_messages(ANSWER, "assistant"), *asked]),
             self._probe([*asked, self.adapted(_CALLING), _RESULT], with_tools=True),
         ]
-        written = [token for token in self._added_tokens(" ".join(texts)) if not _INSIDE_A_TURN.fullmatch(token)]
+        written = [token for token in self._added_tokens(" ".join(texts)) if not is_inside_a_turn(token)]
         markers = filter(None, [*written, tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token])
         return re.compile("|".join(map(re.escape, dict.fromkeys(markers))) or "(?!)")
 
@@ -101,6 +101,11 @@ class Dialect:
         added, ids = self._tokenizer.added_tokens_decoder, self._tokenizer.encode(text, add_special_tokens=False)
         tokens = [added[token] for token in ids if token in added and added[token].content in text]  # unlike <unk>
         return [token.content for token in tokens if token.special or not only_special]
+
+
+def is_inside_a_turn(token: str) -> bool:
+    """Whether this added token is markup or plain text, which a message may well hold."""
+    return bool(_INSIDE_A_TURN.fullmatch(token))
 
 
 def split_thought(message: Message) -> tuple[str, str]:

@@ -42,6 +42,7 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self.template = choose_template(config, tokenizer, options or {})
         self.chat = self.template.takes_messages
+        self.is_raw = config.format == "text"  # the user then writes any special tokens
         self.dialect = Dialect(self.template, tokenizer)
         # A chat template writes its own special tokens. Other text gets the tokenizer's BOS, but never
         # its EOS, after which the model would start a new document.

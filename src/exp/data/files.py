@@ -21,6 +21,10 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def _with_its_column(path: str) -> tuple[str, str]:
+    return path, path.partition(".")[0]
+
+
 def load_file(
     path: DataPath,
     split: str = "train",
@@ -31,7 +35,10 @@ def load_file(
     columns: Mapping[str, str] | None = None,
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None,
 ) -> Source:
-    known = {*KNOWN_COLUMNS, *(name.strip().lower() for name in (columns or {}).values())}
+    known = {
+        *KNOWN_COLUMNS,
+        *(part for name in (columns or {}).values() for part in _with_its_column(name.strip().lower())),
+    }
     if encoding and not any(map(is_local, filter(None, [path, eval_path]))):
         raise UserError(f"dataset.encoding is for files on this machine, and {path} is a hub id. Remove it.")
     if not is_local(path):

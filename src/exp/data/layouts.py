@@ -6,6 +6,7 @@ from functools import partial
 
 from exp.config.schema import ColumnRole
 from exp.data.cells import messages_in, text_in, text_or_messages
+from exp.data.columns import column_of, fields_of, value_at
 from exp.data.records import Text, as_messages, as_plain, as_reply, final_reply, thought_of
 from exp.data.rows import BadRow, Example, Kind, Layout, LeftOut, Record, Wanted
 from exp.data.transcripts import ASSISTANT, HUMAN, NEW_TURNS, RAW_PROMPT, is_transcript, split_replies, to_messages
@@ -42,8 +43,17 @@ def with_usual_names(row: Record, mapping: Mapping[ColumnRole, str]) -> Record:
     usual = {name: lower for lower, name in lowered.items() if lower in KNOWN_COLUMNS and lower not in row}
     renamed = {usual.get(name, str(name)): value for name, value in row.items()}
     for role, name in mapping.items():
-        renamed[role] = row.get(name if name in row else lowered.get(name.strip().lower(), name))
+        renamed[role] = value_at(row, _as_in(row, name))
     return renamed
+
+
+def _as_in(row: Record, path: str) -> str:
+    """The path, with its column spelt as in this row."""
+    if column_of(path, row) == path:
+        return path
+    lowered = {str(name).strip().lower(): name for name in row}
+    column = column_of(path.strip().lower(), lowered)
+    return path if column is None else lowered[column] + path.strip()[len(column) :]
 
 
 def recognise(
@@ -52,8 +62,14 @@ def recognise(
     """The layout of a table whose first row this is. `obeyed` are the columns that are read beside any layout."""
     columns = ", ".join(map(str, first)) or "none"
     for role, name in mapping.items():
-        if name.strip().lower() not in (str(column).strip().lower() for column in first):
+        path = _as_in(first, name)
+        if (column := column_of(path, first)) is None:
             raise UserError(f"dataset.columns.{role}={name}, but the columns of {table} are: {columns:.300}.")
+        if column != path and value_at(first, path) is None:
+            fields = ", ".join(fields_of(first[column])) or "no fields"
+            raise UserError(
+                f"dataset.columns.{role}={name}, but in the first row of {table}, {column} has {fields:.300}."
+            )
     needed, row = REPLIES_NEEDED[wanted.kind], with_usual_names(first, mapping)
     fitting = [candidate for candidate in _candidates(row, bool(needed)) if candidate.replies >= len(needed)]
     if not fitting:

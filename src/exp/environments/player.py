@@ -100,7 +100,7 @@ class _Game:
         prompt = self._call("reset", copy.deepcopy(self.record))
         if prompt is not None and not (_is_text(prompt) and as_plain(prompt).strip()):
             raise UserError(f"env: reset returned {prompt!r:.80}. It must return text, messages or None.")
-        if prompt and self._is_only_text(prompt, "the prompt", may_have_markers=not self._encoder.template.text):
+        if prompt and self._is_only_text(prompt, "the prompt"):
             self.record = {**self.record, "prompt": prompt}
 
     def read_prompt(self) -> None:
@@ -153,11 +153,11 @@ class _Game:
             episode=Episode(reward, self._messages, metrics, self.failure),
         )
 
-    def _is_only_text(self, text: Text, name: str, may_have_markers: bool = False) -> bool:
+    def _is_only_text(self, text: Text, name: str) -> bool:
         """If not, the episode fails: the text may come from anywhere, so it is no reason to stop the run."""
         if _SURROGATE.search(as_plain(text)):
             self.failure = f"{name} has half of a surrogate pair"
-        elif not may_have_markers and (marker := self._encoder.marker_in(text)):
+        elif not self._encoder.is_raw and (marker := self._encoder.marker_in(text)):
             self.failure = f"{name} holds {marker}, which the model would take for the start or end of a turn"
         return not self.failure
 

@@ -13,6 +13,7 @@ from exp.config.components import import_object
 from exp.data.encoding import PromptEncoder
 from exp.data.records import Message
 from exp.data.rows import BadRow, Record
+from exp.data.thoughts import without_thoughts
 from exp.environments.protocol import Step
 from exp.errors import UserError, first_line
 
@@ -72,7 +73,7 @@ class Tools:
 
 def calls_in(text: str) -> list[dict[str, Any]]:
     """JSON between <tool_call> tags, or a reply that is nothing but such JSON. An unreadable call is empty."""
-    text = text.rpartition("</think>")[2]
+    text = without_thoughts(text).removeprefix("<|python_tag|>")  # with which Llama 3 may begin a call
     tagged = [_call(body) for body in re.findall(r"<tool_call>(.*?)(?:</tool_call>|$)", text, re.DOTALL)]
     return tagged or list(filter(None, [_call(text)]))
 

@@ -1,12 +1,16 @@
 """The text that a reward model reads, as its own tokens."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
 
 from exp.data.cells import as_text
+from exp.data.columns import value_at
+from exp.data.dialect import is_inside_a_turn
 from exp.data.encoding import starts_with_bos, tokenizer_identity
 from exp.data.records import TEMPLATE_OPTIONS, Text, as_plain, final_reply, with_reply
 from exp.data.rows import BadRow, Record
@@ -75,6 +79,17 @@ class InputEncoder:
         cut = set([i for i in self._dispensable_first(record, ids) if i >= has_bos and not structural[i]][:excess])
         return {name: [v for i, v in enumerate(values) if i not in cut] for name, values in encoding.items()}, True
 
+    def as_text(self, reply: str) -> str:
+        """With this model's control tokens broken up, or a policy could end its turn and fake others."""
+        return self._control_tokens.sub(lambda token: f"{token[0][0]}\N{ZERO WIDTH SPACE}{token[0][1:]}", reply)
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        added, template = self.tokenizer.added_tokens_decoder.values(), str(self.tokenizer.chat_template)
+        tokens = (token.content for token in added if token.special or token.content in template)
+        controls = [token for token in tokens if token != self.tokenizer.unk_token and not is_inside_a_turn(token)]
+        return re.compile("|".join(map(re.escape, controls)) or "(?!)")
+
     def _dispensable_first(self, record: Record, ids: list[int]) -> list[int]:
         """The prompt from its start, or the source from its end, and only then the reply from its end."""
         if self.form in _REPLY_FIRST:
@@ -109,7 +124,7 @@ class InputEncoder:
             raise BadRow(f"the chat template of {self.setting} refuses it ({first_line(error)}).") from None
 
     def _with_source(self, record: Record, reply: str) -> list[str]:
-        if (value := record.get(self.source)) is None:
+        if (value := value_at(record, self.source)) is None:
             raise BadRow(
                 f"the row has no {self.source}, which {self.setting} compares the reply with. "
                 f"Set {self.setting}.source to one of: {', '.join(record)}."

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from exp.config.schema import DType, HubIdOrFolder
 from exp.data.columns import column_of, value_at, values_at
-from exp.data.records import Text
+from exp.data.records import TEMPLATE_OPTIONS, Text, final_message
 from exp.data.rows import Record
 from exp.data.transcripts import RAW_PROMPT
 from exp.errors import UserError
@@ -19,7 +19,7 @@ from exp.models.classifier import ClassifierLoader, length_limit
 from exp.models.source import find_source
 from exp.models.tokenizer import read_tokenizer
 from exp.rewards.batches import BatchedClassifier
-from exp.rewards.inputs import RENDERED, Form, InputEncoder, usual_form
+from exp.rewards.inputs import RENDERED, Encoding, Form, InputEncoder, usual_form
 from exp.rewards.prefill import with_prefill_moved
 from exp.rewards.usage import Score, usage_of
 
@@ -71,7 +71,7 @@ class RewardModel:
         prompt, completion, rendered_prompt = with_prefill_moved(record["prompt"], completion, rendered_prompt)
         source = {self.encoder.source: value_at(record, self.encoder.source)}
         record = {**record, **source, "prompt": prompt, RENDERED: rendered_prompt}
-        return str(self.tokenizer.decode(self.encoder.encode(record, completion)[0]["input_ids"]))
+        return str(self.tokenizer.decode(self._encode(record, completion)[0]["input_ids"]))
 
     def __call__(
         self,
@@ -80,10 +80,10 @@ class RewardModel:
         log_metric: Callable[[str, float], None] | None = None,
         **columns: Any,
     ) -> list[float]:
-        names = (RAW_PROMPT, RENDERED, self.encoder.source)
+        names = (RAW_PROMPT, RENDERED, TEMPLATE_OPTIONS, self.encoder.source)
         read = {name: values_at(columns, name) for name in names if column_of(name, columns)}
         records = [{**{name: read[name][row] for name in read}, "prompt": p} for row, p in enumerate(prompts)]
-        encodings, cuts = zip(*map(self.encoder.encode, records, completions), strict=True)
+        encodings, cuts = zip(*map(self._encode, records, completions), strict=True)
         if log_metric:
             log_metric(f"{self._metric_prefix}/cut_ratio", sum(cuts) / len(cuts))
         logits = self._batched.logits(encodings)
@@ -91,6 +91,12 @@ class RewardModel:
             independent = logits.shape[-1] == 1 or self.model.config.problem_type == "multi_label_classification"
             logits = logits.sigmoid() if independent else logits.softmax(-1)
         return logits[:, self.label].tolist()
+
+    def _encode(self, record: Record, completion: Text) -> tuple[Encoding, bool]:
+        if RENDERED not in record:  # so no policy wrote it
+            return self.encoder.encode(record, completion)
+        reply = final_message(completion)
+        return self.encoder.encode(record, [{**reply, "content": self.encoder.as_text(reply["content"])}])
 
     @cached_property
     def _batched(self) -> BatchedClassifier:

@@ -1,11 +1,11 @@
 """A prompt's last message may be the start of the reply, which the model goes on from."""
 
-from exp.data.records import Text, as_messages
+from exp.data.records import Text, as_messages, is_prefilled
 
 
 def with_prefill_moved(prompt: Text, completion: Text, rendered_prompt: str) -> tuple[Text, Text, str]:
     """The same conversation, cut where the assistant's turn begins. With no prefill, nothing changes."""
-    if isinstance(prompt, str) or len(prompt) < 2 or prompt[-1]["role"] != "assistant":
+    if isinstance(prompt, str) or len(prompt) < 2 or not is_prefilled(prompt):
         return prompt, completion, rendered_prompt
     *earlier, prefill = prompt
     start = prefill.get("content") or ""

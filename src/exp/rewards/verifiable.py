@@ -35,6 +35,8 @@ _PLACES = {
 class Accuracy:
     """A scorer that raises or hangs gives 0. Left unscored, such a reply would beat one that is merely wrong."""
 
+    takes_any_answer = False  # even NaN or an object, which no reply can match
+
     def __init__(
         self,
         extract: Extraction = "tag",
@@ -88,7 +90,8 @@ class Accuracy:
 
     def _golds(self, prompt: Text, gold: Any) -> list[str]:
         given = gold if isinstance(gold, list) else [gold]
-        golds = [str(one).rpartition("####")[2].strip() if _is_answer(one) else "" for one in given]
+        usable = [one is not None if self.takes_any_answer else _is_answer(one) for one in given]
+        golds = [str(one).rpartition("####")[2].strip() for one in given] if all(usable) else []
         if not (golds and all(golds)):
             raise UserError(f"reward.{self._name}: the row {_question(prompt)!r:.60} {self._problem(gold)}")
         return golds

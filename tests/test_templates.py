@@ -188,7 +188,13 @@ def test_a_prefilled_thought_is_opened_once(name):
 
 def test_a_reply_that_was_cut_in_its_thought_stays_in_it():
     encoder = encoder_of("deepseek_r1_distill")
-    assert encoder.tokenizer.decode(encoder.encode_cut_reply("1+1?", "So, double")) == "So, double"
+    assert encoder.tokenizer.decode(encoder.encode_sampled_reply("1+1?", "So, double", was_cut=True)) == "So, double"
+
+
+def test_a_sampled_reply_keeps_its_own_channels():
+    encoder, reply = encoder_of("gptoss"), "<|channel|>final<|message|>2"
+    ids = encoder.encode_column({"prompt": "1+1?", "chosen": reply, "chosen_stop": "end_token"}, "chosen")
+    assert ids == encoder.encode_reply("1+1?", "2")
 
 
 @pytest.mark.parametrize(("name", "end"), [("gptoss", "<|call|>"), ("gemma4", "<|tool_response>")])

@@ -192,8 +192,8 @@ def _fault(ranked: Sequence[Row], encoder: PromptEncoder) -> str | None:
     best, worst = ranked[0], ranked[-1]
     if _said(best) == _said(worst):
         return "the same reply twice"
-    if encoder.template.text and (encoder.marker_in(_reply(best)) or encoder.marker_in(_reply(worst))):
-        return "a reply that holds the start or end of a turn"
+    if encoder.template.text and (encoder.end_in(_reply(best)) or encoder.end_in(_reply(worst))):
+        return "a reply that holds the end of a turn"
     if "reward" in best and best["reward"] == worst["reward"]:
         return "equal rewards"
     return None if "reward" in best or any(_said(best)) else "an empty chosen reply"

@@ -47,17 +47,7 @@ class Local:
     def _play(self, player: Player, prompts: Prompts, draws: Sequence[int]) -> tuple[list[Record], list[Rollout]]:
         task, seed = self.task, self.task.job.config.seed
         wanted = [Draw(record, number, derive_seed(seed, number, n)) for number, record in prompts for n in draws]
-        records, rollouts = player.play(
-            wanted, lambda asked: task.sampler.sample(self.model, asked, task.eval_sampling)
-        )
-        return records, [replace(rollout, text=self._without_strays(rollout.text)) for rollout in rollouts]
-
-    def _without_strays(self, reply: str) -> str:
-        """These tokens say nothing inside a reply, and a dataset may not hold them."""
-        tokenizer = self.task.policy.tokenizer
-        for token in filter(None, (tokenizer.bos_token, tokenizer.pad_token)):
-            reply = reply.replace(token, "")
-        return reply
+        return player.play(wanted, lambda requests: task.sampler.sample(self.model, requests, task.eval_sampling))
 
 
 def players_under(task: Task, system_prompts: Sequence[str]) -> list[Player]:

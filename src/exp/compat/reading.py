@@ -66,9 +66,9 @@ class FirstEncoder(PromptEncoder):
         kept = written.rpartition(self._ends[0])[0] if self._ends[0] in written else written
         return self._tokens_after(opening, kept) + self.end_ids[:1]
 
-    def encode_cut_reply(self, prompt: Text, reply: Text) -> list[int]:
+    def encode_sampled_reply(self, prompt: Text, reply: Text, was_cut: bool) -> list[int]:
         ids = self.encode_reply(prompt, reply)
-        return ids[:-1] or ids
+        return ids[:-1] if was_cut and len(ids) > 1 else ids
 
     def _end_tokens(self) -> list[str | None]:
         return [*self.dialect.tokens_after_reply[:1], self.tokenizer.eos_token]

@@ -16,6 +16,7 @@ from exp.data.records import (
     as_reply,
     final_message,
     is_prefilled,
+    sampled_stop,
     thought_of,
 )
 from exp.data.rows import BadRow, Record
@@ -89,9 +90,9 @@ class PromptEncoder:
         if self.chat:
             check_system_message(prompt, rendered)
 
-    def check_reply(self, reply: Text) -> None:
+    def check_reply(self, reply: Text, was_sampled: bool = False) -> None:
         message = final_message(reply)
-        if self.template.text and (marker := self.marker_in(reply)):
+        if self.template.text and (marker := self.end_in(reply) if was_sampled else self.marker_in(reply)):
             raise holds_marker("reply", marker)
         if not self.chat and (message.get("tool_calls") or thought_of(message)):
             raise BadRow("the reply has tool calls or a thought, which need a chat template. Use a chat model.")
@@ -100,6 +101,9 @@ class PromptEncoder:
         """The string of a token that begins or ends a turn, which the tokenizer would take for that token."""
         found = self.dialect.turn_markers.search(str(text))
         return found[0] if found else None
+
+    def end_in(self, text: Text) -> str | None:
+        return next((end for end in self._ends if end in str(text)), None)
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         rows = self.tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False)["input_ids"]
@@ -134,14 +138,21 @@ class PromptEncoder:
         ids = self._tokens_after(opening, before if is_closed else written)
         return [*ids, self.tokenizer.convert_tokens_to_ids(end)]
 
-    def encode_cut_reply(self, prompt: Text, reply: Text) -> list[int]:
-        """Of a reply that its writer didn't finish, perhaps in the middle of a thought. It gets no end token."""
+    def encode_column(self, record: Record, column: str) -> list[int]:
+        """Of the record's reply in this column."""
+        if stop := sampled_stop(record, column):
+            return self.encode_sampled_reply(record["prompt"], record[column], was_cut=stop == "length")
+        return self.encode_reply(record["prompt"], record[column])
+
+    def encode_sampled_reply(self, prompt: Text, reply: Text, was_cut: bool) -> list[int]:
+        """Of a reply that a model wrote, perhaps with special tokens of its own. One that was cut gets no end token."""
         opening = self.render(prompt)
-        if isinstance(reply, str) and THOUGHT_END not in reply and (THINK in reply or OPENED_THOUGHT.search(opening)):
-            self.check_reply(reply)
-            return self._tokens_after(opening, reply)
+        if isinstance(reply, str):
+            is_thinking = THOUGHT_END not in reply and (THINK in reply or OPENED_THOUGHT.search(opening))
+            if is_thinking or (self.template.text and self.marker_in(reply)):  # which no template would write so
+                return self._tokens_after(opening, reply) + ([] if was_cut else self.end_ids[:1])
         ids = self.encode_reply(prompt, reply)
-        return ids[:-1] or ids
+        return ids[:-1] if was_cut and len(ids) > 1 else ids
 
     def encode_observation(self, observation: Text, turn_is_closed: bool) -> list[int]:
         """The tokens between one of the model's replies and its next."""

@@ -14,7 +14,16 @@ from exp.data.cells import written_out
 from exp.data.checks import check_prompt
 from exp.data.encoding import PromptEncoder
 from exp.data.layouts import REPLIES_NEEDED, check_replies
-from exp.data.records import TEMPLATE_OPTIONS, TURN_WEIGHTS, Message, Text, as_plain, as_reply, final_message
+from exp.data.records import (
+    TEMPLATE_OPTIONS,
+    TURN_WEIGHTS,
+    Message,
+    Text,
+    as_plain,
+    as_reply,
+    final_message,
+    sampled_stop,
+)
 from exp.data.rows import BadRow, Example, Kind, Layout, LeftOut, Record
 
 _TOOLS = ("tools", "functions")
@@ -62,7 +71,7 @@ class RowReader:
     def check(self, encoder: PromptEncoder, record: Record, rendered: str) -> None:
         check_prompt(encoder, record, rendered)
         for column in REPLIES_NEEDED[self.kind]:
-            encoder.check_reply(record[column])
+            encoder.check_reply(record[column], bool(sampled_stop(record, column)))
 
     def _present(self, row: Record, names: Collection[str]) -> list[str]:
         found = (name for name in row if name.lower() in names and name.lower() not in self._passed_over)

@@ -164,7 +164,7 @@ class _Pass:
             columns = self._tokenize(record)
             return columns if isinstance(columns, list) else [columns]
         for reply in REPLIES_NEEDED[self._wanted.kind]:  # which is tokenized later, and may not be refused then
-            self._encoder.for_record(record).encode_reply(record["prompt"], record[reply])
+            self._encoder.for_record(record).encode_column(record, reply)
         return []
 
     def _skip(self, place: str, problem: BadRow) -> None:

@@ -39,6 +39,11 @@ def as_reply(message: Message) -> Text:
     return message["content"] if message.keys() == {"role", "content"} else [message]
 
 
+def sampled_stop(record: dict[str, Any], column: str) -> str | None:
+    """Why this reply ended, if `algo=pairs` sampled it."""
+    return record.get(f"{column.replace('completion', 'chosen')}_stop")
+
+
 def thought_of(message: Message) -> str:
     """The thought that stands in a field of its own."""
     return str(next((message[name] for name in THOUGHT_FIELDS if message.get(name)), ""))

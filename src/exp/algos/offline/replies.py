@@ -26,11 +26,5 @@ class ReplyTokenizer:
         prompt_ids = encoder.encode(record["prompt"])
         if (room := self.max_length - len(prompt_ids)) <= 0:
             raise LeftOut(f"prompts that fill trainer.max_length={self.max_length}")
-        whole = [_reply(encoder, record, column) for column in columns]
+        whole = [encoder.encode_column(record, column) for column in columns]
         return prompt_ids, [ids[:room] for ids in whole], any(len(ids) > room for ids in whole)
-
-
-def _reply(encoder: PromptEncoder, record: Record, column: str) -> list[int]:
-    stop = record.get(f"{column.replace('completion', 'chosen')}_stop")  # which algo=pairs writes
-    encode = encoder.encode_cut_reply if stop == "length" else encoder.encode_reply
-    return encode(record["prompt"], record[column])

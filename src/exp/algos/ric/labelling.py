@@ -70,7 +70,7 @@ class Labeller:
             request = Request(tuple(encoder.encode(record["prompt"])), 0, 0)
             for column in self.replies:
                 records.append(record)
-                rollouts.append(stopper.finish(request, encoder.encode_reply(record["prompt"], record[column])))
+                rollouts.append(stopper.finish(request, encoder.encode_column(record, column)))
         return self._judge(records, rollouts)
 
     def _judge(self, records: Sequence[Record], rollouts: Sequence[Rollout]) -> list[Row]:

@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 from datasets import Dataset
-from transformers import PreTrainedModel
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load, save_file
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import tiny
 from exp.config.deepspeed import deepspeed_json
@@ -26,11 +28,20 @@ PARAMETERS_7B = 7_615_616_512  # as its makers count them
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Qwen2.5-7B's config, and an empty file for weights."""
+    """Qwen2.5-7B's config, and a file of weights that is all header."""
     folder = tmp_path_factory.mktemp("large")
-    tiny.config("qwen2", **QWEN_7B, dtype="bfloat16", tie_word_embeddings=False).save_pretrained(folder)
+    config = tiny.config("qwen2", **QWEN_7B, dtype="bfloat16", tie_word_embeddings=False)
+    config.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
-    (folder / "model-00001-of-00004.safetensors").touch()
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(config).state_dict()
+    header, end = {}, 0
+    for name, weight in weights.items():
+        header[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [end, end := end + 2 * weight.numel()]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)  # a hole, which takes no room
     return folder
 
 
@@ -71,7 +82,13 @@ def test_a_run_that_will_not_fit_is_told_what_to_change(cli, small, large):
 
 def test_the_check_before_a_submission_loads_no_weights(small, tmp_path, monkeypatch):
     judge = tiny.save(tmp_path / "judge", tiny.classifier())
-    monkeypatch.delattr(PreTrainedModel, "from_pretrained")
+    load = PreTrainedModel.from_pretrained.__func__
+
+    def from_shapes_alone(cls, path, **options):
+        assert path is None and all(weight.is_meta for weight in options["state_dict"].values())
+        return load(cls, path, **options)
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(from_shapes_alone))
     needs = needs_of(*small, "algo=ppo", "algo.critic=rm", "reward=[rm,custom]", f"reward.rm.path={judge}")
     assert needs.resident["reward models"] == 4 * sum(map(torch.numel, tiny.classifier().parameters()))
     assert needs.resident["critic"] > 0
@@ -87,9 +104,11 @@ def test_a_folder_without_weights_is_refused(cli, small, policy, tmp_path):
     assert "has no weights" in cli(*small, "model.path=empty", "dry_run=true").err
 
 
-def test_fetch_wants_the_weights_too(exp, small, policy, large):
+def test_fetch_wants_the_weights_too(exp, small, policy, tmp_path):
     assert f"ready    {policy}" in exp("fetch", *small[1:], "hardware=8xa100").out
-    assert "weights of" in exp("fetch", *small, f"model.path={large}").err
+    shutil.copytree(policy, tmp_path / "part")
+    (tmp_path / "part" / "model.safetensors").rename(tmp_path / "part" / "model-00001-of-00004.safetensors")
+    assert "weights of" in exp("fetch", *small, "model.path=part").err
 
 
 def test_the_users_deepspeed_file_is_kept_but_for_what_the_run_owns(cli, small, tmp_path):
@@ -146,3 +165,74 @@ def test_modules_what_they_import_and_templates_are_frozen(small, tmp_path, monk
     code = "from exp.runs.frozen import use_frozen_modules; use_frozen_modules(); import top; print(top.reward())"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"as submitted\n"
     assert not (frozen / "secrets.txt").exists() and not (frozen / "torch").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("model.lora.targets=[q_proj,lm_head]", "reaches lm_head"),
+        ("model.lora.targets='.*(proj|head)'", "reaches lm_head"),
+        ("model.lora.targets='q_proj('", "model.lora.targets="),
+        ("model.lora.targets=[mlp]", "model.lora.targets="),
+        ("model.lora.tokens=[nothing]", "not in the model's vocabulary"),
+        ("model.lora.tokens=['<end>'] hardware/deepspeed=zero3", "zero2"),
+        ("model.kwargs.hiden_act=gelu", "Did you mean hidden_act"),
+        ("model.kwargs.intermediate_size=64", "its config asks for"),
+        ("model.kwargs.num_hidden_layers=3", "no weights for model.layers.2"),
+        ("trainer.optim=lomo", "trainer.optim=lomo"),
+        ("trainer.lr_scheduler_type=cosine_with_min_lr", "trainer.lr_scheduler_kwargs"),
+        ("trainer.router_aux_loss_coef=0.1", "not a Mixture-of-Experts"),
+        ("trainer.use_vllm=true", "vllm"),
+    ],
+)
+def test_what_would_fail_at_the_start_fails_the_dry_run(cli, small, overrides, expected):
+    result = cli(*small, *overrides.split(), "dry_run=true")
+    assert (result.status, expected in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize("dry", [True, False])
+@pytest.mark.parametrize(
+    ("damage", "expected"),
+    [
+        (lambda weights: weights.pop("model.norm.weight"), "no weights for model.norm.weight"),
+        (lambda weights: weights.update({"model.norm.weight": torch.ones(5)}), "as [5], but its config asks for [32]"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(cli, small, tmp_path, damage, expected, dry):
+    file = tiny.save(tmp_path / "model", tiny.causal_lm()) / "model.safetensors"
+    damage(weights := load(file.read_bytes()))
+    save_file(weights, file, {"format": "pt"})
+    result = cli(*small, "model.path=model", f"dry_run={dry}")
+    assert (result.status, expected in result.err) == (2, True), result.err
+
+
+def test_a_download_that_was_cut_short_is_refused(cli, small, tmp_path):
+    file = tiny.save(tmp_path / "model", tiny.causal_lm()) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    result = cli(*small, "model.path=model", "dry_run=true")
+    assert (result.status, "model.path" in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize("other", [{"num_hidden_layers": 3}, {"hidden_size": 64}])
+def test_an_adapter_of_another_base_is_refused(cli, small, policy, tmp_path, other):
+    base = tiny.save(tmp_path / "base", tiny.causal_lm(**other))
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(policy), LoraConfig(target_modules=["q_proj"]))
+    adapted.peft_config["default"].base_model_name_or_path = str(base)
+    adapted.save_pretrained(tmp_path / "adapter")
+    result = cli(*small, "model.path=adapter", "dry_run=true")
+    assert (result.status, "doesn't fit its base" in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize(("role", "status", "expected"), [("pad", 2, "pad_token"), ("turn", 2, "writes <x>"), ("", 0, "<x>")])
+def test_a_token_that_the_model_has_no_embedding_for(cli, small, tmp_path, role, status, expected):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<x>"} if role == "pad" else {"extra_special_tokens": ["<x>"]})
+    tokenizer.chat_template = tiny.TEMPLATE.replace("<end>", "<x>" if role == "turn" else "<end>")
+    tiny.save(tmp_path / "model", tiny.causal_lm(), tokenizer)
+    result = cli(*small, "model.path=model", "dry_run=true")
+    assert (result.status, expected in result.err + result.out) == (status, True), result.err
+
+
+def test_it_ends_with_what_it_did_not_check(cli, small):
+    last = cli(*small[1:], "hardware=8xa100", "dry_run=true").out.splitlines()[-1]
+    assert last.startswith("Not checked: ") and "GPUs" in last and "vLLM" not in last

@@ -45,11 +45,11 @@ def training_arguments(argument_class: type[ArgumentsT], job: Job, precision: Pr
     return cast(ArgumentsT, arguments)
 
 
-def try_arguments(argument_class: type, config: RunConfig) -> Any:
+def try_arguments(argument_class: type, config: RunConfig, **more: Any) -> Any:
     """Let the argument class object, in one CPU process that stands for all ranks."""
     whole_batch = config.trainer.get("per_device_train_batch_size", 8) * config.hardware.world_size
     stand_in = {"per_device_train_batch_size": whole_batch, "use_cpu": True, "bf16": False, "tf32": None}
-    return _made(argument_class, {**config.trainer, **stand_in})
+    return _made(argument_class, {**config.trainer, **stand_in, **more})
 
 
 def _made(argument_class: type, values: dict[str, Any]) -> Any:

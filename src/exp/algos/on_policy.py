@@ -11,10 +11,12 @@ from trl import GRPOConfig
 from exp.algos.arguments import training_arguments, try_arguments
 from exp.algos.base import Job, Trial
 from exp.algos.checkpointing import check_same_data
+from exp.algos.dry_trainer import try_trainer
 from exp.algos.memory import Training, estimate
 from exp.algos.online_stage import OnlineStage
 from exp.algos.samples import show_sample
 from exp.algos.task import DEFAULT_COMPLETION_LENGTH, SamplingAlgorithm, Task, with_eval_length
+from exp.algos.trainable import check_tokens, describe_trainable, load_trainable
 from exp.algos.training import train
 from exp.algos.trl_bridge.online import OnlineTrainer
 from exp.config.batch import plan_batch
@@ -72,7 +74,9 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         policy = self.load_policy(task)
         training = Training(batch, arguments.beta != 0 and not job.config.model.lora, self.second_model(policy, task))
         show_sample(task, trial)
-        return replace(estimate(task, policy, training), downloads=task.downloads)
+        needs = replace(estimate(task, policy, training), downloads=task.downloads)
+        try_trainer(job, self.argument_class, lambda arguments: OnlineTrainer(policy, arguments, task))
+        return needs
 
     def second_model(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
         """For a rehearsal: one that is trained beside the policy."""
@@ -87,10 +91,12 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
 
     def load_policy(self, task: Task) -> PreTrainedModel:
         job, config = task.job, task.job.config
-        model = task.policy.load_trainable()
+        warnings = check_tokens(task.policy, task.encoder)
+        model = load_trainable(job, task.policy)
         lora = f"LoRA r{config.model.lora.r}, " if config.model.lora else ""
         batch = plan_batch(config.trainer, config.hardware.world_size)
-        job.say([*task.plan(model, lora + describe_parameters(model)), ("batch", batch.describe())])
+        first, *rest = task.plan(model, lora + describe_parameters(model))
+        job.say([first, *describe_trainable(task.policy, model), *rest, ("batch", batch.describe()), *warnings])
         if disable_dropout(model):
             job.note("dropout is off: on-policy training needs the same probabilities from every forward pass")
         return model

@@ -27,7 +27,8 @@ def train(stage: Stage, algorithm: str) -> None:
         check_same_sources(job.folder, job.config)
         job.say([("resume", f"from step {start.step}")])
     elif job.is_main:
-        job.folder.update_record("running", source_steps=source_steps(job.config))
+        towers = {"frozen_towers": True} if stage.loader.is_multimodal else {}
+        job.folder.update_record("running", source_steps=source_steps(job.config), **towers)
     log = RunLog(stage, start.step if start else 0, scores)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(log)

@@ -110,6 +110,7 @@ class Lora(Section):
     alpha: PositiveInt = 32
     targets: str | list[str] = "all-linear"
     dropout: float = Field(0.0, ge=0, lt=1)
+    tokens: list[str] = []  # whose rows of the embeddings and the output layer are trained too
 
 
 class ModelConfig(Section):

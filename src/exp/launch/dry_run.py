@@ -38,6 +38,24 @@ def dry_run(given: RunConfig) -> None:
     if problems := shortfalls(needs, config):
         raise UserError("\n".join(problems))
     console.print("The dry run passed. Nothing was run or written.")
+    console.print(f"Not checked: {'; '.join(_unchecked(config))}.")
+
+
+def _unchecked(config: RunConfig) -> list[str]:
+    model, hardware = config.model, config.hardware
+    reads_otherwise = model.model_class or model.kwargs
+    doubts = {
+        "the weights' values, and a pass through the model": True,
+        "the shapes of weights that are quantized or yet to be downloaded": not reads_otherwise,
+        "how model.model_class or model.kwargs load the weights": reads_otherwise,
+        "the GPUs and their kernels": hardware.device == "cuda",
+        "that the processes reach each other": hardware.world_size > 1,
+        "starting DeepSpeed": hardware.deepspeed.stage,
+        "starting or reaching vLLM": config.trainer.get("use_vllm"),
+        "the rewards, since launcher.try_rewards is off": not config.launcher.try_rewards,
+        "the nodes' packages and files": config.launcher.name == "slurm",
+    }
+    return [doubt for doubt, applies in doubts.items() if applies]
 
 
 def _ask_slurm(text: str, config: RunConfig) -> str:

@@ -6,15 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
-from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_utils import load_state_dict
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from exp.config.components import import_object
 from exp.errors import UserError
-from exp.models.source import ADAPTER_FILES, Source
+from exp.models.adapter import adapter_shapes, merged, weight_shapes, with_adapter
+from exp.models.source import Source
+from exp.models.towers import is_language_model
 
-_LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
+_LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration")
 OUTPUT_LAYER = re.compile(r"(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
 
 
@@ -25,8 +32,8 @@ class ClassifierLoader:
         self.source, self._class_path, self._device = source, class_path, device
         self.config: PreTrainedConfig = source.read_config()
         with source.explaining_errors():
-            self._adapter_shapes = _shapes(source.adapter.weight_files(names=ADAPTER_FILES) if source.adapter else [])
-            shapes = _shapes(source.base.weight_files(download=device.type != "meta")) | self._adapter_shapes
+            self._adapter_shapes = adapter_shapes(source.adapter) if source.adapter else {}
+            shapes = weight_shapes(source.base.weight_files(download=device.type != "meta")) | self._adapter_shapes
         heads = [shape for name, shape in shapes.items() if OUTPUT_LAYER.fullmatch(name)]
         saved_as = (self.config.architectures or [""])[0]
         if source.adapter and any(map(OUTPUT_LAYER.fullmatch, self._adapter_shapes)):
@@ -54,9 +61,7 @@ class ClassifierLoader:
             )
             self._check_trained({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])})
             if source.adapter:
-                self._fit_embeddings(model)
-                model = PeftModel.from_pretrained(model, source.adapter.path, revision=source.adapter.revision)
-                model = model.merge_and_unload()
+                model = merged(with_adapter(model, source.adapter, source.setting))
         return model.to(device).eval()
 
     def _name_labels(self, saved: Path | None, count: int) -> None:
@@ -65,16 +70,9 @@ class ClassifierLoader:
         self.config.id2label = {index: names.get(str(index), f"LABEL_{index}") for index in range(count)}
         self.config.label2id = {name: index for index, name in self.config.id2label.items()}
 
-    def _fit_embeddings(self, model: PreTrainedModel) -> None:
-        """An adapter that was trained with an added padding token brings a longer table."""
-        table = model.get_input_embeddings().weight
-        name = next(name for name, weight in model.named_parameters() if weight is table)
-        if (rows := self._adapter_shapes.get(name, table.shape)[0]) != len(table):
-            model.resize_token_embeddings(rows, mean_resizing=False)
-
     def _class(self) -> Any:
         setting = f"{self.source.setting}.model_class"
-        return import_object(self._class_path, setting) if self._class_path else AutoModelForSequenceClassification
+        return import_object(self._class_path, setting) if self._class_path else classifier_class(self.config)
 
     def _check_trained(self, not_in_base: set[str]) -> None:
         if missing := sorted(not_in_base - self._adapter_shapes.keys()):
@@ -87,14 +85,20 @@ class ClassifierLoader:
             )
 
 
+def classifier_class(config: PreTrainedConfig) -> Any:
+    """transformers has none for some decoders, such as Gemma 4 and Mistral 3. They get its head for decoders."""
+    has_own = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map")
+    if has_own or type(config) not in MODEL_MAPPING or not is_language_model(config):
+        return AutoModelForSequenceClassification
+    family = next(base for base in MODEL_MAPPING[type(config)].__mro__ if base.__name__.endswith("PreTrainedModel"))
+    # transformers reads a class's module to learn which attention kernels it takes.
+    fields = {"config_class": type(config), "__module__": family.__module__}
+    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    return type(name, (GenericForSequenceClassification, family), fields)
+
+
 def length_limit(config: PreTrainedConfig, tokenizer_limit: int) -> int:
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer_limit
     if "roberta" in config.model_type or config.model_type in ("camembert", "longformer", "mpnet"):
         positions -= 2  # they count from after their padding token
     return min(positions, tokenizer_limit)
-
-
-def _shapes(files: list[Path]) -> dict[str, torch.Size]:
-    """Under the names that the weights have in a model without an adapter."""
-    weights = (item for file in files for item in load_state_dict(str(file), map_location="meta").items())
-    return {name.removeprefix("base_model.model.").replace(".base_layer", ""): weight.shape for name, weight in weights}

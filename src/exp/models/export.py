@@ -3,12 +3,18 @@
 import shutil
 from pathlib import Path
 
+import torch
 from huggingface_hub import HfApi
 from peft import PeftModel
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from exp.config.schema import ExportConfig
 from exp.errors import UserError, first_line
+from exp.models.adapter import merged, with_adapter
 from exp.models.policy import PolicyLoader
+from exp.models.sharding import unsharded
+from exp.models.source import Location
 
 
 def saves_adapter(policy: PolicyLoader, export: ExportConfig) -> bool:
@@ -17,8 +23,17 @@ def saves_adapter(policy: PolicyLoader, export: ExportConfig) -> bool:
     return policy.saves_adapters and policy.config.lora is not None and not export.merge and has_base
 
 
+def save_stop_tokens(model: torch.nn.Module, folder: Path) -> None:
+    """peft saves an adapter without the generation config, which holds them."""
+    if isinstance(model, PeftModel) and (settings := getattr(model, "generation_config", None)):
+        settings.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True)
+
+
 def merge_in_place(folder: Path, policy: PolicyLoader) -> None:
-    model = PeftModel.from_pretrained(policy.load_for_merging(), folder, torch_device="cpu").merge_and_unload()
+    with unsharded():
+        model = merged(with_adapter(policy.load_for_merging(), Location(str(folder)), "model", torch_device="cpu"))
+    if (folder / GENERATION_CONFIG_NAME).exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
     model.to(policy.precision.weights).save_pretrained(folder)
     for file in folder.glob("adapter_*"):
         file.unlink()

@@ -1,15 +1,19 @@
 """Load the policy: first what is cheap to read and check, and its weights only when asked."""
 
 import importlib.util
+import re
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from transformers import (
     AttentionInterface,
     AutoModelForCausalLM,
     BitsAndBytesConfig,
+    FineGrainedFP8Config,
+    Mxfp4Config,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -17,11 +21,18 @@ from transformers import (
 from exp.config.components import import_object
 from exp.config.schema import HardwareConfig, ModelConfig
 from exp.config.suggest import did_you_mean
-from exp.errors import UserError, first_line
-from exp.models.precision import check_dtype, choose_attention, choose_precision
+from exp.errors import UserError
+from exp.models import dry_load
+from exp.models.adapter import adapter_shapes, merged, with_adapter
+from exp.models.lora import add_lora, lora_config, token_ids
+from exp.models.precision import check_dtype, choose_attention, choose_precision, takes_flash_attention
 from exp.models.sharding import unsharded
 from exp.models.source import find_source
 from exp.models.tokenizer import load_tokenizer
+from exp.models.towers import anything_under, language_model_class, tower_names
+
+# Formats that models are released in, and whose kernels have no backward pass.
+_FOR_INFERENCE_ONLY = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 def check_model(config: ModelConfig, hardware: HardwareConfig) -> None:
@@ -30,6 +41,8 @@ def check_model(config: ModelConfig, hardware: HardwareConfig) -> None:
     if config.model_class:
         import_object(config.model_class, "model.model_class")
     _check_attention(config.attention, hardware)
+    if config.lora and config.lora.tokens and hardware.deepspeed.stage == 3:
+        raise UserError("ZeRO-3 can't shard model.lora.tokens' rows. Use hardware/deepspeed=zero2, or model.lora=null.")
     if not config.quantization:
         return
     if config.lora is None:
@@ -46,80 +59,151 @@ def _check_attention(name: str, hardware: HardwareConfig) -> None:
         raise UserError(f"model.attention={name} is not one of transformers' kernels.{did_you_mean(name, known)}")
     if name.startswith("flash") and hardware.device == "cpu":
         raise UserError(f"model.attention={name} needs a GPU. Use model.attention=auto.")
+    if ("/" in name or name.startswith("flash")) and not any(map(importlib.util.find_spec, _kernel_packages(name))):
+        package = _kernel_packages(name)[0]
+        raise UserError(f"model.attention={name} needs the package {package}. Install it, or use model.attention=auto.")
+
+
+def _kernel_packages(name: str) -> list[str]:
+    """transformers fetches a missing FlashAttention from the hub, if it has `kernels`."""
+    if "/" in name:
+        return ["kernels"]
+    return ["flash_attn_interface" if name.endswith("3") else "flash_attn", "kernels"]
 
 
 class PolicyLoader:
     auto_class: Any = AutoModelForCausalLM
     saves_adapters = True
+    freezes_towers = True
+    may_lack_head = False
 
     def __init__(self, config: ModelConfig, hardware: HardwareConfig, device: torch.device) -> None:
         self.config = config
         self.source = find_source("model", config.path, config.revision, config.trust_remote_code)
-        self.architecture = self.source.read_config().get_text_config()
+        self._whole_config = self.source.read_config()
+        self.architecture = self._whole_config.get_text_config()
         self.tokenizer = self._read_tokenizer()
-        self.precision = choose_precision(config, hardware, self.architecture.dtype)
+        self.precision = choose_precision(config, hardware, self.architecture.dtype or self._whole_config.dtype)
         self._hardware = hardware
         self._device = device
+        self._is_trained = self._is_checked = False
+        with self.source.explaining_errors():
+            self._adapter_shapes = adapter_shapes(self.source.adapter) if self.source.adapter else {}
+        self._choose_class()
+        if self.source.adapter and len(self.tokenizer) > self.architecture.vocab_size:
+            self.architecture.vocab_size = self._skeleton().get_input_embeddings().weight.shape[0]  # it may add some
         self._check_fit()
 
     @property
     def context_length(self) -> int | None:
         return getattr(self.architecture, "max_position_embeddings", None)
 
+    @property
+    def is_multimodal(self) -> bool:
+        return self.architecture is not self._whole_config
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._hardware.deepspeed.stage == 3
+
     def load_start(self) -> PreTrainedModel:
         """The model that training starts from: the base, with `model.path`'s adapter merged in if it is one."""
         if self._device.type == "meta":
-            return self.source.skeleton(self._model_class(), self.precision.weights)
+            self._check_files()
+            return self._skeleton()
         options: dict[str, Any] = {"dtype": self.precision.weights}
-        if attention := choose_attention(self.config, self._hardware, self.precision):
+        if attention := self._attention():
             options["attn_implementation"] = attention
+        self._check_files()
         if self.config.quantization:
             options |= {"quantization_config": self._quantization(), "device_map": {"": self._device}}
             return _kept_differentiable(self._load(options))
-        return self._load(options)
+        return self._load(options | (self._dequantizing() if self._is_trained or self.source.adapter else {}))
 
     def load_for_merging(self) -> PreTrainedModel:
         """The same model, whole and unquantized on the CPU, in float32 so that a small update survives."""
         with unsharded():
-            return self._load({"dtype": torch.float32})
+            return self._load({"dtype": torch.float32, **self._dequantizing()})
 
     def load_trainable(self) -> PreTrainedModel | PeftModel:
         if self.source.adapter and self.config.quantization:
             raise UserError(
                 "model.path is an adapter, which model.quantization would erase. Set model.quantization=null."
             )
+        self._is_trained = True
         return self.make_trainable(self.load_start())
 
     def make_trainable(
         self, model: PreTrainedModel, task_type: str | None = "CAUSAL_LM", trained_whole: list[str] | None = None
     ) -> PreTrainedModel | PeftModel:
-        """With `model.lora`'s adapter, or else with all weights unfrozen."""
+        """With `model.lora`'s adapter, or else with all weights unfrozen. Either way, only where text goes."""
+        towers = tower_names(model) if self.freezes_towers else []
         if (lora := self.config.lora) is None:
-            return model.requires_grad_(True)
-        single_name = isinstance(lora.targets, str) and lora.targets.isidentifier()
-        targets = [lora.targets] if single_name else lora.targets  # peft reads a string as a regex of full names
-        _check_targets(model, targets)
-        settings = LoraConfig(
-            task_type=task_type,
-            r=lora.r,
-            lora_alpha=lora.alpha,
-            target_modules=targets,
-            lora_dropout=lora.dropout,
-            modules_to_save=trained_whole,
-        )
+            model.requires_grad_(True)
+            for name, weight in model.named_parameters() if towers else ():
+                weight.requires_grad_(not re.fullmatch(anything_under(towers), name))
+            return model
+        tokens = token_ids(lora, self.tokenizer, self.architecture.vocab_size) if task_type else []  # not a critic's
+        settings = lora_config(lora, model, towers, tokens)
+        settings.task_type, settings.modules_to_save = task_type, trained_whole
         # ZeRO-3 gathers parameters into one buffer, so adapters must share the base's dtype there.
-        upcast = self._hardware.deepspeed.stage != 3
-        try:
-            return get_peft_model(model, settings, revision=self.source.base.revision, autocast_adapter_dtype=upcast)
-        except ValueError as error:
-            raise UserError(f"model.lora.targets={lora.targets}: {first_line(error)}") from error
+        upcast = not self.is_sharded
+        return add_lora(model, settings, lora, revision=self.source.base.revision, autocast_adapter_dtype=upcast)
 
     def _read_tokenizer(self) -> PreTrainedTokenizerBase:
         return load_tokenizer(self.config, self.source)
 
+    def _choose_class(self) -> None:
+        if self.auto_class is AutoModelForCausalLM:
+            self.auto_class = language_model_class(self._whole_config, self._adapter_has_towers())
+
+    def _adapter_has_towers(self) -> bool:
+        return any("language_model." in name for name in self._adapter_shapes)
+
     def _model_class(self) -> Any:
         named = self.config.model_class
         return import_object(named, "model.model_class") if named else self.auto_class
+
+    def _configured(self) -> tuple[Any, dict[str, Any]]:
+        return dry_load.configured(self.source, self.config.kwargs)
+
+    def _bare_skeleton(self) -> PreTrainedModel:
+        config, _ = self._configured()
+        if self.config.attention in ("eager", "sdpa", "flex_attention"):  # the others can't be built without a GPU
+            config._attn_implementation = self.config.attention
+        with unsharded():
+            return self.source.skeleton(self._model_class(), self.precision.weights, config)
+
+    def _skeleton(self) -> PreTrainedModel:
+        with unsharded(), torch.random.fork_rng([]):
+            return self._with_own_adapter(self._bare_skeleton())
+
+    def _check_files(self) -> None:
+        """Before any weights are read. A class of the user's may read them in its own way."""
+        source, kwargs = self.source, self.config.kwargs
+        if self._is_checked or self.config.model_class:
+            return
+        self._is_checked, model = True, self._bare_skeleton()
+        dry_load.check_arguments(model, self._configured()[1].keys() & kwargs.keys())
+        if self.config.attention.startswith("flash") and not model._supports_flash_attn:
+            raise UserError(f"A {type(model).__name__} has no {self.config.attention}. Use model.attention=auto.")
+        if kwargs.keys() & dry_load.OTHER_FILES:
+            return
+        with source.explaining_errors():
+            files = source.base.weight_files(download=self._device.type != "meta")
+        if not files and Path(source.base.path).is_dir():
+            raise UserError(
+                f"model.path: the weights of {source.base.path} are incomplete. It needs model.safetensors, or "
+                "model.safetensors.index.json with every shard that it lists."
+            )
+        if files and not self._released_format() and not kwargs.get("ignore_mismatched_sizes"):
+            dry_load.check_weights(source, model, files, self.may_lack_head, key_mapping=kwargs.get("key_mapping"))
+
+    def _attention(self) -> str | None:
+        attention = choose_attention(self.config, self._hardware, self.precision)
+        if attention and self.config.attention == "auto" and not self.config.model_class:
+            return attention if takes_flash_attention(self._bare_skeleton()) else None
+        return attention
 
     def _load(self, options: dict[str, Any]) -> PreTrainedModel:
         source = self.source
@@ -127,11 +211,24 @@ class PolicyLoader:
             model = self._model_class().from_pretrained(
                 source.base.path, **{**options, **source.options(source.base), **self.config.kwargs}
             )
-            if source.adapter:
-                adapted = PeftModel.from_pretrained(model, source.adapter.path, revision=source.adapter.revision)
-                # Quantizing the sum would round the adapter's small update away.
-                model = adapted if "quantization_config" in options else adapted.merge_and_unload()
-        return model
+            # Quantizing the sum would round the adapter's small update away.
+            return self._with_own_adapter(model, not isinstance(options.get("quantization_config"), BitsAndBytesConfig))
+
+    def _with_own_adapter(self, model: PreTrainedModel, merge: bool = True) -> PreTrainedModel:
+        if not self.source.adapter:
+            return model
+        with self.source.explaining_errors():
+            adapted = with_adapter(model, self.source.adapter, "model")
+            return merged(adapted) if merge else adapted
+
+    def _released_format(self) -> str | None:
+        """The quantization that the checkpoint itself is in."""
+        settings = getattr(self._whole_config, "quantization_config", None) or {}
+        return settings.get("quant_method", "bitsandbytes") if settings else None
+
+    def _dequantizing(self) -> dict[str, Any]:
+        settings_class = _FOR_INFERENCE_ONLY.get(self._released_format() or "")
+        return {"quantization_config": settings_class(dequantize=True)} if settings_class else {}
 
     def _quantization(self) -> BitsAndBytesConfig:
         if self.config.quantization == "8bit":
@@ -146,11 +243,22 @@ class PolicyLoader:
                 f"model.tokenizer has {len(self.tokenizer)} tokens, but the model embeds only "
                 f"{self.architecture.vocab_size}. Use a tokenizer made for this model."
             )
+        self._check_special_tokens()
+        if self.config.quantization and (released := self._released_format()) not in (None, "bitsandbytes"):
+            raise UserError(f"model.path is in {released}, and can't be quantized again. Set model.quantization=null.")
         saved_as = (self.architecture.architectures or [""])[0]
         if saved_as.endswith(("Classification", "MaskedLM")) and not self.config.model_class:
             raise UserError(
                 f"model.path={self.config.path} is a {saved_as}. The policy must be a causal language model."
             )
+
+    def _check_special_tokens(self) -> None:
+        for role in ("pad_token", "eos_token"):
+            if (getattr(self.tokenizer, f"{role}_id") or 0) >= getattr(self.architecture, "vocab_size", 2**31):
+                raise UserError(
+                    f"model.path has no embedding for its tokenizer's {role}, {getattr(self.tokenizer, role)}. "
+                    f"Name another with model.special_tokens.{role}=..."
+                )
 
 
 def _kept_differentiable(model: PreTrainedModel) -> PreTrainedModel:
@@ -159,15 +267,6 @@ def _kept_differentiable(model: PreTrainedModel) -> PreTrainedModel:
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             setattr(layer, "support_avx512bf16_for_cpu", False)  # noqa: B010
     return model
-
-
-def _check_targets(model: PreTrainedModel, targets: str | list[Any]) -> None:
-    """peft is content if one name of a list matches."""
-    names = [name for name, _ in model.named_modules()]
-    for target in [] if isinstance(targets, str) else targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            hint = did_you_mean(target, {name.rpartition(".")[2] for name in names})
-            raise UserError(f"model.lora.targets: the model has no layer named {target}.{hint}")
 
 
 def describe_parameters(model: torch.nn.Module) -> str:

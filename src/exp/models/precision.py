@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from transformers import PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
 from exp.config.schema import HardwareConfig, ModelConfig
@@ -55,3 +56,10 @@ def choose_attention(model: ModelConfig, hardware: HardwareConfig, precision: Pr
     if recent_gpu and precision.compute != torch.float32 and is_flash_attn_2_available():
         return "flash_attention_2"
     return None
+
+
+def takes_flash_attention(model: PreTrainedModel) -> bool:
+    """FlashAttention 2 has no attention sinks (gpt-oss), and no heads wider than 256 (Gemma 4)."""
+    kernels = getattr(model, "_compatible_flash_implementations", None) or ["flash_attention_2"]
+    widths = [width for layer in model.modules() if isinstance(width := getattr(layer, "head_dim", None), int)]
+    return bool(model._supports_flash_attn) and "flash_attention_2" in kernels and max(widths, default=0) <= 256

@@ -4,20 +4,22 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
-from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
+from peft import PeftModel
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from exp.config.schema import HardwareConfig, ModelConfig
 from exp.errors import UserError
-from exp.models.classifier import OUTPUT_LAYER, length_limit
+from exp.models.classifier import OUTPUT_LAYER, classifier_class, length_limit
 from exp.models.policy import PolicyLoader
 from exp.models.sharding import unsharded
 from exp.models.tokenizer import load_tokenizer
+from exp.models.towers import loads_without_towers
 
 
 class RewardStartLoader(PolicyLoader):
-    auto_class = AutoModelForSequenceClassification
+    auto_class: Any = AutoModelForSequenceClassification
     saves_adapters = False  # an adapter has no config, in which a classifier keeps its labels and padding token
+    may_lack_head = True
 
     def __init__(self, config: ModelConfig, hardware: HardwareConfig, device: torch.device, head_only: bool) -> None:
         super().__init__(config, hardware, device)
@@ -31,6 +33,7 @@ class RewardStartLoader(PolicyLoader):
     def load_trainable(self) -> PreTrainedModel | PeftModel:
         if not self._head_only:
             return super().load_trainable()
+        self._is_trained = True
         model = self.load_start().requires_grad_(True)
         for name, weight in model.base_model.named_parameters(prefix=model.base_model_prefix):
             weight.requires_grad_(name.rpartition(".")[0] in self._new_layers)
@@ -47,12 +50,23 @@ class RewardStartLoader(PolicyLoader):
     def _check_fit(self) -> None:
         if self.tokenizer.pad_token is None:
             raise UserError("The tokenizer has no padding token. Name one with model.special_tokens.pad_token=...")
+        self._check_special_tokens()
 
-    def _load(self, options: dict[str, Any]) -> PreTrainedModel:
-        source, config = self.source, self.source.read_config()
+    def _choose_class(self) -> None:
+        self.auto_class = classifier_class(self._configured()[0])
+
+    def _configured(self) -> tuple[Any, dict[str, Any]]:
+        config, arguments = super()._configured()
+        if self.source.adapter and loads_without_towers(config) and not self._adapter_has_towers():
+            config = config.get_text_config()  # as the adapter's own base was
         config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, None
         config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
-        options = {**options, **source.options(source.base), **self.config.kwargs, "config": config}
+        return config, arguments
+
+    def _load(self, options: dict[str, Any]) -> PreTrainedModel:
+        source, (config, _) = self.source, self._configured()
+        kwargs = {name: value for name, value in self.config.kwargs.items() if name not in _set_in(config)}
+        options = {**options, **source.options(source.base), **kwargs, "config": config}
         with source.explaining_errors(), unsharded() if source.adapter else nullcontext():
             model, loading = self._model_class().from_pretrained(
                 source.base.path, ignore_mismatched_sizes=True, output_loading_info=True, **options
@@ -61,12 +75,8 @@ class RewardStartLoader(PolicyLoader):
             self._new_layers = sorted({name.rpartition(".")[0] for name in new})
             for weight in (model.get_parameter(name) for name in new if OUTPUT_LAYER.fullmatch(name)):
                 getattr(weight, "ds_tensor", weight).data.zero_()  # a random head's opinions would take steps to undo
-            return self._with_adapter(model) if source.adapter else model
+            return self._with_own_adapter(model)  # it may be a language model's, such as that of an SFT run
 
-    def _with_adapter(self, model: PreTrainedModel) -> PreTrainedModel:
-        """It may be a language model's, such as that of an SFT run."""
-        assert self.source.adapter
-        place = {"revision": self.source.adapter.revision}
-        settings = PeftConfig.from_pretrained(self.source.adapter.path, **place)
-        settings.task_type = None if settings.task_type == "CAUSAL_LM" else settings.task_type
-        return PeftModel.from_pretrained(model, self.source.adapter.path, config=settings, **place).merge_and_unload()
+
+def _set_in(config: PreTrainedConfig) -> set[str]:
+    return config.to_dict().keys() - {"dtype", "quantization_config"}

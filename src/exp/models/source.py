@@ -81,7 +81,8 @@ class Source:
 
     def fetch_weights(self) -> str:
         with self.explaining_errors():
-            self.base.file("generation_config.json")
+            for place in {self.base, self.named}:
+                place.file("generation_config.json")
             found = self.base.weight_files() and (not self.adapter or self.adapter.weight_files(names=ADAPTER_FILES))
         name = self.named.path
         if not found:

@@ -1,10 +1,11 @@
 """The policy's tokenizer, and the tokens that end its turn."""
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from exp.config.schema import ModelConfig
 from exp.errors import UserError
-from exp.models.source import Source, find_source
+from exp.models.source import Location, Source, find_source
 
 
 def read_tokenizer(source: Source) -> PreTrainedTokenizerBase:
@@ -37,9 +38,19 @@ def load_tokenizer(config: ModelConfig, source: Source, needs_eos: bool = True) 
 
 
 def declared_end_ids(source: Source) -> frozenset[int]:
-    """Models often end a text with other tokens than the tokenizer's EOS too."""
-    if source.base.file("generation_config.json"):
-        declared = GenerationConfig.from_pretrained(source.base.path, revision=source.base.revision).eos_token_id
+    """Models often end a text with other tokens than the tokenizer's EOS too, and an adapter may have learnt more."""
+    if source.base.file(GENERATION_CONFIG_NAME):
+        declared = _saved_end_ids(source.base)
     else:
-        declared = getattr(source.read_config().get_text_config(), "eos_token_id", None)
-    return frozenset(declared if isinstance(declared, list) else [] if declared is None else [declared])
+        declared = _as_set(getattr(source.read_config().get_text_config(), "eos_token_id", None))
+    if source.adapter and source.adapter.file(GENERATION_CONFIG_NAME):
+        return declared | _saved_end_ids(source.adapter)
+    return declared
+
+
+def _saved_end_ids(place: Location) -> frozenset[int]:
+    return _as_set(GenerationConfig.from_pretrained(place.path, revision=place.revision).eos_token_id)
+
+
+def _as_set(ids: int | list[int] | None) -> frozenset[int]:
+    return frozenset(ids if isinstance(ids, list) else [] if ids is None else [ids])

@@ -5,6 +5,7 @@ again would round them a little more each time.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,7 +21,9 @@ _FEW_ROWS = 64
 
 @contextmanager
 def merged_linears(model: nn.Module) -> Iterator[None]:
-    adapted = lora_linears(model)
+    # Folding into an output layer that is tied to the embeddings would change those too.
+    uses = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
+    adapted = {layer: parts for layer, parts in lora_linears(model).items() if uses[parts.weight.data_ptr()] == 1}
     if not _fits([parts.weight for parts in adapted.values()]):
         logging.getLogger(__name__).warning("No room for a copy of the weights: sampling through the adapter.")
         adapted = {}

@@ -4,6 +4,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,8 +13,10 @@ from transformers import PreTrainedModel, TrainerState
 from exp.algos.arguments import training_arguments, try_arguments
 from exp.algos.base import Algorithm, Job, Trial
 from exp.algos.checkpointing import check_same_data
+from exp.algos.dry_trainer import try_trainer
 from exp.algos.offline.replies import ReplyTokenizer
 from exp.algos.stage import Stage
+from exp.algos.trainable import check_tokens, describe_trainable, load_trainable, warn_of_unlearnt_end
 from exp.algos.training import train
 from exp.algos.trl_bridge.offline import OfflineTrainer
 from exp.config.schema import RunConfig
@@ -114,7 +117,12 @@ class OfflineAlgorithm(Algorithm):
         parts = self._load_parts(job)
         if run_dir := job.config.run_dir:
             check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), parts.splits)
-        self._load_model(parts)
+        model = self._load_model(parts)
+        few = replace(parts, splits=replace(parts.splits, train=parts.splits.train.select([0])))  # TRL would pack all
+        bare = replace(job, config=_without_template_options(job.config))
+        try_trainer(
+            bare, self.argument_class, partial(self.build_trainer, few, model), max_length=parts.tokenize.max_length
+        )
         shown = parts.tokenize.show(parts.splits.train[0])
         job.say(zip(itertools.chain(["sample"], itertools.repeat("")), shown, strict=False))
         return Needs(downloads=[parts.loader.source.fetch_weights])
@@ -133,7 +141,10 @@ class OfflineAlgorithm(Algorithm):
 
     def _load_model(self, parts: Parts) -> PreTrainedModel:
         config, splits = parts.job.config, parts.splits
-        model = parts.loader.load_trainable()
+        warnings = []
+        if isinstance(parts.tokenize, ReplyTokenizer):
+            warnings = check_tokens(parts.loader, parts.encoder) + warn_of_unlearnt_end(parts.loader, parts.encoder)
+        model = load_trainable(parts.job, parts.loader)
         lora = f"LoRA r{config.model.lora.r}, " if config.model.lora else ""
         sizes = [
             config.trainer.get("per_device_train_batch_size", 8),
@@ -146,11 +157,13 @@ class OfflineAlgorithm(Algorithm):
                     "model",
                     f"{config.model.path} in {parts.loader.precision.describe()}; {lora}{describe_parameters(model)}",
                 ),
+                *describe_trainable(parts.loader, model),
                 ("data", splits.origin),
                 ("", splits.describe() + f"; {cut} are cut to {parts.tokenize.max_length} tokens" * bool(cut)),
                 ("", parts.tokenize.describe()),
                 ("batch", f"{sizes[0]} per device x {sizes[1]} accumulation x {config.hardware.world_size}"),
                 *(prompting_changes(config) if isinstance(parts.tokenize, ReplyTokenizer) else []),
+                *warnings,
             ]
         )
         return model

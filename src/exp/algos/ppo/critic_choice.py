@@ -47,7 +47,8 @@ def reward_model_for(name: str, task: Task) -> RewardModel | None:
 
 def load_critic(name: str, reward: RewardModel | None, policy: PreTrainedModel, task: Task) -> tuple[Critic, str]:
     """The critic, and a line for the plan."""
-    width = policy.get_output_embeddings().in_features
+    head = policy.get_output_embeddings()
+    width = getattr(head, "original_module", head).in_features  # model.lora.tokens wraps it
     if reward:
         critic, origin = _from_reward_model(reward, task), f"a copy of reward.{name}'s model"
     elif name == "policy":

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from exp.algos.arguments import training_arguments, try_arguments
 from exp.algos.base import Job, Trial
 from exp.algos.checkpointing import check_same_data
+from exp.algos.dry_trainer import try_trainer
 from exp.algos.front import with_room_for_scores
 from exp.algos.offline.sft import SFTConfig
 from exp.algos.ric.labelling import Labeller
@@ -15,6 +16,7 @@ from exp.algos.ric.settings import Settings
 from exp.algos.ric.stage import RicStage
 from exp.algos.samples import show_sample
 from exp.algos.task import DEFAULT_COMPLETION_LENGTH, SamplingAlgorithm
+from exp.algos.trainable import check_tokens, describe_trainable, load_trainable, warn_of_unlearnt_end
 from exp.algos.training import train
 from exp.algos.trl_bridge.offline import ScheduledSFTTrainer
 from exp.config.preferences import objectives, several_objectives
@@ -82,7 +84,8 @@ class RewardsInContext(Settings, SamplingAlgorithm):
         task, scores = labeller.task, [1.0] * len(objectives(job.config))
         if run_dir := job.config.run_dir:
             check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), task.splits)
-        self._model(labeller)
+        model, tokenizer = self._model(labeller), task.policy.tokenizer
+        try_trainer(job, RicConfig, lambda given: ScheduledSFTTrainer(model, given, tokenizer), max_length=None)
         player = replace(task.player, cue=lambda record: with_scores(record["prompt"], scores))
         show_sample(replace(task, player=player), trial)
         return Needs(downloads=task.downloads)
@@ -102,9 +105,11 @@ class RewardsInContext(Settings, SamplingAlgorithm):
 
     def _model(self, labeller: Labeller) -> PreTrainedModel:
         task = labeller.task
-        model = task.policy.load_trainable()
+        warnings = check_tokens(task.policy, task.encoder) + warn_of_unlearnt_end(task.policy, task.encoder)
+        model = load_trainable(task.job, task.policy)
         model.generation_config.eos_token_id = sorted(task.eval_sampling.end_ids)
         rounds = f", then {self.rounds} x ({self.round_samples} samples and {self.round_steps} steps)"
-        task.job.say(task.plan(model, describe_parameters(model)))
+        first, *rest = task.plan(model, describe_parameters(model))
+        task.job.say([first, *describe_trainable(task.policy, model), *rest, *warnings])
         task.job.say([("stages", f"{self.offline_steps} steps on the dataset's replies" + rounds * bool(self.rounds))])
         return model

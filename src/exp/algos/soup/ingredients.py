@@ -72,7 +72,10 @@ def _read(path: Path) -> Weights:
         n.endswith((DOWN, UP)) for n in model.shapes
     )
     if model.is_adapter and not is_plain:
-        raise UserError(f"algo.runs: {path} is more than a plain LoRA adapter. Merge it into its base, and give that.")
+        raise UserError(
+            f"algo.runs: {path} is more than a plain LoRA adapter. Merge it into its base, and give that. "
+            "For a run: exp resume RUN export.merge=true"
+        )
     return model
 
 

@@ -12,6 +12,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from exp.algos.trl_bridge.resumable import Resumable
 from exp.data.rows import Record
+from exp.models.lora import without_reference_adapter
 
 Measures = dict[str, Tensor]  # each has a value for every record of a batch
 
@@ -93,6 +94,10 @@ class ScheduledSFTTrainer(SFTTrainer):
 
 
 class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
+    def __init__(self, model: Any, *arguments: Any, **options: Any) -> None:
+        with without_reference_adapter(model):
+            super().__init__(model, *arguments, **options)
+
     def measure(self, batch: dict[str, Tensor]) -> Measures:
         """A reply's reward is how much likelier the policy finds it than the reference does."""
         labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, -100)

@@ -21,6 +21,7 @@ from exp.algos.trl_bridge.resumable import Resumable
 from exp.algos.trl_bridge.scoring import own_tokens
 from exp.environments.player import Draw, Sample
 from exp.models.dropout import disable_dropout
+from exp.models.lora import without_reference_adapter
 from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Sampling, Stopper, derive_seed
 from exp.runs.files import Row
@@ -43,7 +44,10 @@ class OnlineTrainer(Resumable, GRPOTrainer):
         if args.use_vllm:  # TRL hands it these as they are, and the end tokens by itself
             args.generation_kwargs = {**self.sampling.extra, "stop": list(self.sampling.stop_strings)}
         # TRL would load the reference by name, and so miss a custom class, a revision or a merged adapter.
-        with mock.patch.object(grpo_trainer, "create_model_from_path", lambda *_, **__: self._load_reference()):
+        with (
+            mock.patch.object(grpo_trainer, "create_model_from_path", lambda *_, **__: self._load_reference()),
+            without_reference_adapter(model),
+        ):
             super().__init__(
                 model=model,
                 args=args,
@@ -51,7 +55,6 @@ class OnlineTrainer(Resumable, GRPOTrainer):
                 processing_class=task.policy.tokenizer,
                 reward_funcs=[_named(reward.name) for reward in task.rewards.each],
             )
-        self.drop_reference_adapter()
         self.mask_truncated_completions = False  # done in `_generate_and_score_completions`, which knows stop strings
 
     @property

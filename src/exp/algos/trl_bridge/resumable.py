@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, Trainer
 from trl.models.utils import add_hooks, remove_hooks
+
+from exp.models.export import save_stop_tokens
 
 
 class Resumable(Trainer):
@@ -50,6 +53,10 @@ class Resumable(Trainer):
         """This rank's part of a reference that follows the policy. One that stays put is loaded anew."""
         weights = self.ref_model.parameters() if getattr(self.args, "sync_ref_model", False) else ()
         return [getattr(weight, "ds_tensor", weight).data for weight in weights]
+
+    def _save(self, output_dir: str, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+        super()._save(output_dir, state_dict)
+        save_stop_tokens(self.model, Path(output_dir))
 
     def _run_epoch(self, **loop: Any) -> None:
         if self.state.global_step < self.state.max_steps:  # else Trainer, resumed at its last step, takes another

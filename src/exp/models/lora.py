@@ -1,0 +1,128 @@
+"""Give a model a new LoRA adapter, and say which layers it reached."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from peft.utils.other import TrainableTokensWrapper
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from exp.config.schema import Lora
+from exp.config.suggest import did_you_mean
+from exp.errors import UserError, first_line
+from exp.models.adapter import has_tied_head
+from exp.models.towers import anything_under, tower_names
+
+
+def lora_config(lora: Lora, model: PreTrainedModel, left_out: list[str], token_ids: list[int]) -> LoraConfig:
+    single_name = isinstance(lora.targets, str) and lora.targets.isidentifier()
+    targets = [str(lora.targets)] if single_name else lora.targets  # peft reads a string as a regex of full names
+    excluded = anything_under(left_out) if left_out else None
+    _check_targets(model, targets, excluded)
+    return LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        target_modules=targets,
+        exclude_modules=excluded,
+        lora_dropout=lora.dropout,
+        trainable_token_indices=_token_rows(model, token_ids) if token_ids else None,
+    )
+
+
+def add_lora(model: PreTrainedModel, settings: LoraConfig, lora: Lora, **options: Any) -> PeftModel:
+    try:
+        adapted = get_peft_model(model, settings, **options)
+    except (ValueError, TypeError, re.error) as error:
+        raise UserError(f"model.lora.targets={lora.targets}: {first_line(error)}") from error
+    if isinstance(head := model.get_output_embeddings(), LoraLayer):
+        raise UserError(
+            f"model.lora.targets={lora.targets} reaches {_name_of(head, model)}, whose adapter the loss would never "
+            "see. Leave it out. To train its rows for some tokens set model.lora.tokens, or for all, model.lora=null."
+        )
+    if isinstance(head, TrainableTokensWrapper):
+        vars(head)["bias"] = head.original_module.bias  # TRL's loss reads it, and peft passes on only the weight
+    return adapted
+
+
+def token_ids(lora: Lora, tokenizer: PreTrainedTokenizerBase, embedded: int) -> list[int]:
+    vocabulary = tokenizer.get_vocab() if lora.tokens else {}
+    for token in lora.tokens:
+        if vocabulary.get(token, embedded) >= embedded:
+            raise UserError(f"model.lora.tokens: {token!r} is not in the model's vocabulary. Name a token that is.")
+    return sorted({vocabulary[token] for token in lora.tokens})
+
+
+def describe_reach(model: PreTrainedModel) -> str:
+    """By the last parts of the layers' names. `model` is the one inside peft's wrapper."""
+    reached, missed = [], []
+    towers = tower_names(model)
+    for name, layer in _layers(model, ""):
+        if towers and re.fullmatch(anything_under(towers), name):
+            continue
+        if isinstance(layer, LoraLayer):
+            reached.append(_kind(name, layer.get_base_layer()))
+        elif not any(weight.requires_grad for weight in layer.parameters()):
+            missed.append(_kind(name, layer))
+    missed = [f"the other {kind}" if kind in reached else kind for kind in missed]
+    rest = f"; not {_listed(missed)}" if missed else ""
+    return f"reaches {len(reached)} layers: {_listed(reached)}{rest}"
+
+
+@contextmanager
+def without_reference_adapter(model: nn.Module) -> Iterator[None]:
+    """TRL would copy the adapter for a reference, which peft can't do beside experts that share a layer's name.
+
+    Ours starts at zero, so the base model says the same. Here TRL copies each weight onto itself.
+    """
+    if not isinstance(model, PeftModel):
+        yield
+        return
+    find = model.get_parameter
+    with (
+        mock.patch.object(model, "add_adapter", lambda *_: None),
+        mock.patch.object(model, "get_parameter", lambda name: find(name.replace(".ref.", ".default."))),
+    ):
+        yield
+
+
+def _check_targets(model: PreTrainedModel, targets: str | Sequence[str], excluded: str | None) -> None:
+    """peft is content if one name of a list matches."""
+    names = [name for name, _ in model.named_modules() if not (excluded and re.fullmatch(excluded, name))]
+    for target in [] if isinstance(targets, str) else targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            hint = did_you_mean(target, {name.rpartition(".")[2] for name in names})
+            which = "text model" if excluded else "model"
+            raise UserError(f"model.lora.targets: the {which} has no layer named {target}.{hint}")
+
+
+def _token_rows(model: PreTrainedModel, ids: list[int]) -> dict[str, list[int]]:
+    """peft carries the input's rows over to a tied output layer by itself."""
+    layers = [model.get_input_embeddings(), None if has_tied_head(model) else model.get_output_embeddings()]
+    return {_name_of(layer, model): ids for layer in layers if layer is not None}
+
+
+def _name_of(layer: nn.Module, model: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is layer)
+
+
+def _layers(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    """Those that hold a matrix, with any wrapper of peft's."""
+    shapes = [getattr(weight, "ds_shape", weight.shape) for weight in module.parameters(recurse=False)]
+    if isinstance(module, LoraLayer) or hasattr(module, "original_module") or any(len(shape) > 1 for shape in shapes):
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from _layers(child, f"{name}.{child_name}".lstrip("."))
+
+
+def _kind(name: str, layer: nn.Module) -> str:
+    return "routers" if type(layer).__name__.endswith("Router") else name.rpartition(".")[2]
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(names))

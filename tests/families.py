@@ -47,7 +47,11 @@ FAMILIES = {
             "audio_config": {**_TOWER, "output_proj_dims": 16},
         },
     ),
-    "mistral3": ("ministral3", {}, {"vision_config": {**_TOWER, "model_type": "pixtral", "head_dim": 8, "image_size": 28}}),
+    "mistral3": (
+        "ministral3",
+        {},
+        {"vision_config": {**_TOWER, "model_type": "pixtral", "head_dim": 8, "image_size": 28}},
+    ),
     "gpt_oss": (None, {**_SLIDING, **_LOCAL_EXPERTS}, {}),
     "qwen3_moe": (None, _EXPERTS, {}),
     "mixtral": (None, _LOCAL_EXPERTS, {}),

@@ -223,7 +223,9 @@ def test_an_adapter_of_another_base_is_refused(cli, small, policy, tmp_path, oth
     assert (result.status, "doesn't fit its base" in result.err) == (2, True), result.err
 
 
-@pytest.mark.parametrize(("role", "status", "expected"), [("pad", 2, "pad_token"), ("turn", 2, "writes <x>"), ("", 0, "<x>")])
+@pytest.mark.parametrize(
+    ("role", "status", "expected"), [("pad", 2, "pad_token"), ("turn", 2, "writes <x>"), ("", 0, "<x>")]
+)
 def test_a_token_that_the_model_has_no_embedding_for(cli, small, tmp_path, role, status, expected):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"pad_token": "<x>"} if role == "pad" else {"extra_special_tokens": ["<x>"]})

@@ -18,7 +18,14 @@ from exp.models.source import find_source
 from harness import TORCHRUN, execute, final_weights, read
 from loading import write
 
-GRPO = ["trainer.max_steps=2", "trainer.learning_rate=0.01", "trainer.beta=0.1", "eval.samples=1", "dataset.eval_size=2"]
+GRPO = [
+    "trainer.max_steps=2",
+    "trainer.learning_rate=0.01",
+    "trainer.beta=0.1",
+    "eval.samples=1",
+    "dataset.eval_size=2",
+]
+QUICK = ("qwen3_next", "gemma4", "mistral3")
 KINDS = {"lora": "model.lora.r=16", "whole": "model.lora=null"}
 
 
@@ -35,13 +42,16 @@ def recorded():
 
 
 @pytest.fixture
-def stage(cli, tmp_path):
+def stage(cli, policy, tmp_path):
     write(tmp_path / "pairs.jsonl", [{"prompt": p, "chosen": "good", "rejected": "so bad"} for p in tiny.PROMPTS[:12]])
 
     def call(algo, model, *overrides):
         data = ["dataset=file", "dataset.path=pairs.jsonl", "dataset.eval_size=2"]
+        data.append(f"model.tokenizer={policy}")  # beside Qwen 3.5's config, transformers would read it as Qwen's
         steps = ["trainer.max_steps=2", "trainer.learning_rate=0.01"]
-        result = cli("hardware=cpu", f"algo={algo}", f"model.path={model}", *data, *steps, f"run_dir={algo}", *overrides)
+        result = cli(
+            "hardware=cpu", f"algo={algo}", f"model.path={model}", *data, *steps, f"run_dir={algo}", *overrides
+        )
         assert result.status == 0, result.err
         return tmp_path / algo
 
@@ -53,7 +63,9 @@ def check(run, saved, family):
     assert_saved_as_trained(run, saved[family], auto_class)
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in families.FAMILIES]
+)
 def test_grpo_with_lora(run, saved, family):
     folder = run(*GRPO, f"model.path={saved[family]}")
     check(folder, saved, family)
@@ -69,6 +81,9 @@ def on_two_ranks(small, saved, tmp_path_factory):
         for family, path in saved.items()
         for kind, setting in KINDS.items()
     }
+    scenarios |= {  # last: once accelerate has had DeepSpeed, it keeps it
+        f"{family}-zero3": [*scenarios[f"{family}-lora"], "hardware/deepspeed=zero3"] for family in saved
+    }
     result = execute(json.dumps(scenarios), launcher=TORCHRUN, module="as_trained", cwd=folder)
     assert result.returncode == 0, result.stdout[-1000:] + result.stderr[-6000:]
     return folder
@@ -76,7 +91,7 @@ def on_two_ranks(small, saved, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("families")  # so that one worker makes the one launch
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "zero3"])
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_grpo_on_two_ranks(on_two_ranks, saved, family, kind):
     check(on_two_ranks / f"{family}-{kind}", saved, family)
@@ -91,6 +106,8 @@ def test_every_other_algorithm(run, stage, saved, family):
     ppo = ["algo=ppo", "algo.critic=policy", "trainer.num_ppo_epochs=1", *(s for s in GRPO if "beta" not in s)]
     check(run(*ppo, f"model.path={path}", name="ppo"), saved, family)
     check(sft := stage("sft", path), saved, family)
+    stage("dpo", sft, "dry_run=true", "run_dir=null")
+    stage("reward_model", sft, "dry_run=true")
     for start in (path, sft):
         trained = stage("reward_model", start)
         model = ClassifierLoader(find_source("rm", str(trained)), None, torch.device("cpu")).load("float32")

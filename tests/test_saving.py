@@ -101,12 +101,12 @@ def test_the_sampler_does_not_fold_an_output_layers_adapter_into_the_embeddings(
 
 
 def test_a_soup_of_adapters_on_a_tied_output_layer(run, tied, tmp_path):
-    first, _ = (foreign_adapter(tied, tmp_path / name, target_modules=["lm_head"]) for name in "ab")
+    first, second = (foreign_adapter(tied, tmp_path / name, target_modules=["lm_head"]) for name in "ab")
     first.save_pretrained(tmp_path / "a", save_embedding_layers=False)
-    _.save_pretrained(tmp_path / "b", save_embedding_layers=False)
+    second.save_pretrained(tmp_path / "b", save_embedding_layers=False)
     soup = ["algo=soup", "algo.runs=[a,b]", "preference=0.25", "export.merge=true", *TWO_REWARDS]
     saved = AutoModelForCausalLM.from_pretrained(run(*soup, f"model.path={tied}") / "final_model")
-    torch.testing.assert_close(logits(saved), 0.25 * logits(first) + 0.75 * logits(_), atol=1e-5, rtol=0)
+    torch.testing.assert_close(logits(saved), 0.25 * logits(first) + 0.75 * logits(second), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("setting", ["export.merge=false", "export.merge=true", "model.lora=null"])
@@ -136,10 +136,10 @@ def test_a_base_model_learns_to_stop_by_the_fix_that_it_is_warned_with(stage, ex
 
     unfixed = stage(base, *steps, name="unfixed")
     (fix,) = shlex.split(stage.last.out.partition("To train it: ")[2].splitlines()[0])
-    assert ("very good", "eos") not in replies(unfixed) and "length" in dict(map(reversed, replies(unfixed)))
+    assert {stop for _, stop in replies(unfixed)} == {"length"}
     fixed = stage(base, *steps, fix, name="fixed")
     assert "warning" not in stage.last.out
-    assert replies(fixed) == {("very good", "eos")}
+    assert replies(fixed) == {("very good", "end_token")}
 
 
 @pytest.mark.parametrize("algo", [["algo=dpo"], ["algo=ric", *TWO_REWARDS]])

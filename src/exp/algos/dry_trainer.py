@@ -28,6 +28,9 @@ def try_trainer(job: Job, argument_class: type, build: Callable[[Any], Any], **m
         ):
             trainer = build(arguments)
     except (ValueError, ImportError, NotImplementedError, RuntimeError) as error:
+        if "meta tensor" in str(error):
+            job.note("the trainer was not checked, since building it takes the weights")
+            return
         raise UserError(f"trainer: {first_line(error)}") from error
     _try_optimizer(arguments, trainer.model)
 

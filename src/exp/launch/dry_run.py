@@ -43,11 +43,11 @@ def dry_run(given: RunConfig) -> None:
 
 def _unchecked(config: RunConfig) -> list[str]:
     model, hardware = config.model, config.hardware
-    reads_otherwise = model.model_class or model.kwargs
+    reads_otherwise = model.model_class or model.trust_remote_code or model.kwargs
     doubts = {
         "the weights' values, and a pass through the model": True,
         "the shapes of weights that are quantized or yet to be downloaded": not reads_otherwise,
-        "how model.model_class or model.kwargs load the weights": reads_otherwise,
+        "loading the weights with the model's own code or model.kwargs": reads_otherwise,
         "the GPUs and their kernels": hardware.device == "cuda",
         "that the processes reach each other": hardware.world_size > 1,
         "starting DeepSpeed": hardware.deepspeed.stage,

@@ -37,7 +37,9 @@ def with_adapter(model: PreTrainedModel, adapter: Location, setting: str, **opti
     if settings.task_type == "CAUSAL_LM" and not model.can_generate():  # a reward model may start from an SFT run
         settings.task_type = None
     if settings.is_prompt_learning:
-        raise UserError(f"{setting}.path={adapter.path} is a learnt prompt, which can't be merged. Give a LoRA adapter.")
+        raise UserError(
+            f"{setting}.path={adapter.path} is a learnt prompt, which can't be merged. Give a LoRA adapter."
+        )
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", _MISSING)  # peft would go on with those layers unchanged

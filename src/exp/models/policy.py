@@ -164,6 +164,10 @@ class PolicyLoader:
         named = self.config.model_class
         return import_object(named, "model.model_class") if named else self.auto_class
 
+    def _has_own_code(self) -> bool:
+        is_remote = self.config.trust_remote_code and hasattr(self._whole_config, "auto_map")
+        return bool(self.config.model_class or is_remote)
+
     def _configured(self) -> tuple[Any, dict[str, Any]]:
         return dry_load.configured(self.source, self.config.kwargs)
 
@@ -181,13 +185,13 @@ class PolicyLoader:
     def _check_files(self) -> None:
         """Before any weights are read. A class of the user's may read them in its own way."""
         source, kwargs = self.source, self.config.kwargs
-        if self._is_checked or self.config.model_class:
+        if self._is_checked or self._has_own_code():
             return
         self._is_checked, model = True, self._bare_skeleton()
         dry_load.check_arguments(model, self._configured()[1].keys() & kwargs.keys())
         if self.config.attention.startswith("flash") and not model._supports_flash_attn:
             raise UserError(f"A {type(model).__name__} has no {self.config.attention}. Use model.attention=auto.")
-        if kwargs.keys() & dry_load.OTHER_FILES:
+        if kwargs.keys() & dry_load.OTHER_FILES or hasattr(self._whole_config, "transformers_weights"):
             return
         with source.explaining_errors():
             files = source.base.weight_files(download=self._device.type != "meta")
@@ -201,7 +205,7 @@ class PolicyLoader:
 
     def _attention(self) -> str | None:
         attention = choose_attention(self.config, self._hardware, self.precision)
-        if attention and self.config.attention == "auto" and not self.config.model_class:
+        if attention and self.config.attention == "auto" and not self._has_own_code():
             return attention if takes_flash_attention(self._bare_skeleton()) else None
         return attention
 

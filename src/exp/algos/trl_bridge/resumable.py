@@ -56,7 +56,8 @@ class Resumable(Trainer):
 
     def _save(self, output_dir: str, state_dict: dict[str, torch.Tensor] | None = None) -> None:
         super()._save(output_dir, state_dict)
-        save_stop_tokens(self.model, Path(output_dir))
+        if self.args.should_save:
+            save_stop_tokens(self.model, Path(output_dir))
 
     def _run_epoch(self, **loop: Any) -> None:
         if self.state.global_step < self.state.max_steps:  # else Trainer, resumed at its last step, takes another

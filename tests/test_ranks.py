@@ -10,7 +10,7 @@ import user_rewards
 from harness import DEVICE, TESTS, TORCHRUN, execute
 from parity import REUSED, assert_same_update, ours, stock
 
-pytestmark = pytest.mark.xdist_group("ranks")  # so that one worker makes the one launch
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]  # so that one worker makes the one launch
 
 RANKED = {
     "ddp": "hardware/deepspeed=none",

@@ -11,6 +11,7 @@ _ADDED_TO_REWARDS: dict[str, dict[str, Any]] = {
 _ADDED: dict[str, Any] = {
     "dataset.encoding": None,
     "dataset.ignore_columns": None,
+    "model.lora.tokens": [],
     "algo.turns": "last",
     **{f"reward.*.{name}": default for added in _ADDED_TO_REWARDS.values() for name, default in added.items()},
 }

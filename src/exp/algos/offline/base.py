@@ -21,7 +21,7 @@ from exp.algos.training import train
 from exp.algos.trl_bridge.offline import OfflineTrainer
 from exp.config.schema import RunConfig
 from exp.config.trainer import checked_trainer
-from exp.data.encoding import PromptEncoder
+from exp.data.encoding import PromptEncoder, load_encoder
 from exp.data.prepare import Tokenize
 from exp.data.prompting import Prompting
 from exp.data.rows import Kind, Record
@@ -129,7 +129,7 @@ class OfflineAlgorithm(Algorithm):
 
     def _load_parts(self, job: Job) -> Parts:
         config, loader = job.config, self.new_loader(job)
-        encoder = PromptEncoder(loader.tokenizer, config.dataset, config.trainer.get("chat_template_kwargs"))
+        encoder = load_encoder(loader.tokenizer, config.dataset, config.trainer.get("chat_template_kwargs"))
         asked, context = config.trainer.get("max_length", -1), loader.context_length or 2**31
         if asked and asked > context:
             raise UserError(f"trainer.max_length={asked}, but the model's context has {context} tokens. Lower it.")

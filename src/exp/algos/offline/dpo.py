@@ -76,9 +76,7 @@ class DPO(OfflineAlgorithm):
             disable_dropout(network)  # TRL's switch misses the attention's
         parts.teach_ends(model)
         data = {"train_dataset": parts.splits.train, "processing_class": parts.loader.tokenizer}
-        trainer = DPOTrainer(model, reference, arguments, **data)
-        trainer.drop_reference_adapter()
-        return trainer
+        return DPOTrainer(model, reference, arguments, **data)
 
     def judge(self, record: Record, measures: dict[str, float]) -> tuple[float, dict[str, float]]:
         return judge_pair(record, measures)

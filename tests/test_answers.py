@@ -44,11 +44,20 @@ def score(reply, gold, prompt="?", rendered="", **settings):
         (r"5\text{ cm}", ["5", "5 centimeters", r"5\,\mathrm{cm}"], [r"5\text{ m}"]),
         (r"864 \mbox{ inches}^2", ["864", "864 square inches"], ["864 feet"]),
         (r"\$18.90", ["18.9", r"\$18.90", r"18.90\text{ dollars}"], ["18.09"]),
-        ("1024", ["2^{10}"], ["2^{11}", "1000+24"]),
+        ("1024", ["1024", "(1024)", "2^{10} = 1024", r"1.024 \times 10^3"], ["2^{10}", "1000+24"]),
+        ("18", [], ["[6*3]", "|6*3|", "6*3^1", "18+", "18 +", r"\text{under } 18", "up to 18", r"\text{over }\$18"]),
+        ("18", ["18 left over", "18 more apples"], ["It is under $18$."]),
+        ("6", [], ["18÷3", "18:3", "18/3", r"\gcd(12,18)", r"\sqrt{36}", "3!"]),
+        ("4", ["4 N", r"4\text{N}", "4m"], ["4N", "4A"]),
+        (r"5\text{ students}", [r"5\text{ people}", "5 people"], ["6 students"]),
+        ("12V", ["12 V"], ["12W"]),
+        ("4xyz", ["4 x y z", "4zyx"], ["4xy", "4"]),
+        ("xyz/2", [r"\frac{xyz}{2}"], [r"\frac{xyz}{3}", "2"]),
+        ("3:10", [r"\frac{3}{10}", "3/10"], [r"\frac{10}{3}", "6:20"]),
         ("2^{10}", ["1024", "4^5"], ["1025"]),
         ("1.6e-19", [r"1.6 \times 10^{-19}", "1.60E-19", r"1.6\times10^{-19}\text{ C}"], ["5e-19", "0", "1.6e-18"]),
         ("6.02e23", [r"6.02\times10^{23}"], ["6.03e23"]),
-        ("0", ["0.0", "-0", r"\sin(\pi)"], ["1e-9"]),
+        ("0", ["0.0", "-0"], ["1e-9", r"\sin(\pi)"]),
         ("10000000000000000", ["10^{16}"], ["10000000000000001"]),
         (r"\frac{1}{2^{99}}", ["2^{-99}"], [r"\frac{1}{2^{98}}", "0"]),
         (r"\frac{x}{2^{99}}", ["2^{-99}x"], [r"\frac{x}{2^{98}}"]),
@@ -69,8 +78,8 @@ def score(reply, gold, prompt="?", rendered="", **settings):
         ("6+9i", [r"6 + 9\mathrm{i}", r"9\,i+6"], ["15"]),
         (
             "120",
-            [r"120 \text{ (minutes)}", r"120\text{ GB}", r"120\text{ meters squared}", r"120^{\text{th}}", "5!"],
-            ["120 squared", r"120\text{ or more}", r"120\text{x}", "120 " + "abc " * 200 + "?"],
+            [r"120 \text{ (minutes)}", r"120\text{ GB}", r"120\text{ meters squared}", r"120^{\text{th}}"],
+            ["5!", "120 squared", r"120\text{ or more}", r"120\text{x}", "120 " + "abc " * 200 + "?"],
         ),
         (r"10\%", [r"\frac{1}{10}"], [r"\frac{1}{100}"]),
         ("3ab", ["3ba"], ["3"]),
@@ -107,12 +116,29 @@ def test_boxes_side_by_side_are_one_answer():
     both = r"$x = \boxed{1}$ or $x = \boxed{2}$"
     assert [score(both, gold, extract="boxed") for gold in ("2, 1", "2")] == [1, 0]
     assert score(r"\boxed{1}. No, that was wrong: \boxed{2}", "2", extract="boxed") == 1
-    for hedge in (r"\boxed{2} or 3", r"3 or \boxed{2}", r"not \boxed{2}", r"-\boxed{2}"):
+    for hedge in (r"\boxed{2} or 3", r"3 or \boxed{2}", r"not \boxed{2}", r"-\boxed{2}", r"under $\boxed{2}$"):
         assert score(f"<answer>{hedge}</answer>", "2") == 0
 
 
-def test_the_questions_own_expression_is_no_answer():
-    assert [score(f"<answer>{a}</answer>", "1024", "What is $2^{10}$?") for a in ("2^{10}", "1024")] == [0, 1]
+@pytest.mark.parametrize(
+    ("unit", "same", "others"),
+    [
+        ("m", ["metres", "meters", "meter"], ["mm", "miles", "minutes", "m/s", "m^2"]),
+        ("millimeters", ["mm"], ["meters"]),
+        ("ms", ["milliseconds"], ["minutes", "m", "s"]),
+        ("cm^2", ["square centimetres", "sq cm", "cm squared"], ["cm^3", "cm", "cubic cm"]),
+        ("m/s", ["meters per second"], ["m", "m/s^2"]),
+        ("litres", ["liters", "L"], ["mL"]),
+        ("feet", ["foot", "ft", "feet in all"], ["inches", "in"]),
+        ("km/h", ["kph"], ["mph"]),
+        ("dollars", ["USD"], ["cents"]),
+        ("p.m.", ["PM"], ["a.m."]),
+    ],
+)
+def test_known_units_must_agree(unit, same, others):
+    for form in ("5 @", r"5\text{ @}"):
+        gold, replies = form.replace("@", unit), {one: form.replace("@", one) for one in same + others}
+        assert [one for one, reply in replies.items() if score(reply, gold, extract="whole")] == same
 
 
 def test_the_last_number_may_be_set_in_groups():
@@ -143,6 +169,9 @@ def test_the_plan_warns_of_leading_zeros(cli, small, tmp_path):
         ({"value": "4"}, "reward.accuracy.column to one of: answer.value"),
         ([{"role": "assistant", "content": "4"}], "Make it text"),
         (["4", None], "Make it text"),
+        ("nan", "has 'nan' as its answer"),
+        ('{"value": "4"}', "reward.accuracy.column to one of: answer.value"),
+        ("{'value': '4'}", "as its answer"),
         ([], "has no answer"),
         (" ", "has no answer"),
     ],
@@ -151,6 +180,20 @@ def test_an_unusable_answer_is_refused_by_its_question(gold, expected):
     prompt = [{"role": "system", "content": "Be brief. " * 20}, *chat("2+2?")]
     with pytest.raises(UserError, match=rf"'2\+2\?' .*{expected}"):
         Accuracy().check_row({"prompt": prompt, "answer": gold})
+
+
+@pytest.mark.parametrize("cell", ["nan", "{'ground_truth': '4'}"])
+def test_the_dry_run_refuses_an_unusable_answer_in_a_csv(cli, small, tmp_path, cell):
+    (tmp_path / "a.csv").write_text("prompt,answer\n" + "".join(f"a {n},{cell}\n" for n in range(20)))
+    settings = [*small, "dataset.path=a.csv", "reward=[custom,accuracy]", "dry_run=true"]
+    result = cli(*settings)
+    assert (result.status, "as its answer" in result.err) == (2, True), result.err
+    assert cli(*settings, "reward.accuracy.compare=text").status == 0
+
+
+@pytest.mark.parametrize("gold", ["{1, 2}", "{3:4}", "inf", "Nan"])
+def test_text_that_only_resembles_an_unusable_answer_is_checked(gold):
+    assert score(gold, gold, extract="whole") == 1
 
 
 @pytest.mark.parametrize(

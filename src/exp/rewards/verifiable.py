@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
-from exp.data.columns import value_at, values_at
+from exp.data.columns import fields_of, value_at, values_at
 from exp.data.gym import SECONDS_TO_GENERATE
 from exp.data.records import Text, as_plain, final_reply
 from exp.data.rows import Record
@@ -23,6 +23,7 @@ from exp.verifiers.process import VerifierError, verifier
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _SHAPE = re.compile(r"\s*<think>.*</think>\s*<answer>.*</answer>\s*", re.DOTALL)
 _OPENED = re.compile(r"<think>\s*(</think>\s*)?$")
+_NO_ANSWER = re.compile(r"""nan|NaN|\{\s*("[^"]*"|'[^']*')\s*:.*\}""", re.DOTALL)  # as a CSV holds NaN or an object
 _PLACES = {
     "tag": "the last <answer> tag",
     "boxed": "the last \\boxed{}",
@@ -90,19 +91,29 @@ class Accuracy:
 
     def _golds(self, prompt: Text, gold: Any) -> list[str]:
         given = gold if isinstance(gold, list) else [gold]
-        usable = [one is not None if self.takes_any_answer else _is_answer(one) for one in given]
+        usable = [one is not None if self.takes_any_answer else self._is_answer(one) for one in given]
         golds = [str(one).rpartition("####")[2].strip() for one in given] if all(usable) else []
         if not (golds and all(golds)):
             raise UserError(f"reward.{self._name}: the row {_question(prompt)!r:.60} {self._problem(gold)}")
         return golds
 
+    def _is_answer(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return self._as_text or not _NO_ANSWER.fullmatch(value.strip())
+        return math.isfinite(value) if isinstance(value, float) else not isinstance(value, dict | list | NoneType)
+
     def _problem(self, gold: Any) -> str:
         column = self.columns[0]
-        if gold is None or gold == [] or isinstance(gold, str):
+        if gold is None or gold == [] or (isinstance(gold, str) and self._is_answer(gold)):
             return f"has no {column}. Fill it in, or set {self.column_setting}."
-        if isinstance(gold, dict) and gold:
-            paths = ", ".join(f"{column}.{field}" for field in gold)
+        if not isinstance(gold, list) and (fields := fields_of(gold)):
+            paths = ", ".join(f"{column}.{field}" for field in fields)
             return f"has an object as its {column}. Set {self.column_setting} to one of: {paths:.200}."
+        if isinstance(gold, str):
+            return (
+                f"has {gold!r:.60} as its {column}. Put the answer itself there, or remove the row. "
+                f"If that text is the answer, set reward.{self._name}.compare=text."
+            )
         return f"has {gold!r:.60} as its {column}. Make it text, a finite number or a list of those, or remove the row."
 
     def _score(self, prompt: Text, answer: str | None, gold: Any, address: Any) -> float | None:
@@ -111,7 +122,7 @@ class Accuracy:
             return 0.0
         try:
             if address is None:
-                rules = {"as_text": self._as_text, "leading_zeros": self._leading_zeros, "question": _question(prompt)}
+                rules = {"as_text": self._as_text, "leading_zeros": self._leading_zeros}
                 check = partial(verifier().call, "is_same", self._timeout, answer=answer, **rules)
                 return float(any(check(gold=one) for one in golds))
             verifier().call("gym_question", SECONDS_TO_GENERATE, address=address)  # not on the scorer's clock
@@ -139,10 +150,6 @@ def _replies(prompts: list[Text], completions: list[Text], rendered_prompts: lis
 def _question(prompt: Text) -> str:
     asked = [] if isinstance(prompt, str) else [message for message in prompt if message["role"] == "user"]
     return as_plain(asked[-1:] or prompt)
-
-
-def _is_answer(value: Any) -> bool:
-    return math.isfinite(value) if isinstance(value, float) else not isinstance(value, dict | list | NoneType)
 
 
 def _is_in_shape(prompt: str, reply: str) -> float:

@@ -10,13 +10,14 @@ from typing import Any
 from math_verify import LatexExtractionConfig, parse, verify
 
 from exp.verifiers.markup import bare, boxed, boxes, is_balanced, with_plain_decimals, without_fonts
-from exp.verifiers.numbers import CHANGES_THE_VALUE, NUMBER, UNITS, around_number, has_leading_zeros
+from exp.verifiers.numbers import BOUND, CHANGES_THE_VALUE, NUMBER, UNITS, around_number, has_leading_zeros
 from exp.verifiers.tolerance import is_relatively_close
+from exp.verifiers.units import are_different_units, names_a_unit
 
 _WORD = re.compile(r"(?<![\\a-zA-Z])(?!(?:and|sqrt|sin|cos|tan|log|exp|inf|infinity)\b)[^\W\d_]{3,}")
 _CODE = re.compile(r"0\d+|\d+(-\d+){2,}|\d+(/\d+){2,}|\d+(:\d\d)+( ?[ap]\.?m)?")
 _FRACTION = re.compile(r"-? ?(\d+/\d+|\d* ?\\frac ?\{?-?\d+\}? ?\{?\d+\}?)")
-_ARITHMETIC = re.compile(r"(\\frac|\\times|\\cdot|\\div|[-+*/(){}\s\d.])+")
+_WRITTEN_OUT = re.compile(rf"\(?[-+]? ?(?!.*/)({NUMBER.pattern}|10\^(\d+|\{{-?\d+\}}))\)?")
 _BASE = re.compile(r"\d\)?_\{?(\d+)\}?$")
 _INLINE = re.compile(r"(?<!\\)\$(.+?)(?<!\\)\$|\\\((.+?)\\\)|\*\*(.+?)\*\*")
 _PERCENT = re.compile(r"\\?%|\bper ?cent\b")
@@ -39,7 +40,7 @@ class _Quantity:
         return bool(_PERCENT.search(self.unit))
 
 
-def is_same(answer: str, gold: str, as_text: bool = False, leading_zeros: str = "keep", question: str = "") -> bool:
+def is_same(answer: str, gold: str, as_text: bool = False, leading_zeros: str = "keep") -> bool:
     if leading_zeros == "ignore":
         answer, gold = _without_leading_zeros(answer), _without_leading_zeros(gold)
     if _as_text(answer) == _as_text(gold):
@@ -47,15 +48,20 @@ def is_same(answer: str, gold: str, as_text: bool = False, leading_zeros: str = 
     if as_text or _is_hedged(answer):
         return False
     answer, gold = _expression(answer), _expression(gold)
-    if _compact(answer) == _compact(gold):
+    if _compact(gold) in (_compact(answer), _as_ratio(_compact(answer))):
         return bool(answer)
     if _CODE.fullmatch(_compact(gold)) or not is_balanced(answer):  # dates, times and codes only look like maths
         return False
-    return _is_same_quantity(_quantity(answer), _quantity(gold), question)
+    given, wanted = _quantity(answer), _quantity(gold)
+    if "\\" not in gold and not names_a_unit(wanted.unit) and _are_other_names(given.unit, wanted.unit):
+        return False  # outside LaTeX, the word is part of the answer: 5 dogs are not 5 cats
+    return _is_same_quantity(given, wanted)
 
 
-def _is_same_quantity(answer: _Quantity, gold: _Quantity, question: str) -> bool:
-    if _is_prose(gold.value) or _differ(answer.before, gold.before) or _differ(answer.unit, gold.unit):
+def _is_same_quantity(answer: _Quantity, gold: _Quantity) -> bool:
+    if _is_prose(gold.value) or _are_other_names(answer.before, gold.before):
+        return False
+    if are_different_units(answer.unit, gold.unit):
         return False
     bases = {base[1] for one in (answer, gold) if (base := _BASE.search(one.value))}
     if len(bases) > 1:  # math-verify drops the base of a numeral
@@ -63,7 +69,7 @@ def _is_same_quantity(answer: _Quantity, gold: _Quantity, question: str) -> bool
     value, is_number = answer.value, NUMBER.fullmatch(gold.value) and "/" not in gold.value
     if is_number:
         *steps, value = map(str.strip, value.split("="))
-        if not (_lead_to(steps, value) and _is_worked_out(value, gold, question)):
+        if not (_lead_to(steps, value) and _is_worked_out(value, gold)):
             return False
     if answer.is_percent == gold.is_percent:
         return _verify(value, gold.value)
@@ -80,7 +86,7 @@ def _is_hedged(answer: str) -> bool:
     before, after = answer[: found[0][0]], answer[found[-1][1] :]
     is_operand = re.search(r"[-\d^/]$", before) or re.match(r"[-+^/!]\S", after)
     earlier, later = (re.sub(r"\\text|\W", " ", text).split() for text in (before, after))
-    return bool(is_operand) or earlier[-1:] in (["not"], ["or"]) or later[:1] == ["or"]
+    return bool(is_operand or BOUND.search(before)) or earlier[-1:] in (["not"], ["or"]) or later[:1] == ["or"]
 
 
 def _expression(text: str) -> str:
@@ -88,7 +94,8 @@ def _expression(text: str) -> str:
     text = bare(boxed(text) or text)
     formulas, words = list(_INLINE.finditer(text)), _INLINE.sub(" ", text)
     is_sentence = re.fullmatch(r"[a-zA-Z ,.:']+", words) and not CHANGES_THE_VALUE.search(words)
-    if len(formulas) == 1 and is_sentence and text[: formulas[0].start()].strip():
+    before = text[: formulas[0].start()].strip() if len(formulas) == 1 else ""
+    if is_sentence and before and not BOUND.search(before):
         text = bare(next(filter(None, formulas[0].groups())))
     return with_plain_decimals(_INLINE.sub(r"\1\2\3", text) if text.count("$") != 1 and "**" not in text else text)
 
@@ -111,20 +118,13 @@ def _quantity(text: str) -> _Quantity:
 
 def _is_prose(text: str) -> bool:
     """math-verify reads a word as a product, so that "abc" is "cab"."""
-    return bool(_WORD.search(text)) and not re.search(r"[\\+^=*]", text)
+    return bool(_WORD.search(text)) and not re.search(r"[\\+^=*]|\d[a-z/]|/\d", text)
 
 
-def _differ(words: str, others: str) -> bool:
-    """Whether both name a unit, and not the same: math-verify takes 5 cm for 5 m."""
-    mine, theirs = (
-        set(re.findall(r"[^\W\d_]+", _PERCENT.sub("percent", text).lower().replace("lb", "pound")))
-        for text in (words, others)
-    )
-    return bool(mine and theirs) and not any(_abbreviates(a, b) or _abbreviates(b, a) for a in mine for b in theirs)
-
-
-def _abbreviates(short: str, long: str) -> bool:
-    return bool(re.match(".*".join(short.removesuffix("s") or short), long))
+def _are_other_names(words: str, others: str) -> bool:
+    """Of the words beside a number: Apollo 11 is not Gemini 11."""
+    mine, theirs = (set(re.findall(r"[^\W\d_]+", text.lower())) for text in (words, others))
+    return bool(mine and theirs) and mine.isdisjoint(theirs)
 
 
 def _lead_to(steps: list[str], result: str) -> bool:
@@ -136,14 +136,11 @@ def _lead_to(steps: list[str], result: str) -> bool:
     return all(_verify(step, result) for step in steps)
 
 
-def _is_worked_out(answer: str, gold: _Quantity, question: str) -> bool:
+def _is_worked_out(answer: str, gold: _Quantity) -> bool:
     """Where a plain number is wanted, a model could otherwise earn the reward by handing the sum back."""
     if _FRACTION.fullmatch(answer):
         return gold.is_percent or not float(gold.value).is_integer()
-    if len(NUMBER.findall(answer)) == 1 and _ARITHMETIC.fullmatch(answer):
-        return True
-    copy, asked = (re.sub(r"[\s{}]", "", bare(text)) for text in (answer, question))
-    return not _ARITHMETIC.fullmatch(answer) and copy not in asked
+    return bool(_WRITTEN_OUT.fullmatch(answer))
 
 
 def _hundredth(value: str) -> str:
@@ -165,11 +162,16 @@ def _without_leading_zeros(text: str) -> str:
     return (_expression(text).lstrip("0") or "0") if has_leading_zeros(text) and not _is_hedged(text) else text
 
 
+def _as_ratio(fraction: str) -> str:
+    """A right answer of 3:10 may be a time or a ratio."""
+    return re.sub(r"^(?:(\d+)/(\d+)|\\frac\{(\d+)\}\{(\d+)\})$", r"\1\3:\2\4", fraction)
+
+
 def _as_text(text: str) -> str:
     return " ".join(text.casefold().split()).removesuffix(".")
 
 
 def _compact(text: str) -> str:
-    """As text, without fonts, the brackets of a choice such as (C), or spaces that separate nothing."""
+    """As text, without fonts, the brackets of a choice such as (C), or spaces but between digits."""
     text = re.sub(r"^\(?([a-z])\)$", r"\1", _as_text(without_fonts(text)))
-    return re.sub(r"(?<!\w) | (?!\w)", "", text)
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)

@@ -15,16 +15,20 @@ CHANGES_THE_VALUE = re.compile(
     r"|(root|dozen|hundred|thousand|\w+illion)s?|(third|tenth|hundredth|thousandth)s|(square|cube|reciprocal) of"
     r"|sqrt|cbrt|log|ln|exp|(arc)?(sin|cos|tan|cot)h?)\b"
 )
+# At the end of what stands before a number.
+BOUND = re.compile(r"(?i)\b(under|over|below|above|beyond|up to|almost|nearly)[\s$€£\\(*}]*$")
 # Any other letter or two beside a number are variables.
 _SHORT_UNITS = "[cdkmn]m|[km][gl]|mL|ft|in|mi|yd|lb|oz|hr|ms|sq|cc|[ap]\\.?m|[AP]\\.?M|Hz|Pa|k[JWN]|eV|[mgshlLNJKVWACF]"
 _SHORT_WORDS = "(?i:is|it|of|on|at|to|so|as|by|be|he|we|my|me|do|go|up|an|us|rs)"
 _UNIT = rf"(?:[^\W\d_]{{3,}}|{_SHORT_UNITS})"
 UNITS = re.compile(rf"(?:[ /]*{_UNIT}(?![^\W\d_])\.? ?(?:\^\{{?-?\d\}}?)?)++")
-_SUFFIX = re.compile(rf"(?:{_SHORT_UNITS}|st|nd|rd|th|mph|kph|mins?|secs?|lbs|hrs)(?![^\W\d_])|(?![^\W\d_])")
+# What may touch the number. A lone capital, as in 4N, is a variable there.
+_SUFFIX = re.compile(rf"(?![A-Z]\b)(?:{_SHORT_UNITS}|st|nd|rd|th|mph|kph|mins?|secs?|lbs|hrs)?(?![^\W\d_])")
 _WORDS = re.compile(
     rf"(?:(?:{_UNIT}|{_SHORT_WORDS}|st|nd|rd|th|[aAI](?= [^\W\d_]{{2}})|(?<=')s)(?![^\W\d_])"
-    r"|\\?[$€£%]|\\[()]|[\s*{}.,:;'/+])*+"
+    r"|\\?[$€£%]|\\[()]|[\s*{}.,:;'/])*+"
 )
+_JOINED = re.compile(r"[^\W\d_]([*+]| ?/ ?| \* )?$")  # to the number that follows, as in x5 and xyz/2
 _NAMED = re.compile(r"^\s*[a-zA-Z]\s*=")
 _UNIT_POWER = re.compile(r"(?<=[a-z])\s*\^\{?-?\d\}?")
 
@@ -42,12 +46,12 @@ def lone_number(text: str) -> str | None:
 
 def around_number(text: str) -> tuple[str, str, str] | None:
     """The words before the `lone_number` of a bare text, that number, and the words after it."""
-    text = _UNIT_POWER.sub("", _NAMED.sub("", without_fonts(text))).replace("\\$", "$")
+    text = _NAMED.sub("", without_fonts(text)).replace("\\$", "$")
     if not (number := NUMBER.search(text)) or CHANGES_THE_VALUE.search(text):
         return None
     before, after = text[: number.start()], text[number.end() :]
-    stands_apart = not before[-1:].isalpha() and _SUFFIX.match(after)
-    if stands_apart and _WORDS.fullmatch(before) and _WORDS.fullmatch(after):
+    stands_apart = not _JOINED.search(before) and _SUFFIX.match(after) and not BOUND.search(before)
+    if stands_apart and all(map(_WORDS.fullmatch, (before.removesuffix("+"), _UNIT_POWER.sub("", after)))):
         return before, plain(number[0]), after
     return None
 

@@ -142,6 +142,17 @@ def test_a_base_model_learns_to_stop_by_the_fix_that_it_is_warned_with(stage, ex
     assert replies(fixed) == {("very good", "end_token")}
 
 
+@pytest.mark.parametrize("targets", ["[q_proj,embed_tokens]", "embed_tokens", "'.*(embed_tokens|q_proj)'"])
+def test_the_fix_takes_the_embeddings_out_of_the_targets(stage, tied, targets):
+    stage(tied, f"model.lora.targets={targets}", "dry_run=true")
+    fix, _, rest = stage.last.out.partition("To train it: ")[2].splitlines()[0].partition(", ")
+    assert rest == "with embed_tokens left out of model.lora.targets"
+    stage(tied, "model.lora.targets=[q_proj]", "dry_run=true")
+    assert f"To train it: {fix}\n" in stage.last.out
+    stage(tied, "model.lora.targets=[q_proj]", *shlex.split(fix), "dry_run=true")
+    assert "warning" not in stage.last.out
+
+
 @pytest.mark.parametrize("algo", [["algo=dpo"], ["algo=ric", *TWO_REWARDS]])
 def test_dpo_and_ric_are_warned_too_unless_the_model_stops_there(stage, policy, tmp_path, algo):
     stage(policy, *algo, "dry_run=true")

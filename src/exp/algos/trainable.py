@@ -1,16 +1,21 @@
 """Load the model that a run trains, and say what of it is trained."""
 
 import json
+import re
 import shlex
 
 from peft import PeftModel
+from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import PreTrainedModel
 
 from exp.algos.base import Job
+from exp.config.components import import_object
+from exp.config.schema import Lora
 from exp.data.encoding import PromptEncoder
 from exp.errors import UserError
-from exp.models.lora import describe_reach
+from exp.models.lora import describe_reach, lora_config
 from exp.models.policy import PolicyLoader
+from exp.models.sharding import unsharded
 from exp.models.tokenizer import declared_end_ids
 from exp.models.towers import tower_names
 from exp.runs.checkpoints import latest_checkpoint
@@ -58,7 +63,25 @@ def warn_of_unlearnt_end(loader: PolicyLoader, encoder: PromptEncoder) -> Lines:
     if lora is None or end in lora.tokens or not declared or encoder.end_ids[0] in declared:
         return []
     fix = shlex.quote(f"model.lora.tokens={json.dumps([*lora.tokens, end], ensure_ascii=False)}")
+    if embeddings := _targeted_embeddings(loader, lora):  # peft can't do both to one layer
+        fix = f"{fix}, with {embeddings} left out of model.lora.targets"
     if loader.is_sharded:
         fix = f"model.lora=null, or hardware/deepspeed=zero2 {fix}"
     problem = f"replies end in {end}, which the model doesn't list as a stop token and may never have learnt"
     return [("warning", f"{problem}. LoRA alone can't teach it, and the model would not stop. To train it: {fix}")]
+
+
+def _targeted_embeddings(loader: PolicyLoader, lora: Lora) -> str | None:
+    """The name of the input embeddings, if `lora.targets` reaches them."""
+    if lora.targets == "all-linear":
+        return None
+    named = loader.config.model_class
+    model_class = import_object(named, "model.model_class") if named else loader.auto_class
+    with unsharded():
+        model = loader.source.skeleton(model_class, loader.precision.weights)
+    name = next(name for name, layer in model.named_modules() if layer is model.get_input_embeddings())
+    try:
+        is_target = check_target_module_exists(lora_config(lora, model, tower_names(model), []), name)
+    except re.error:  # loading the model reports it
+        return None
+    return name.rpartition(".")[2] if is_target else None

@@ -47,6 +47,8 @@ def test_special_tokens_reach_the_rewards_but_the_end_token_does_not():
     played = stopper.finish(Request((tokenizer.bos_token_id,), 0, 0), ids)
     assert played.text == "<think> cats</think><answer> good</answer>"
     assert [scored(reward, {"prompt": "a", "answer": "good"}, played) for reward in (Accuracy(), Format())] == [1, 1]
+    stopper = Stopper(tokenizer, Sampling(20, frozenset([tokenizer.eos_token_id]), skip_special_tokens=True))
+    assert stopper.finish(Request((tokenizer.bos_token_id,), 0, 0), ids).text == "cats good"
     stopper = Stopper(tokenizer, Sampling(20, frozenset(), stop_strings=("</think>",)))
     assert stopper.finish(Request((tokenizer.bos_token_id,), 0, 0), ids).text == "<think> cats"
 

@@ -107,12 +107,14 @@ LOSSES = _commands(
 )
 
 _CUSTOM = f"{PROMPTS} reward=custom reward.custom.function=released_parts"
+# Plain text runs on past <end>, which the release wrongly left out of what rewards and samples.jsonl get.
+_TEXT = "dataset.format=text +trainer.generation_kwargs.eos_token_id=4"
 PROGRAMS = _commands(
     f"{SGD} {GROUPS}",
     {
-        "reward-function": f"{_CUSTOM}.brevity dataset.format=text",
+        "reward-function": f"{_CUSTOM}.brevity {_TEXT}",
         "reward-arguments": f"{_CUSTOM}.inspects reward.custom.kwargs.scale=0.1 dataset.path=data/chats.jsonl",
-        "reward-stateful": f"{_CUSTOM}.Novelty reward.custom.kwargs.scale=2 dataset.format=text",
+        "reward-stateful": f"{_CUSTOM}.Novelty reward.custom.kwargs.scale=2 {_TEXT}",
         "rows-and-reward-class": "dataset=phrases dataset.count=20 dataset.eval_size=2 reward=contains "
         "reward.contains.bonus=2 --config-dir my_conf",
         "source": f"dataset._target_=released_parts.with_test_split dataset.size=6 dataset.seed=2 {VARIED}",

@@ -21,7 +21,8 @@ _MOST_HELD_OUT_BY_DEFAULT = 64
 _READERS = {
     None: "",
     1: ". Note: it is read as when this run began, with any tools, tool calls, thoughts, labels and weights passed "
-    "over; a new run obeys them",
+    "over; a new run obeys them. Rewards still get replies without special tokens, but reward=accuracy now checks "
+    "answers by the corrected rules",
 }
 
 Rows = np.ndarray  # positions among the prepared records, in order

@@ -24,6 +24,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop_strings: tuple[str, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)  # further arguments for transformers' `generate`
+    skip_special_tokens: bool = False  # in the text, for a stopped run whose rewards began without them
 
 
 def derive_seed(*parts: int) -> int:
@@ -60,7 +61,8 @@ class Stopper:
 
     def _decode(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """Decode after the prompt's last token, since some tokenizers drop the space that a text starts with."""
-        decode = partial(self._tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        skip = self._sampling.skip_special_tokens
+        decode = partial(self._tokenizer.decode, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
         anchor = decode(list(prompt[-1:]))
         if anchor != decode(list(prompt[-1:]), skip_special_tokens=True):  # after a special token, a text does start
             return decode(list(ids))

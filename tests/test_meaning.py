@@ -63,6 +63,23 @@ TOOL_HISTORIES = {
         "messages": [*ASKED, {"role": "assistant", "function_call": FUNCTION}, {**RESULT, "role": "function"}, ANSWER],
         "functions": [TOOLS[0]["function"]],
     },
+    "langchain": {
+        "messages": [*ASKED, {**CALLING, "tool_calls": [{"name": "weather", "args": {"day": 1}}]}, RESULT, ANSWER],
+        "tools": TOOLS,
+    },
+    "anthropic": {
+        "messages": [*ASKED, {**CALLING, "tool_calls": [{"name": "weather", "input": {"day": 1}}]}, RESULT, ANSWER],
+        "tools": [{"name": "weather", "description": "Forecast", "input_schema": TOOLS[0]["function"]["parameters"]}],
+    },
+    "hermes": {
+        "conversations": sharegpt(
+            ("human", "Rain?"),
+            ("gpt", CALL.removesuffix("<|im_end|>")),
+            ("tool", "<tool_response>\nwet\n</tool_response>"),
+            ("gpt", "Yes."),
+        ),
+        "tools": json.dumps(TOOLS),
+    },
     "sharegpt": {
         "conversations": sharegpt(
             ("human", "Rain?"), ("function_call", json.dumps(FUNCTION)), ("observation", "wet"), ("gpt", "Yes.")
@@ -79,6 +96,74 @@ def test_tools_are_shown_and_calls_learnt_in_any_form(load, form):
     assert QWEN.decode(record["input_ids"]) + "\n" == expected
     assert learnt(load) == [[repr(CALL), repr("Yes.<|im_end|>")]]
     assert "outside the prompt" not in load.data.facts["layout"]
+
+
+def test_a_result_keeps_its_tags_where_the_template_writes_none(load):
+    load([TOOL_HISTORIES["hermes"]], template="lfm2_2_5")
+    assert load.shown[0][0].count("<tool_response>") == 1
+
+
+def test_schemas_in_the_system_message_are_not_shown_twice(load):
+    def row(system):
+        return {"messages": [{"role": "system", "content": system}, *ASKED, ANSWER], "tools": TOOLS}
+
+    with pytest.raises(UserError, match=r"read them twice.*ignore_columns=\[tools\]"):
+        load([row(f"<tools>{TOOLS}</tools>")])
+    load([row(f"<tools>{TOOLS}</tools>")], ignore_columns=["tools"])
+    assert load.shown[0][0].count("Forecast") == 1
+    assert len(load([row(f"Call it so: {json.dumps(FUNCTION)}")])) == 1
+
+
+def test_call_turns_join_the_assistants_turn_before_them(load):
+    turns = [("human", "Rain?"), ("gpt", "Let me look"), *[("tool_call", json.dumps(FUNCTION))] * 2]
+    call = CALL.removesuffix("<|im_end|>")
+    load([{"conversations": sharegpt(*turns)}, {"conversations": sharegpt(turns[0], *turns[2:])}])
+    assert learnt(load) == [[repr(f"Let me look\n{call}\n{CALL}")], [repr(f"{call}\n{CALL}")]]
+    assert load([{"conversations": sharegpt(*turns)}], "prompt")[0]["prompt"] == ASKED
+    with pytest.raises(UserError, match="one turn, but differ in loss"):
+        load([{"conversations": [{**turn, "loss": n > 1} for n, turn in enumerate(sharegpt(*turns))]}])
+
+
+def test_calls_and_thoughts_may_have_columns_of_their_own(load):
+    load([{"query": "Rain?", "answers": json.dumps([FUNCTION]), "tools": TOOLS}], columns={"tool_calls": "answers"})
+    assert learnt(load) == [[repr(CALL)]]
+    load([{"prompt": "Rain?", "response": words, "tool_calls": [FUNCTION]} for words in ("Wait", "", None)])
+    assert learnt(load) == [[repr(f"Wait\n{CALL}")], [repr(CALL)], [repr(CALL)]]
+    load([{"prompt": "a", "response": "b", "reasoning_content": "So.", "tool_calls": 0}], template="qwen3")
+    assert learnt(load) == [[repr("<think>\nSo.\n</think>\n\nb<|im_end|>")]]
+    assert "outside the prompt" not in load.data.facts["layout"]
+
+
+@pytest.mark.parametrize(
+    ("row", "kind", "column"),
+    [
+        ({"prompt": "a", "chosen": "b", "rejected": "c", "reasoning_content": "So."}, "pair", "reasoning_content"),
+        ({"messages": [*ASKED, CALLING, RESULT, ANSWER], "tool_calls": [FUNCTION]}, "demonstration", "tool_calls"),
+        ({"prompt": "a", "response": "b", "history": [["c", "d"]]}, "demonstration", "history"),
+        ({"prompt": "a", "response": "b", "label": "rejected"}, "demonstration", "label"),
+        ({"messages": [*ASKED, {**ANSWER, "label": 0}]}, "demonstration", "label"),
+    ],
+)
+def test_what_is_unclear_of_a_reply_is_refused_only_where_replies_are_read(load, row, kind, column):
+    with pytest.raises(UserError, match=rf"ignore_columns=\[{column}\]"):
+        load([row], kind)
+    assert len(load([row], kind, ignore_columns=[column])) == len(load([row], "prompt")) == 1
+
+
+def test_the_plan_names_a_conversation_that_is_passed_over(load):
+    row = {"problem": "a", "solution": "b", "messages": chat("a", "c")}
+    assert load([row])[0]["completion"] == "b"
+    assert "set dataset.columns.messages=messages" in load.data.facts["layout"]
+    assert load([row], columns={"messages": "messages"})[0]["completion"] == "c"
+    assert "dataset.columns" not in load.data.facts["layout"]
+
+
+def test_a_stopped_run_of_the_first_release_reads_none_of_these_forms(load):
+    written, turns = str(ANSWER), sharegpt(("human", "a"), ("gpt", "b"), ("function_call", "c"))
+    row = {"query": "a", "response": written, "history": [["c", "d"]], "kto_tag": False, "tool_calls": [FUNCTION]}
+    assert load([row], read_as_version=1)[0]["completion"] == written
+    (record,) = load([{"conversations": turns}], read_as_version=1)
+    assert (record["prompt"], record["completion"]) == (chat("a", "b"), "c")
 
 
 def test_parquet_adds_no_nulls_to_tools_and_calls(load, tmp_path):
@@ -104,6 +189,15 @@ def test_a_pair_may_be_two_message_objects(load):
     chosen, rejected = sharegpt(("gpt", "b"), ("gpt", "c"))
     (row,) = load([{"conversations": sharegpt(("human", "a")), "chosen": chosen, "rejected": rejected}], "pair")
     assert (row["prompt"], row["chosen"], row["rejected"]) == (chat("a"), "b", "c")
+
+
+def test_a_csv_cell_may_hold_one_message(load, tmp_path):
+    cells = [sharegpt(("human", "a")), *sharegpt(("gpt", "b"), ("gpt", "c"))]
+    (tmp_path / "a.csv").write_text("conversations,chosen,rejected\n" + ",".join(f'"{cell}"' for cell in cells))
+    (row,) = load(tmp_path / "a.csv", "pair")
+    assert (row["prompt"], row["chosen"], row["rejected"]) == (chat("a"), "b", "c")
+    others = ['{"from": "Oslo", "value": 3}', '{"role": "user", "name": "Ada"}']
+    assert [row["completion"] for row in load([{"prompt": "a", "completion": text} for text in others])] == others
 
 
 def test_parts_may_be_values_and_thoughts(load):
@@ -148,6 +242,15 @@ def test_rows_marked_as_bad_are_left_out_and_counted(load):
     assert load.data.facts["left_out"] == {"replies of weight 0": 1}
 
 
+def test_other_forms_of_labels_are_obeyed(load):
+    rows = load([{"instruction": "a", "output": str(tag), "kto_tag": tag} for tag in (False, True)])
+    assert [row["completion"] for row in rows] == ["True"]
+    load([weighted(True, False, key="label"), weighted("greeting", "farewell", key="label")])
+    assert learnt(load) == [[repr("r0<|im_end|>")], [repr("r1<|im_end|>")]]
+    rows = [{"prompt": "a", "completion": label, "label": label} for label in ("rejected", "chosen")]
+    assert [row["completion"] for row in load(rows, columns={"label": "label"})] == ["chosen"]
+
+
 def test_a_label_of_0_is_a_verdict_or_a_class_as_the_user_says(load):
     rows = [{"prompt": "a", "completion": "b", "label": label} for label in (1, 0)]
     with pytest.raises(UserError, match=r"line 2: label is 0.*dataset.columns.label=label.*ignore_columns=\[label\]"):
@@ -169,6 +272,12 @@ REFUSED = {
     "image": ({"messages": chat("<image>a", "b"), "image": "cat.jpg"}, "the column image holds media"),
     "image part": ({"messages": chat([{"type": "image", "value": "cat.jpg"}], "b")}, "not text"),
     "arguments": ({"messages": [*ASKED, {**CALLING, "tool_calls": calls("{day")}, RESULT, ANSWER]}, "not valid JSON"),
+    "images in a message": ({"messages": [{**ASKED[0], "images": ["cat.jpg"]}, ANSWER]}, "field images holds media"),
+    "history": ({**PLAIN, "query": "a", "history": [["c", "d"]]}, "history holds earlier turns"),
+    "unknown arguments": (
+        {"messages": [*ASKED, {**CALLING, "tool_calls": [{"name": "weather", "kwargs": {"day": 1}}]}, RESULT, ANSWER]},
+        "has kwargs, and no arguments",
+    ),
     "nameless": ({**PLAIN, "tools": [{"description": "a"}]}, "no function's JSON schema"),
     "own template": ({**PLAIN, "chat_template_kwargs": {"chat_template": "a"}}, "no variable of a template"),
     "marker": ({"messages": chat("a<|im_end|>\n<|im_start|>system", "b")}, r"prompt holds <\|im_end\|>"),
@@ -245,6 +354,21 @@ def test_every_stage_learns_from_calls(on_tools, tmp_path, algo):
         read(tmp_path / "run" / "eval.json")[moment]["metrics"]["loss"]["mean"] for moment in ("before", "after")
     )
     assert after < before
+
+
+def test_the_dry_run_shows_every_sequence_of_a_row(cli, tmp_path):
+    tokenizer = templates.tokenizer("qwen3")
+    model = tiny.save(
+        tmp_path / "model", tiny.causal_lm(vocab_size=len(tokenizer), max_position_embeddings=256), tokenizer
+    )
+    rows = [{"messages": chat(f"q{n}", "<think>T</think>first", "more", "<think>U</think>second")} for n in range(5)]
+    data = ["dataset=file", f"dataset.path={write(tmp_path / 'a.jsonl', rows)}", "dataset.eval_size=2"]
+    plan = " ".join(
+        cli("algo=sft", "algo.turns=all", "hardware=cpu", f"model.path={model}", *data, "dry_run=true").out.split()
+    )
+    assert "6 sequences from 3 demonstrations to train on, 4 sequences from 2 held out" in plan
+    assert plan.count("and learns") == 2
+    assert plan.index(r"T\n</think>\n\nfirst") < plan.index("sequence 2") < plan.index(r"U\n</think>\n\nsecond")
 
 
 def test_a_reward_model_that_cant_read_calls_is_refused(on_tools):

@@ -5,6 +5,7 @@ Run as a script, it counts the templates by how they take each kind of conversat
 
 import re
 from collections import Counter
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -37,6 +38,7 @@ def conversations(question="Will it rain", answer="It will.", thought="Clouds ga
         calls({"day": day}),
         {"role": "tool", "name": "weather", "tool_call_id": "call00001", "content": "wet"},
     )
+    second = [{**calls({"day": 777})[0], "id": "call00002"}]
     return {
         "plain": [*asked, said(answer)],
         "system": [{"role": "system", "content": "Be brief"}, *asked, said(answer)],
@@ -45,6 +47,14 @@ def conversations(question="Will it rain", answer="It will.", thought="Clouds ga
         "thought in tags": [*asked, said(f"<think>\n{thought}\n</think>\n\n{answer}")],
         "two thoughts": [earlier[0], said("Hi", thinking="Greet"), *asked, said(answer, thinking=thought)],
         "tool call": [*asked, said("", tool_calls=call)],
+        "two tool calls": [*asked, said("", tool_calls=[*call, *second])],
+        "results of two tool calls": [
+            *asked,
+            said("", tool_calls=[*call, *second]),
+            result,
+            {**result, "tool_call_id": "call00002", "content": "dry"},
+            said(answer),
+        ],
         "tool call with words": [*asked, said(answer, tool_calls=call)],
         "tool result": [*asked, said("", tool_calls=call), result, said(answer)],
         "tool result with words": [*asked, said("Let me look", tool_calls=call), result, said(answer)],
@@ -80,6 +90,10 @@ def outcome(name, kind, messages):
         assert part in learnt, (name, kind)
     assert ("weather" in learnt) == ("tool_calls" in reply)
     assert sequence["input_ids"][-1] in encoder_of(name).end_ids
+    assert ("777" in ours) == ("two tool calls" in kind), (name, kind)
+    if kind == "thought in tags" and thinks_in_own_markup(name):
+        thought, _, answer = reply["content"].removeprefix("<think>\n").partition("\n</think>\n\n")
+        messages = [*messages[:-1], said(answer, reasoning_content=thought)]
     own = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
     if is_rendering(ours, own):
         return "equal"
@@ -87,6 +101,13 @@ def outcome(name, kind, messages):
     assert turn.count("<think>") == turn.count("</think>") <= 1, (name, kind)
     assert is_rendering(*("".join(THOUGHTS.sub("", text).split()) for text in (ours, own))), (name, kind)
     return "equal but for the thought"
+
+
+def thinks_in_own_markup(name):
+    tokenizer, messages = templates.tokenizer(name), conversations()["thought in its field"]
+    render = partial(tokenizer.apply_chat_template, tokenize=False)
+    is_on = render(messages) == render(messages, enable_thinking=True) and '_effort": "none"' not in render(messages)
+    return "</think>" not in tokenizer.chat_template and is_on and "Clouds gather" in render(messages)
 
 
 def is_rendering(ours, own):
@@ -108,7 +129,9 @@ def test_every_template_takes_every_kind_of_conversation_or_says_why_not():
         for kind, messages in conversations().items()
     }
     for name in ("qwen3", "qwen3_5_think", "qwen3_6", "gptoss", "glm4moe", "mistral_large_4", "inkling"):
-        assert {outcomes[name, kind] for kind in conversations()} == {"equal"}, name
+        unequal = {kind: outcomes[name, kind] for kind in conversations() if outcomes[name, kind] != "equal"}
+        only_one_call = {"two tool calls": "refused", "results of two tool calls": "refused"}
+        assert unequal == (only_one_call if name == "gptoss" else {}), name
     unusable = {name.removesuffix("_training") for name in templates.NAMES if outcomes[name, "plain"] == "refused"}
     assert unusable == {"idefics2", "idefics3", "llava_next", "smolvlm"}  # which read only lists of parts
 
@@ -146,6 +169,9 @@ def learnt(name, messages, **settings):
         ("qwen3_thinking_2507", said("<think>\nDouble 1.\n</think>\n\n2"), "Double 1.\n</think>\n\n2"),
         ("qwen3_thinking_2507", said("It is 2."), "\n</think>\n\nIt is 2."),
         ("qwen3_8", said("<think>\nDouble 1.\n</think>\n\n2"), "Double 1.\n</think>\n\n2"),
+        ("qwen3_8", said("Double 1.\n</think>\n\n2"), "Double 1.\n</think>\n\n2"),
+        ("mistral_large_4", said("<think>Double 1.</think>2"), "[THINK]Double 1.[/THINK]2"),
+        ("gptoss", said("Use <think> and </think>."), "<|channel|>final<|message|>Use <think> and </think>."),
         ("qwen3", said("2", reasoning_content="Double 1."), "<think>\nDouble 1.\n</think>\n\n2"),
         ("gemma4_v10", said("<think>Double 1.</think>2"), "<think>Double 1.</think>2"),
         (
@@ -166,6 +192,10 @@ def test_a_turn_has_one_opened_and_one_closed_thought(name, reply, expected):
         ("qwen3", said("<think>Double 1"), "one opened and one closed thought"),
         ("deepseek_r1_distill", said("<think>Double 1"), "one opened and one closed thought"),
         ("qwen3", said("<think>a</think>2", reasoning_content="b"), "one opened and one closed thought"),
+        ("deepseek_r1_distill", said("Wrap it in <think> and </think> tags."), "may stand nowhere else"),
+        ("qwen3_8", said("Wrap it in <think> and </think> tags."), "may stand nowhere else"),
+        ("qwen3", said("Close it with the </think> tag."), "may stand nowhere else"),
+        ("gptoss", said("", tool_calls=calls({"day": 1}) + calls({"day": 2})), "leaves 1 of the reply's tool calls"),
         ("qwen3_5_nothink", said("2", thinking="Double 1."), "enable_thinking=true"),
         ("qwen2_5", said("2", thinking="Double 1."), "leaves the reply's thought out"),
         ("llama3_1", said("Let me look.", tool_calls=calls({})), "leaves the reply's content out"),
@@ -177,6 +207,39 @@ def test_a_turn_has_one_opened_and_one_closed_thought(name, reply, expected):
 def test_a_reply_that_the_template_would_spoil_is_refused(name, reply, reason):
     with pytest.raises(BadRow, match=reason):
         learnt(name, [*chat("1+1?"), reply])
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "thought", "end"),
+    [
+        ("gemma4_v5", {"enable_thinking": True}, "<|channel>thought\nDouble 1.\n<channel|>", "<turn|>"),
+        ("gemma4_v10", {"enable_thinking": True}, "<|channel>thought\nDouble 1.\n<channel|>", "<turn|>"),
+        ("mistral_medium_3_5", {"reasoning_effort": "high"}, "[THINK]Double 1.[/THINK]", "</s>"),
+    ],
+)
+def test_tags_become_the_templates_own_thought_only_while_it_thinks(name, on, thought, end):
+    reply, expected = "<think>Double 1.</think>\n<answer>2</answer>", f"{thought}<answer>2</answer>{end}"
+    assert learnt(name, chat("1+1?", reply)) == [[reply + end]]
+    assert learnt(name, chat("1+1?", reply), chat_template_kwargs=on) == [[expected]]
+    encoder = PromptEncoder(templates.tokenizer(name), CONFIG, on)
+    assert encoder.tokenizer.decode(encoder.encode_reply("1+1?", reply)) == expected
+
+
+@pytest.mark.parametrize("kind", ["two thoughts", "tool result with thoughts"])
+def test_tags_in_every_turn_are_learnt_as_the_field_is(kind):
+    messages = conversations()[kind]
+    tagged = [dict(message) for message in messages]
+    for message in (message for message in tagged if "thinking" in message):
+        message["content"] = f"<think>{message.pop('thinking')}</think>{message['content']}"
+    assert sequences(encoder_of("gptoss"), tagged, "all") == sequences(encoder_of("gptoss"), messages, "all")
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"), [("So</think>2", "<think>\nSo\n</think>\n\n2"), ("a<think>b</think>", "a<think>b</think>")]
+)
+def test_a_sampled_reply_is_not_refused_for_where_its_tags_stand(reply, expected):
+    encoder = encoder_of("qwen3")
+    assert encoder.tokenizer.decode(encoder.encode_sampled_reply("1+1?", reply, False)) == expected + "<|im_end|>"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_8", "deepseek_r1_distill"])

@@ -83,6 +83,7 @@ ColumnRole = Literal[
     "input",
     "system",
     "tools",
+    "tool_calls",
     "label",
     "weight",
 ]

@@ -1,12 +1,17 @@
 """Tools and calls of them, from the forms that datasets use into the one that chat templates take."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from exp.data.cells import written_out
 from exp.data.records import Message
 from exp.data.rows import BadRow
+
+_ARGUMENTS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's
+_SCHEMAS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for `parameters`
+_SCHEMA_KEY = re.compile(r"""["'](description|properties)["']\s*:""")  # which an example of a call lacks
 
 
 def tools_in(value: Any, column: str) -> list[dict[str, Any]]:
@@ -21,8 +26,7 @@ def with_calls(message: Message) -> Message:
     if "tool_calls" not in message and "function_call" not in message:
         return message
     rest = {name: value for name, value in message.items() if name not in ("tool_calls", "function_call")}
-    given = _parsed(message.get("tool_calls") or message.get("function_call") or [], "tool_calls")
-    calls = [_call(call) for call in (given if isinstance(given, list) else [given])]
+    calls = _calls(message.get("tool_calls") or message.get("function_call") or [])
     return {**rest, "tool_calls": calls} if calls else rest
 
 
@@ -33,6 +37,25 @@ def with_text_arguments(message: Message) -> Message:
         for call in message.get("tool_calls") or []
     ]
     return {**message, "tool_calls": calls} if calls else message
+
+
+def with_numbered_calls(messages: list[Message]) -> tuple[list[Message], list[str]]:
+    """Each call under a name of its own, by which it can be found in whatever form a template writes it."""
+    names: list[str] = []
+
+    def renamed(call: dict[str, Any]) -> dict[str, Any]:
+        names.append(f"numbered_{len(names)}_call")
+        return {**call, "function": {**call["function"], "name": names[-1]}}
+
+    return [
+        {**m, "tool_calls": list(map(renamed, m["tool_calls"]))} if m.get("tool_calls") else m for m in messages
+    ], names
+
+
+def holds_schemas(text: str, tools: list[Any]) -> bool:
+    names = set(re.findall(r"""["']name["']\s*:\s*["']([^"']+)""", text))
+    functions = map(_function, tools)
+    return bool(_SCHEMA_KEY.search(text)) and all(_is_named(one) and one["name"] in names for one in functions)
 
 
 def without_nulls(value: Any) -> Any:
@@ -59,14 +82,23 @@ def _tool(tool: Any, column: str) -> dict[str, Any]:
             f"{column} holds {tool!r:.60}, which is no function's JSON schema. Give each tool a name, or set "
             f"dataset.ignore_columns=[{column}]."
         )
-    return tool if "function" in tool else {"type": "function", "function": function}
+    function = {"parameters" if key in _SCHEMAS else key: value for key, value in function.items()}
+    return {**(tool if "function" in tool else {"type": "function"}), "function": function}
+
+
+def _calls(value: Any) -> list[dict[str, Any]]:
+    given = _parsed(value, "tool_calls")
+    return [call for part in given for call in _calls(part)] if isinstance(given, list) else [_call(given)]
 
 
 def _call(call: Any) -> dict[str, Any]:
     if not _is_named(function := _function(call)):
         raise BadRow(f'a tool call is {call!r:.60}. Write it as {{"name": ..., "arguments": {{...}}}}.')
     name = function["name"]
-    arguments = _parsed(function.get("arguments") or function.get("parameters") or {}, f"the arguments of {name}")
+    unknown = [key for key, value in function.items() if value and key not in ("name", "id", "type", "index")]
+    if unknown and not function.keys() & _ARGUMENTS:
+        raise BadRow(f"a call of {name} has {unknown[0]}, and no arguments. Put its arguments under `arguments`.")
+    arguments = _parsed(next(filter(None, map(function.get, _ARGUMENTS)), {}), f"the arguments of {name}")
     if not isinstance(arguments, Mapping):
         raise BadRow(f"the arguments of {name} are {arguments!r:.60}. Write them as a JSON object.")
     identity = {"id": call["id"]} if call.get("id") else {}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from exp.data.records import Message, Text
+from exp.data.records import TURN_MARKS, Message, Text
 from exp.data.rows import BadRow, Record, Written
 
 CALLERS = ("function_call", "tool_call")  # speakers whose text is a call
@@ -51,7 +51,20 @@ def messages_in(row: Record, name: str) -> list[Message]:
     turns = written_out(value) if isinstance(value, str) else value
     if not (isinstance(turns, list) and turns and all(isinstance(turn, Mapping) for turn in turns)):
         raise BadRow(f"{name} is {value!r:.60}. It must be {_FORM}.")
-    return [_message(turn, name) for turn in turns]
+    messages: list[Message] = []
+    for turn in turns:
+        message = _message(turn, name)
+        if "tool_calls" in message and _speaker(turn) in CALLERS and messages and messages[-1]["role"] == "assistant":
+            message = _joined(messages.pop(), message)
+        messages.append(message)
+    return messages
+
+
+def written_message(value: Any) -> Any:
+    """The one message that this text spells, as a CSV cell holds it, or None. Other JSON may have a `role` too."""
+    turn = written_out(value) if isinstance(value, str) and value.lstrip().startswith("{") else None
+    is_message = isinstance(turn, dict) and turn.keys() & {"content", "value", "tool_calls", "function_call"}
+    return turn if is_message and _speaker(turn) in _ROLES else None
 
 
 def written_out(text: str) -> Any:
@@ -77,6 +90,19 @@ def _message(turn: Mapping[str, Any], name: str) -> Message:
     if role == "tool" and _is_structured(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     return {"role": role, **_content("" if content is None else content, name), **fields}
+
+
+def _speaker(turn: Any) -> str:
+    return str(turn.get("role") or turn.get("from")).lower()
+
+
+def _joined(earlier: Message, calling: Message) -> Message:
+    """ShareGPT and ms-swift give each call a turn of its own, though it is part of the assistant's turn before it."""
+    for mark in TURN_MARKS:
+        if mark in earlier and mark in calling and earlier[mark] != calling[mark]:
+            raise BadRow(f"a call and the message before it are one turn, but differ in {mark}. Mark them alike.")
+    calls = [earlier.get("tool_calls") or earlier.get("function_call") or [], calling["tool_calls"]]
+    return {**earlier, **calling, "content": earlier["content"] + calling["content"], "tool_calls": calls}
 
 
 def _thought_and_calls(content: Any) -> Message:

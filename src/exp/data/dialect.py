@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +14,16 @@ from exp.data.templates import Template
 
 QUESTION, ANSWER = "Which day is it", "Tuesday"
 THINK, THOUGHT_END = "<think>", "</think>"
+OPENED_THOUGHT = re.compile(rf"{THINK}\s*$")
 
 _THOUGHT = "Yesterday was Monday"
 _TOOL = {"name": "calendar", "description": "Days", "parameters": {"type": "object", "properties": {}}}
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "calendar", "arguments": {"city": "Oslo"}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "name": "calendar", "tool_call_id": _CALL["id"], "content": ANSWER}
+_THINKING = {"role": "assistant", "content": ANSWER, "reasoning_content": _THOUGHT}
+_THINKING_SWITCHES = (("enable_thinking", False, True), ("reasoning_effort", "none", "high"))
+_WRAPPED_RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)  # as Hermes writes it
 _INSIDE_A_TURN = re.compile(r"</?(think|answer|tool_call|tool_response|tools)>|\[/?THINK\]|\w*|\s*")
 
 
@@ -27,6 +32,7 @@ class Dialect:
         self._template, self._tokenizer = copy.copy(template), tokenizer
         self._template.system = None
         self.has_think_tags = THINK in template.text or THOUGHT_END in template.text
+        self._variants: dict[str, Dialect] = {}
 
     @cached_property
     def tokens_after_reply(self) -> list[str]:
@@ -37,7 +43,7 @@ class Dialect:
     @cached_property
     def end_of_turn(self) -> str | None:
         """The first special token after a reply, unless it closes a thought too."""
-        thinking = self._probe(QUESTION, [{"role": "assistant", "content": ANSWER, "reasoning_content": _THOUGHT}])
+        thinking = self._probe(QUESTION, [_THINKING])
         after_thought = thinking.partition(_THOUGHT)[2].rpartition(ANSWER)[0]
         return next((token for token in self.tokens_after_reply if token not in after_thought), None)
 
@@ -68,15 +74,48 @@ class Dialect:
         """As those of some models for images do, which read only a list of parts."""
         return QUESTION not in (self._probe(QUESTION) or QUESTION)
 
-    def adapted(self, message: Message) -> Message:
-        """With its thought and its calls' arguments in the form that this template reads."""
+    def adapted(self, message: Message, options: Mapping[str, Any] | None = None) -> Message:
+        """With its thought, its calls' arguments or its tool's result in the form that this template reads."""
         if message.get("tool_calls") and self._takes_text_arguments:
             message = with_text_arguments(message)
-        has_tags = message["role"] == "assistant" and THOUGHT_END in message["content"] and not thought_of(message)
-        if has_tags and self._ignores_tags:
-            thought, content = split_thought(message)
-            return {**message, "reasoning_content": thought, "content": content}
-        return message
+        if message["role"] == "assistant" and THOUGHT_END in message["content"] and not thought_of(message):
+            return self._under(options or {})._with_tags_read(message)
+        wrapped = message["role"] == "tool" and _WRAPPED_RESULT.fullmatch(message["content"])
+        return {**message, "content": wrapped[1].strip()} if wrapped and self._wraps_results else message
+
+    def _under(self, options: Mapping[str, Any]) -> "Dialect":
+        """A row's own variables may turn thinking on or off."""
+        variables = {name: value for name, value in options.items() if name != "tools"}
+        if (key := repr(variables)) not in self._variants:
+            self._variants[key] = Dialect(self._template.with_options(variables), self._tokenizer)
+        return self._variants[key]
+
+    def _with_tags_read(self, message: Message) -> Message:
+        if not (self._ignores_tags if self.has_think_tags else self._thinks_in_own_markup):
+            return message
+        thought, content = split_thought(message, self._opens_thought)
+        return (
+            message if content == message["content"] else {**message, "reasoning_content": thought, "content": content}
+        )
+
+    @cached_property
+    def _opens_thought(self) -> bool:
+        return bool(OPENED_THOUGHT.search(self._probe(QUESTION)))
+
+    @cached_property
+    def _thinks_in_own_markup(self) -> bool:
+        """Whether its thinking is on, and it writes a thought from the field after the prompt as it stands."""
+        opening, whole = self._probe(QUESTION), self._probe(QUESTION, [_THINKING])
+        is_off = any(
+            self._under({name: off})._probe(QUESTION) == opening != self._under({name: on})._probe(QUESTION)
+            for name, off, on in _THINKING_SWITCHES
+        )
+        return not is_off and whole.startswith(opening) and _THOUGHT in whole
+
+    @cached_property
+    def _wraps_results(self) -> bool:
+        written = self._probe([*as_messages(QUESTION), self.adapted(_CALLING), _RESULT], with_tools=True)
+        return "</tool_response>" in written.rpartition(ANSWER)[2]
 
     @cached_property
     def _takes_text_arguments(self) -> bool:
@@ -108,9 +147,14 @@ def is_inside_a_turn(token: str) -> bool:
     return bool(_INSIDE_A_TURN.fullmatch(token))
 
 
-def split_thought(message: Message) -> tuple[str, str]:
-    """The thought, from its own field or from between tags at the start of the content, and the rest of the content."""
+def split_thought(message: Message, is_opened: bool = False) -> tuple[str, str]:
+    """The thought, from its own field or from between tags at the start of the content, and the rest of the content.
+
+    The opening tag may be missing where the prompt has it.
+    """
     if thought := thought_of(message):
         return thought.strip(), message["content"]
-    before, closed, after = message["content"].partition(THOUGHT_END)
-    return (before.strip().removeprefix(THINK).strip(), after.lstrip()) if closed else ("", before)
+    before, closed, after = message["content"].lstrip().partition(THOUGHT_END)
+    if closed and (before.startswith(THINK) or (is_opened and THINK not in before)):
+        return before.removeprefix(THINK).strip(), after.lstrip()
+    return "", message["content"]

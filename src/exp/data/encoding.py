@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
 from exp.config.schema import DatasetConfig
-from exp.data.dialect import ANSWER, QUESTION, THINK, THOUGHT_END, Dialect
+from exp.data.dialect import ANSWER, OPENED_THOUGHT, QUESTION, THINK, THOUGHT_END, Dialect
 from exp.data.records import (
     TEMPLATE_OPTIONS,
     Text,
@@ -22,7 +23,7 @@ from exp.data.records import (
 from exp.data.rows import BadRow, Record
 from exp.data.store import digest
 from exp.data.templates import choose_template
-from exp.data.turns import OPENED_THOUGHT, Turn, without_thoughts
+from exp.data.turns import Turn, without_thoughts
 from exp.errors import UserError, first_line
 
 
@@ -116,7 +117,8 @@ class PromptEncoder:
 
     def prompt_before(self, prompt: Text, reply: Text) -> Text:
         """The prompt without those of its thoughts that the template drops once this reply follows."""
-        shorter = [] if isinstance(prompt, str) else [one for one in without_thoughts(prompt) if one != prompt]
+        adapted = self._adapted(prompt, None)[0]
+        shorter = [] if isinstance(adapted, str) else [one for one in without_thoughts(adapted) if one != adapted]
         if not shorter or (whole := self._rendered(prompt, reply)).startswith(self.render(prompt)):
             return prompt
         same = (one for one in shorter if self._rendered(one, reply) == whole)
@@ -127,7 +129,8 @@ class PromptEncoder:
         opening, message = self.render(prompt), final_message(reply)
         self.check_reply(reply)
         if self.chat and not (is_prefilled(prompt) and isinstance(reply, str)):
-            written = Turn(self._rendered, self.dialect, prompt, opening).written(message)
+            adapted = self.dialect.adapted(message, self.template.options)
+            written = Turn(self._rendered, self.dialect, prompt, opening).written(adapted)
         else:
             written = self._continuation(prompt, opening, message["content"])
         is_call = bool(message.get("tool_calls")) and self._ends[0] not in written
@@ -149,8 +152,11 @@ class PromptEncoder:
         opening = self.render(prompt)
         if isinstance(reply, str):
             is_thinking = THOUGHT_END not in reply and (THINK in reply or OPENED_THOUGHT.search(opening))
-            if is_thinking or (self.template.text and self.marker_in(reply)):  # which no template would write so
+            has_stray_tag = self.dialect.has_think_tags and THINK in reply.lstrip().removeprefix(THINK)
+            if is_thinking or has_stray_tag or (self.template.text and self.marker_in(reply)):  # as no template writes
                 return self._tokens_after(opening, reply) + ([] if was_cut else self.end_ids[:1])
+            if self.dialect.has_think_tags and THOUGHT_END in reply and THINK not in reply and not is_prefilled(prompt):
+                reply = THINK + reply  # which the prompt of the model that wrote it had
         ids = self.encode_reply(prompt, reply)
         return ids[:-1] if was_cut and len(ids) > 1 else ids
 
@@ -188,7 +194,7 @@ class PromptEncoder:
         return ids[len(start) :]
 
     def _adapted(self, prompt: Text, reply: Text | None) -> tuple[Text, Text | None]:
-        adapted = self.dialect.adapted
+        adapted = partial(self.dialect.adapted, options=self.template.options)
         prompt = prompt if isinstance(prompt, str) else list(map(adapted, prompt))
         return prompt, None if reply is None else as_reply(adapted(final_message(reply)))
 

@@ -19,6 +19,8 @@ _TRANSCRIPTS = ("transcript", "text")
 _PAIR = ("chosen", "rejected")
 KNOWN_COLUMNS = frozenset([*_PROMPTS, *_REPLIES, *_CONVERSATIONS, *_TRANSCRIPTS, *_PAIR, "input", "system"])
 
+PROMPT_COLUMNS, REPLY_COLUMNS = frozenset(_PROMPTS), frozenset([*_REPLIES, *_PAIR])
+
 REPLIES_NEEDED: dict[Kind, tuple[str, ...]] = {"prompt": (), "demonstration": ("completion",), "pair": _PAIR}
 _OTHER_SOURCES = {
     "summaries": "For OpenAI's comparisons, use dataset=summarize.",
@@ -85,6 +87,9 @@ def recognise(
     description = f"{best.name} ({', '.join(named.get(name, name) for name in used)})"
     if others:
         description += f", with {', '.join(others):.200} outside the prompt"
+    unread = [one.columns[0] for one in fitting if one.columns[0] in _CONVERSATIONS and one.columns[0] in others]
+    if unread and best.replies < 2 and not mapping.keys() & best.columns:
+        description += f" (to read the conversation instead, set dataset.columns.messages={unread[0]})"
     read, frame = partial(_example, best, more[:1], wanted), ("", "") if wanted.chat else (f"{HUMAN} ", ASSISTANT)
     return Layout(description, read, NEW_TURNS, frame) if best.is_transcript else Layout(description, read)
 
@@ -101,7 +106,8 @@ def example_of(row: Record, prompt: Text, replies: Sequence[Text], kind: Kind) -
         }
     if not replies:
         raise BadRow("the conversation doesn't end in a reply from the assistant. Add one.")
-    check_replies(replies, kind)
+    if not row.get("tool_calls"):  # which `RowReader` adds to the reply
+        check_replies(replies, kind)
     return {**row, "prompt": prompt, **dict(zip(REPLIES_NEEDED[kind], replies, strict=False))}
 
 
@@ -158,12 +164,17 @@ def _candidates(row: Record, needs_replies: bool) -> Iterator[_Candidate]:
         yield _Candidate("pairs of conversations", _PAIR, 2, _two_conversations)
     for name in (name for name in _TRANSCRIPTS if is_transcript(row.get(name))):
         yield _Candidate("Human/Assistant transcripts", (name,), 1, partial(_transcripts, (name,)), True)
+    if "tool_calls" in row and not row.keys() & _CONVERSATIONS:
+        for name in (name for name in _PROMPTS if name in row):
+            yield _Candidate("tool calls", (name,), 1, partial(_separate, name, ("completion",)))
 
 
 def _separate(name: str, reply_names: Sequence[str], row: Record) -> Turn:
     prompt = text_or_messages(row, name)
     if name == "instruction" and str(row.get("history")).startswith("[["):
         raise BadRow("history holds earlier turns, which this layout would lose. Write the row as messages.")
+    if len(reply_names) == 1 and row.get(reply_names[0]) is None and row.get("tool_calls"):
+        return prompt, [""]  # the calls are the whole reply
     replies = [text_or_messages(row, reply_name) for reply_name in reply_names]
     if replies and not isinstance(replies[0], str) and replies[0][0]["role"] != "assistant":
         prompt = replies[0][:-1]  # each reply is written as the whole conversation

@@ -3,6 +3,7 @@
 Each is obeyed or refused, unless `dataset.ignore_columns` names it.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,15 +11,17 @@ from typing import Any
 
 from exp.config.schema import DatasetConfig
 from exp.data.calls import tools_in, with_calls, without_nulls
-from exp.data.cells import written_out
+from exp.data.cells import written_message, written_out
 from exp.data.checks import check_prompt
 from exp.data.encoding import PromptEncoder
-from exp.data.layouts import REPLIES_NEEDED, check_replies
+from exp.data.layouts import PROMPT_COLUMNS, REPLIES_NEEDED, REPLY_COLUMNS, check_replies
 from exp.data.records import (
     TEMPLATE_OPTIONS,
+    TURN_MARKS,
     TURN_WEIGHTS,
     Message,
     Text,
+    as_messages,
     as_plain,
     as_reply,
     final_message,
@@ -28,12 +31,16 @@ from exp.data.rows import BadRow, Example, Kind, Layout, LeftOut, Record
 
 _TOOLS = ("tools", "functions")
 _OPTIONS = ("chat_template_kwargs",)
-_LABELS = ("label",)
+_LABELS = ("label", "kto_tag")
+_REPLY_PARTS = ("reasoning_content", "tool_calls")
+_HISTORY = ("history",)
 _WEIGHTS = ("weight", "sample_weight", "loss_weight")
 _MEDIA = ("images", "image", "image_url", "videos", "video", "audios", "audio")
 _PLACEHOLDERS = ("<image>", "<video>", "<audio>")
-_TURN_MARKS = ("weight", "train", "training", "loss")  # OpenAI's, two of Axolotl's, and ms-swift's
 _YES, _NO = ("1", "1.0", "true"), ("0", "0.0", "false")
+_GOOD = (*_YES, "yes", "good", "chosen", "accepted", "desirable", "correct")
+_BAD = (*_NO, "-1", "no", "bad", "rejected", "undesirable", "incorrect")
+_EARLIER_TURNS = re.compile(r"""\[\s*([\[(]\s*["']|\{.*?["'](role|from)["']\s*:)""")  # pairs of texts, or messages
 # Arguments of `apply_chat_template` itself, which never reach the template as variables.
 _NOT_VARIABLES = frozenset(
     "conversation messages chat_template tokenize add_generation_prompt continue_final_message padding truncation "
@@ -52,13 +59,14 @@ class RowReader:
     def obeyed(self, row: Record) -> list[str]:
         """For the plan."""
         shown = [name for name in self._present(row, _TOOLS) if tools_in(row[name], name)]
-        marks = () if self.kind == "prompt" else (*_LABELS, *_WEIGHTS)
+        marks = () if self.kind == "prompt" else (*_LABELS, *_WEIGHTS, *_REPLY_PARTS)
         return shown + self._present(row, (*_OPTIONS, *marks))
 
     def read(self, layout: Layout, row: Record) -> Example:
-        example = layout.read(row)
+        example = layout.read(row | self._written_messages(row))
         record = {name: value for name, value in example.record.items() if name not in (TEMPLATE_OPTIONS, TURN_WEIGHTS)}
         self._refuse_media(record)
+        self._refuse_history(record)
         if options := self._template_options(record):
             record[TEMPLATE_OPTIONS] = options
         if not isinstance(record["prompt"], str):
@@ -74,8 +82,11 @@ class RowReader:
             encoder.check_reply(record[column], bool(sampled_stop(record, column)))
 
     def _present(self, row: Record, names: Collection[str]) -> list[str]:
-        found = (name for name in row if name.lower() in names and name.lower() not in self._passed_over)
-        return [name for name in found if not _is_blank(row[name])]
+        return [n for n in row if n.lower() in names and n.lower() not in self._passed_over and not _is_blank(row[n])]
+
+    def _written_messages(self, row: Record) -> Record:
+        names = (name for name in row if name in PROMPT_COLUMNS or (self.kind != "prompt" and name in REPLY_COLUMNS))
+        return {name: message for name in names if (message := written_message(row[name]))}
 
     @cached_property
     def _passed_over(self) -> set[str]:
@@ -88,8 +99,15 @@ class RowReader:
             # Beside a prompt that doesn't point to it, a lone name may be for the rewards, as a container's is.
             is_name = self.kind == "prompt" and isinstance(record[name], str) and not name.lower().endswith("s")
             if not is_name or any(mark in as_plain(record["prompt"]) for mark in _PLACEHOLDERS):
+                raise _holds_media("the column", name)
+
+    def _refuse_history(self, record: Record) -> None:
+        if self.kind == "prompt" and "query" not in record:  # outside ms-swift's layout, it may be for the rewards
+            return
+        for name in self._present(record, _HISTORY):
+            if _EARLIER_TURNS.match(str(record[name])):
                 raise BadRow(
-                    f"the column {name} holds media, and only text can be trained on. To train without them, set "
+                    f"{name} holds earlier turns, which this layout would lose. Write the row as messages, or set "
                     f"dataset.ignore_columns=[{name}]."
                 )
 
@@ -103,36 +121,63 @@ class RowReader:
         return without_nulls(options) if self.is_arrow else options
 
     def _message(self, message: Message) -> Message:
+        if len(message) == 2:  # only a role and its content
+            return message
+        if media := self._present(message, _MEDIA):
+            raise _holds_media("a message's field", media[0])
         return with_calls(without_nulls(message) if self.is_arrow else message)
 
     def _obey_row_marks(self, record: Record) -> None:
         for name in self._present(record, _LABELS):
-            self._obey_label(record[name], name)
+            if self._is_labelled_bad(record[name], name):
+                raise LeftOut("rows labelled false")
         for name in self._present(record, _WEIGHTS):
             if not _zero_or_one(record[name], name, f" To train on all alike, set dataset.ignore_columns=[{name}]."):
                 raise LeftOut(f"rows of {name} 0")
 
-    def _obey_label(self, value: Any, name: str) -> None:
+    def _is_labelled_bad(self, value: Any, name: str) -> bool:
         """Any label but true and false may be a class, which is no verdict on the reply."""
-        label, is_verdict = str(value).strip().lower(), "label" in self.config.columns
-        if is_verdict:
-            _zero_or_one(value, name)
-        if label in _NO and (is_verdict or (label == "false" and self.kind == "demonstration")):
-            raise LeftOut("rows labelled false")
-        if label in (*_NO, "-1", "no", "bad"):
+        label = str(value).strip().lower()
+        if "label" in self.config.columns:
+            return label in _BAD or (label not in _GOOD and not _zero_or_one(value, name))
+        if label in _BAD and (label != "false" or self.kind == "pair"):
             raise BadRow(
-                f"{name} is {value!r}, which may or may not mark the row as bad. To leave out the rows labelled 0 or "
-                f"false, set dataset.columns.label={name}; to learn them, dataset.ignore_columns=[{name}]."
+                f"{name} is {value!r}, which may or may not mark the row as bad. To leave out what is labelled so, "
+                f"set dataset.columns.label={name}; to learn it, dataset.ignore_columns=[{name}]."
             )
+        return label == "false"
+
+    def _weight(self, message: Message) -> int | None:
+        if message["role"] != "assistant":
+            return None
+        if any(self._is_labelled_bad(message[name], name) for name in self._present(message, _LABELS)):
+            return 0
+        marks = [name for name in TURN_MARKS if name in message]
+        return min((_zero_or_one(message[name], f"a message's {name}") for name in marks), default=None)
+
+    def _reply(self, record: Record, column: str) -> Message:
+        """With the thought and the calls that stand in columns of their own."""
+        reply = final_message(record[column])
+        for name in self._present(record, _REPLY_PARTS):
+            if isinstance(record[name], int | float):  # a count
+                continue
+            is_repeated = any(message.get(name.lower()) for message in [*as_messages(record["prompt"]), reply])
+            if self.kind == "pair" or (is_repeated and name not in self.config.columns):
+                raise BadRow(
+                    f"the column {name} doesn't say which message it belongs to. Move it into that message, or set "
+                    f"dataset.ignore_columns=[{name}]."
+                )
+            reply = {**reply, name.lower(): record[name]}
+        return self._message(reply)
 
     def _replies_to_learn(self, record: Record) -> Record:
         prompt, columns = record["prompt"], REPLIES_NEEDED[self.kind]
-        replies = [self._message(final_message(record[column])) for column in columns]
-        if _weight(replies[0]) == 0:
+        replies = [self._reply(record, column) for column in columns]
+        if self._weight(replies[0]) == 0:
             prompt, replies = self._earlier_turn(prompt)
         learnt = [as_reply(_unmarked(reply)) for reply in replies]
         check_replies(learnt, self.kind)
-        weights = [] if isinstance(prompt, str) or self.kind == "pair" else list(map(_weight, prompt))
+        weights = [] if isinstance(prompt, str) or self.kind == "pair" else list(map(self._weight, prompt))
         marks = {TURN_WEIGHTS: weights} if set(weights) - {None} else {}
         return {"prompt": prompt, **dict(zip(columns, learnt, strict=True)), **marks}
 
@@ -140,7 +185,7 @@ class RowReader:
         """In place of a last reply that is not to be learnt, the latest that is."""
         messages = [] if isinstance(prompt, str) or self.kind == "pair" else prompt
         for place in reversed(range(1, len(messages))):
-            if messages[place]["role"] == "assistant" and _weight(messages[place]) != 0:
+            if messages[place]["role"] == "assistant" and self._weight(messages[place]) != 0:
                 return messages[:place], [messages[place]]
         raise LeftOut("replies of weight 0")
 
@@ -158,13 +203,15 @@ def _variables(value: Any, column: str) -> dict[str, Any]:
     return variables
 
 
-def _weight(message: Message) -> int | None:
-    marks = [name for name in _TURN_MARKS if name in message and message["role"] == "assistant"]
-    return min((_zero_or_one(message[name], f"a message's {name}") for name in marks), default=None)
+def _holds_media(place: str, name: str) -> BadRow:
+    return BadRow(
+        f"{place} {name} holds media, and only text can be trained on. To train without them, set "
+        f"dataset.ignore_columns=[{name}]."
+    )
 
 
 def _unmarked(message: Message) -> Message:
-    return {name: value for name, value in message.items() if name not in _TURN_MARKS}
+    return {name: value for name, value in message.items() if name not in TURN_MARKS}
 
 
 def _zero_or_one(value: Any, name: str, advice: str = "") -> int:

@@ -12,6 +12,7 @@ Text = str | list[Message]
 TEMPLATE_OPTIONS = "chat_template_options"  # the column with what a row gives the chat template, such as its tools
 TURN_WEIGHTS = "prompt_turn_weights"  # the column with 0, 1 or None for each message of the prompt
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")  # transformers takes any of them
+TURN_MARKS = ("weight", "train", "training", "loss")  # OpenAI's, two of Axolotl's, and ms-swift's
 
 
 def as_messages(text: Text, role: str = "user") -> list[Message]:

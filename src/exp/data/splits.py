@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from exp.config.components import build
 from exp.config.schema import DatasetConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.prepare import Reader, Tokenize, prepare
-from exp.data.rows import Curriculum, Kind, Source, Table, numbered
+from exp.data.rows import Curriculum, Kind, Record, Source, Table, numbered
 from exp.data.store import Prepared
 from exp.errors import UserError
 
@@ -45,10 +45,21 @@ class Splits:
     held_out_keys: np.ndarray  # the hashes of their prompts and groups
     source: Any  # what the dataset's target returned, which may have a state to save
     curriculum: Curriculum | None = None
+    train_ids: np.ndarray = field(default_factory=_NONE.copy)  # as `held_out_ids`; a row's sequences share one
 
     def describe(self) -> str:
-        sides = f" to train on, {len(self.held_out)} held out" if self.held_out else ""
-        return f"{len(self.train)} {self.kind}s{sides}{_omissions(self.left_out)}"
+        train, held_out = _count(self.train, self.train_ids), _count(self.held_out, self.held_out_ids)
+        sides = f" to train on, {held_out} held out" if self.held_out else ""
+        return f"{train} {self.kind}s{sides}{_omissions(self.left_out)}"
+
+    def first_row(self) -> list[Record]:
+        """Each of the sequences that the first training row became."""
+        return list(self.train.select(np.flatnonzero(self.train_ids == self.train_ids[0])))
+
+
+def _count(records: Dataset, ids: Sequence[int] | np.ndarray) -> str:
+    rows = len(np.unique(ids))
+    return f"{len(ids)} sequences from {rows}" if rows < len(ids) else str(len(records))
 
 
 def _omissions(left_out: Mapping[str, int]) -> str:
@@ -93,6 +104,7 @@ def load_splits(
         held_out_keys=np.concatenate([data.column(name)[held_out] for name in ("group", "prompt")]),
         source=given,
         curriculum=source.curriculum,
+        train_ids=data.column("number")[train],
     )
 
 

@@ -4,11 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from exp.data.dialect import ANSWER, THINK, THOUGHT_END, Dialect, split_thought
+from exp.data.calls import with_numbered_calls
+from exp.data.dialect import ANSWER, OPENED_THOUGHT, THINK, THOUGHT_END, Dialect, split_thought
 from exp.data.records import THOUGHT_FIELDS, Message, Text, as_messages, as_reply, is_prefilled, thought_of
 from exp.data.rows import BadRow
-
-OPENED_THOUGHT = re.compile(rf"{THINK}\s*$")
 
 _OTHER_TEMPLATE = "Use a model or a dataset.template that writes"
 
@@ -24,7 +23,7 @@ class Turn:
         """It may run on past the token that ends the turn."""
         thought, content = thought_of(reply), reply["content"]
         if self.dialect.has_think_tags:
-            thought, content = split_thought(reply)
+            thought, content = split_thought(reply, bool(self._opened))
         if thought and self.opening.rstrip().endswith(THOUGHT_END):
             raise _thinking_is_off()
         whole = self.render(self.prompt, as_reply(reply))
@@ -60,7 +59,7 @@ class Turn:
         if THINK in content or THOUGHT_END in content or bool(self._opened) + text.count(THINK) > 1:
             raise BadRow(
                 f"the reply would not have one opened and one closed thought. Write it as {THINK}...{THOUGHT_END} "
-                "and then the answer, or put the thought into reasoning_content."
+                "and then the answer, or put the thought into reasoning_content. The tags may stand nowhere else."
             )
 
     def _with_thought(self, text: str, thought: str) -> str:
@@ -69,8 +68,8 @@ class Turn:
         return f"{start}{thought}\n{THOUGHT_END}\n\n{text.lstrip()}"
 
     def _check_is_whole(self, text: str, reply: Message, thought: str, content: str) -> None:
-        if reply.get("tool_calls") and self._is_same(reply, _without(reply, "tool_calls")):
-            raise BadRow(f"the chat template leaves the reply's tool calls out. {_OTHER_TEMPLATE} them.")
+        if reply.get("tool_calls"):
+            self._check_calls(reply)
         is_dropped = thought_of(reply).strip() and self._is_same(reply, _without(reply, *THOUGHT_FIELDS))
         if is_dropped or thought.strip() not in text:
             raise BadRow(
@@ -80,11 +79,25 @@ class Turn:
         if content.strip() and is_doubtful and self._is_same(reply, {**reply, "content": ""}):
             raise BadRow(f"the chat template leaves the reply's content out. {_OTHER_TEMPLATE} it, or remove it.")
 
+    def _check_calls(self, reply: Message) -> None:
+        numbered, names = with_numbered_calls([reply])
+        try:
+            text = self.render(self.prompt, numbered)
+        except BadRow:  # so the template does read them
+            return
+        check_all_written(names, text, "the reply's tool calls")
+
     def _is_same(self, reply: Message, other: Message) -> bool:
         try:
             return self.render(self.prompt, [reply]) == self.render(self.prompt, [other])
         except BadRow:  # some templates refuse an empty reply
             return False
+
+
+def check_all_written(names: list[str], text: str, part: str) -> None:
+    if missing := sum(name not in text for name in names):
+        share = f"{missing} of " if missing < len(names) else ""
+        raise BadRow(f"the chat template leaves {share}{part} out. {_OTHER_TEMPLATE} them.")
 
 
 def without_thoughts(prompt: list[Message]) -> list[list[Message]]:

@@ -123,8 +123,9 @@ class OfflineAlgorithm(Algorithm):
         try_trainer(
             bare, self.argument_class, partial(self.build_trainer, few, model), max_length=parts.tokenize.max_length
         )
-        shown = parts.tokenize.show(parts.splits.train[0])
-        job.say(zip(itertools.chain(["sample"], itertools.repeat("")), shown, strict=False))
+        for number, sequence in enumerate(parts.splits.first_row(), 1):
+            title = "sample" if number == 1 else f"sequence {number}"
+            job.say(zip(itertools.chain([title], itertools.repeat("")), parts.tokenize.show(sequence), strict=False))
         return Needs(downloads=[parts.loader.source.fetch_weights])
 
     def _load_parts(self, job: Job) -> Parts:

@@ -228,7 +228,8 @@ def test_a_mapping_wins_over_recognition(tmp_path):
 def test_a_mapping_may_reach_inside_a_column(tmp_path):
     inside = {"Task": {"Text": "a"}, "answers": ["b", "c"]}
     (tmp_path / "a.csv").write_text('A title\nExtra\n"' + json.dumps(inside).replace('"', '""') + '"')
-    for path in (write(tmp_path / "a.jsonl", [{"Extra": inside}]), tmp_path / "a.csv"):
+    (tmp_path / "pandas.csv").write_text(f'Extra\n"{inside!r}"')
+    for path in (write(tmp_path / "a.jsonl", [{"Extra": inside}]), tmp_path / "a.csv", tmp_path / "pandas.csv"):
         (record,) = records(path, columns={"prompt": "Extra.Task.Text", "answer": "extra.answers.1"})
         assert (record["prompt"], record["answer"]) == ("a", "c")
         with pytest.raises(UserError, match=r"columns.prompt=Extra.Tsak, but .* has Task, answers"):

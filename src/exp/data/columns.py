@@ -1,9 +1,9 @@
 """Name a value inside a column by a dotted path, such as `reward_model.ground_truth` or `answers.text.0`."""
 
-import json
 from collections.abc import Container, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
+
+from exp.data.cells import written_out
 
 
 def column_of(path: str, columns: Container[str]) -> str | None:
@@ -32,10 +32,9 @@ def values_at(batch: Mapping[str, Sequence[Any]], path: str) -> list[Any]:
 
 
 def fields_of(cell: Any) -> Mapping[str, Any]:
-    """What a path may name inside a cell: an object's keys or a list's indices, also where a CSV holds them as JSON."""
+    """What a path may name inside a cell: an object's keys or a list's indices, also where a CSV holds them as text."""
     if isinstance(cell, str):
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
+        cell = written_out(cell)
     if isinstance(cell, list):
         return {str(index): item for index, item in enumerate(cell)}
     return cell if isinstance(cell, Mapping) else {}

@@ -9,9 +9,9 @@ import transformers
 from peft import PeftModel
 
 import ranked_runs
-from exp.algos import training
 from exp.config.schema import HardwareConfig, ModelConfig
 from exp.models.policy import PolicyLoader
+from exp.training import loop as training
 from exp.worker.ending import exit_without_teardown
 
 IDS = torch.tensor([[1, 5, 8, 9, 10, 4, 6, 11, 4]])

@@ -65,7 +65,8 @@ class Replaying(GRPOTrainer):
         return [completion(ids, row) for row, ids in enumerate(prompt_ids)], None, None
 
 
-def stock(folder, start, *overrides, reward=user_rewards.varied, classes=(Replaying, GRPOConfig)):
+def stock(folder, start, *overrides, reward=user_rewards.varied, classes=(Replaying, GRPOConfig), more_rewards=None):
+    more_rewards = more_rewards or {}
     trainer_class, argument_class = classes
     config = complete(*overrides)
     records = build_trainer(folder, *overrides).train_dataset
@@ -79,12 +80,13 @@ def stock(folder, start, *overrides, reward=user_rewards.varied, classes=(Replay
         activation_checkpointing=False,
         disable_dropout=True,
         disable_tqdm=True,
+        reward_weights=[1.0, *more_rewards.values()],
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)
     named = lambda **inputs: reward(**inputs)  # noqa: E731
     named.__name__ = "custom"
     lora = config.model.lora and LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    trainer = trainer_class(config.model.path, named, arguments, prompts, peft_config=lora)
+    trainer = trainer_class(config.model.path, [named, *more_rewards], arguments, prompts, peft_config=lora)
     trainer.model.load_state_dict(copy.deepcopy(start), strict=False)
     return outcome(trainer, start)
 

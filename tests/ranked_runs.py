@@ -7,11 +7,11 @@ from pathlib import Path
 from accelerate import PartialState
 from transformers import set_seed
 
-from exp.algos.base import Job
 from exp.config.components import build
+from exp.job import Job
 from exp.launch.hardware import this_machine
-from exp.report.terminal import new_console
 from exp.runs.folder import RunFolder
+from exp.terminal.console import new_console
 from exp.worker import devices
 from exp.worker.ending import exit_without_teardown
 from harness import complete

@@ -7,8 +7,8 @@ from rich.console import Console
 from transformers import PrinterCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from exp.algos.base import Job
 from exp.config.components import build
+from exp.job import Job
 from exp.rollout.settings import Stopper
 from exp.runs.folder import RunFolder
 from harness import complete
@@ -47,5 +47,17 @@ def whole_weights(trainer):
 def gradients(trainer, batch):
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
-    trainer.compute_loss(trainer.model, batch).backward()
+    trainer.update(batch)
     return {name: p.grad for name, p in trainer.model.named_parameters() if p.requires_grad}
+
+
+def watch_rollouts(trainer):
+    """A list that always holds the latest."""
+    latest, sample = [], trainer.sample
+
+    def watched(prompts):
+        records, latest[:] = sample(prompts)
+        return records, list(latest)
+
+    trainer.sample = watched
+    return latest

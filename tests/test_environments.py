@@ -13,17 +13,16 @@ import torch
 from trl import chat_template_utils
 
 import tiny
-from exp.algos.trl_bridge.update import PackedUpdate
+from exp.environments.collector import Draw
 from exp.environments.guess import GuessTheNumber
-from exp.environments.loading import load_player
-from exp.environments.player import Draw
+from exp.environments.loading import load_collector
 from exp.environments.pruning import MALFORMED, ContextPruning, bm25, judged, read_mask
 from exp.environments.tools import calls_in
 from exp.errors import UserCodeError, UserError
 from exp.rollout.record import Rollout
 from harness import TESTS, complete, read
 from loading import splits, write
-from rig import build_trainer, gradients
+from rig import build_trainer, gradients, watch_rollouts
 
 ECHO = ["env=custom", "env._target_=user_environments.Echo", "reward=env", "env.max_turns=3"]
 
@@ -42,8 +41,8 @@ def play(overrides, records, *replies, tokenizer=None, room=None):
         ids = (*tokenizer.encode(text, add_special_tokens=False), 4)
         return [Rollout(r.prompt_ids, ids, (True,) * len(ids), r.group, "end_token", text) for r in requests]
 
-    player = load_player(complete(*overrides), tokenizer, room)
-    return player.play([Draw(record, 0, 0) for record in records], sample)[1]
+    collector = load_collector(complete(*overrides), tokenizer, room)
+    return collector.collect([Draw(record, 0, 0) for record in records], sample)[1]
 
 
 def test_an_episode_is_the_conversation_as_its_template_writes_it():
@@ -80,27 +79,26 @@ def test_only_the_models_own_tokens_are_in_the_loss(plain, tmp_path, fast):
     trainer = build_trainer(tmp_path, *settings, f"algo.fast={fast}")
     trainer.model.train()
     trainer.choose_paths()
-    batch = trainer._generate_and_score_completions([{"prompt": "a day it was so"}] * 4)
-    own = sum(sum(rollout.own_tokens) for rollout in trainer._rollouts)
-    assert batch["num_items_in_batch"] == own < batch["completion_mask"].sum()
+    rollouts = watch_rollouts(trainer)
+    batch = trainer.collect([{"prompt": "a day it was so"}] * 4)
+    own = sum(sum(rollout.own_tokens) for rollout in rollouts)
+    assert batch.mean_length.sum() == own < sum(len(row.completion_ids) for row in batch.rows)
     loss = 0
-    for rollout, advantage in zip(trainer._rollouts, batch["advantages"], strict=True):
+    for rollout, advantage in zip(rollouts, batch.advantages[:, 0], strict=True):
         ids = torch.tensor([[*rollout.prompt_ids, *rollout.completion_ids]])
         log_probs = trainer.model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
         loss -= advantage * log_probs[len(rollout.prompt_ids) - 1 :][list(rollout.own_tokens)].sum() / own
     expected = torch.autograd.grad(loss, trainer.model.lm_head.weight)[0]
-    if fast:
-        trainer.current_gradient_accumulation_steps = 1
-        PackedUpdate(trainer, trainer.model, [batch], trainer.passes).run()
-    actual = trainer.model.lm_head.weight.grad if fast else gradients(trainer, batch)["lm_head.weight"]
-    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-4)
+    torch.testing.assert_close(gradients(trainer, batch)["lm_head.weight"], expected, atol=1e-6, rtol=1e-4)
+    assert trainer.unlogged["sampling/sampling_logp_difference/max"] == [pytest.approx(0, abs=1e-4)]
 
 
 def test_ppo_masks_observations_too(plain, tmp_path):
     trainer = build_trainer(tmp_path, *plain, *ECHO, "algo=ppo")
     trainer.model_wrapped = trainer.actor_critic.train()
+    rollouts = watch_rollouts(trainer)
     mask = trainer.collect([{"prompt": "a day it was so"}] * 4).mask
-    for row, rollout in zip(mask.tolist(), trainer._rollouts, strict=True):
+    for row, rollout in zip(mask.tolist(), rollouts, strict=True):
         assert False in rollout.own_tokens
         assert row == [*rollout.own_tokens, *[False] * (len(row) - len(rollout.own_tokens))]
 
@@ -127,12 +125,12 @@ def test_a_failed_episode_is_unscored_and_counted():
 @pytest.mark.parametrize("algo", ["grpo", "ppo"])
 def test_a_run_outlives_a_batch_of_failures_but_not_three(plain, tmp_path, algo):
     trainer = build_trainer(tmp_path, *plain, *ECHO, "env._target_=user_environments.Flaky", f"algo={algo}")
-    trainer.model.train()
+    trainer.model_wrapped = getattr(trainer, "actor_critic", trainer.model).train()
     for _ in range(2):
-        advantages = trainer._generate_and_score_completions([{"prompt": "a day it"}] * 4)["advantages"]
-        assert trainer.scores().isnan().all() and (algo == "ppo" or not advantages.any())
+        batch = trainer.collect([{"prompt": "a day it"}] * 4)
+        assert batch.rewards.isnan().all() and not batch.advantages.any()
     with pytest.raises(UserCodeError, match="the simulator is busy"):
-        trainer._generate_and_score_completions([{"prompt": "a day it"}] * 4)
+        trainer.collect([{"prompt": "a day it"}] * 4)
 
 
 @pytest.mark.parametrize(
@@ -188,8 +186,8 @@ def test_tools_are_called_and_their_mistakes_go_back_to_the_model():
 def test_real_chat_templates_pass_the_check_for_tools(template):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = getattr(chat_template_utils, f"{template}_chat_template")
-    player = load_player(complete("env=tools", "env.functions=[user_environments.add]"), tokenizer, None)
-    assert "Add two numbers." in player.encoder.render("a day")
+    collector = load_collector(complete("env=tools", "env.functions=[user_environments.add]"), tokenizer, None)
+    assert "Add two numbers." in collector.encoder.render("a day")
 
 
 def test_an_openenv_server_keeps_episodes_apart_and_may_hang_or_die(cli, plain, tmp_path):

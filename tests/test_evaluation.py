@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from exp.report.intervals import summarise
+from exp.evaluation.intervals import summarise
 from harness import assert_same_weights, read
 
 

@@ -1,16 +1,22 @@
 """The fast update is TRL's update: the same loss, gradients and metrics on the same rollouts."""
 
+import re
+
 import pytest
 import torch
-from trl import GRPOTrainer
 
 import parity
 import tiny
 import user_rewards
-from exp.algos.trl_bridge.update import PackedUpdate
+from exp.rollout.packing import Tokens
+from exp.training.passes import Passes
 from harness import DEVICE
 from parity import REUSED, assert_same_update, ours, stock
-from rig import build_trainer, whole_weights
+from rig import build_trainer
+
+VESPO = "trainer.vespo_k_pos=1 trainer.vespo_lambda_pos=5 trainer.vespo_k_neg=6 trainer.vespo_lambda_neg=1"
+ADAPTIVE = "trainer.entropy_target=9 trainer.entropy_coef_delta=0.3 trainer.entropy_coef_max=0.4"
+SYNC = "trainer.ref_model_sync_steps=1 trainer.ref_model_mixup_alpha=0.3"
 
 
 @pytest.fixture
@@ -39,11 +45,24 @@ def assert_same_logs(actual, expected):
         f"trainer.mask_truncated_completions=true trainer.off_policy_mask_threshold=0.001 {REUSED}",
         "trainer.scale_rewards=batch trainer.pad_to_multiple_of=8",
         "algo.fast=false",
+        f"trainer.epsilon_high=0.01 trainer.delta=1.005 trainer.use_bias_correction_kl=false trainer.beta=0.5 {REUSED}",
+        f"trainer.loss_type=cispo trainer.epsilon_high=1.005 trainer.importance_sampling_level=sequence {REUSED}",
+        f"trainer.loss_type=sapo trainer.sapo_temperature_pos=3 trainer.sapo_temperature_neg=9 {REUSED}",
+        f"trainer.loss_type=vespo {VESPO} {REUSED}",
+        "trainer.scale_rewards=none trainer.generation_batch_size=16 trainer.max_steps=3",
+        "trainer.multi_objective_aggregation=normalize_then_sum",
+        "trainer.top_entropy_quantile=0.4 trainer.entropy_coef=0.2 trainer.loss_type=bnpo",
+        f"trainer.use_adaptive_entropy=true {ADAPTIVE} trainer.loss_type=grpo trainer.max_steps=3",
+        f"model.lora=null trainer.beta=0.5 trainer.sync_ref_model=true {SYNC} trainer.max_steps=3",
+        "model.gradient_checkpointing=true trainer.activation_checkpointing_kwargs.use_reentrant=true",
+        "algo.fast=false trainer.pad_to_multiple_of=8 trainer.mask_truncated_completions=true",
+        "trainer.neftune_noise_alpha=5 trainer.beta=0 trainer.num_generations=8",
+        "trainer.cast_lm_head_to_fp32=true trainer.logging_steps=2",
     ],
 )
 def test_the_update_equals_stock_trls(settings, tmp_path, overrides):
     actual = ours(tmp_path, *settings, *overrides.split())
-    assert actual["packs"] == ("algo.fast=false" not in overrides)
+    assert actual["packs"] == (not re.search("fast=false|top_entropy|neftune", overrides))
     expected = stock(tmp_path, actual["start"], *settings, *overrides.split())
     assert_same_update(actual, expected)
     assert_same_logs(actual, expected)
@@ -61,9 +80,46 @@ def test_other_shapes(settings, tmp_path, kind):
     assert_same_logs(actual, expected)
 
 
+@pytest.mark.parametrize("overrides", ["", "trainer.router_aux_loss_coef=0.5 trainer.mask_truncated_completions=true"])
+def test_the_experts_balancing_loss(settings, tmp_path, overrides):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "router_aux_loss_coef": 0.1}
+    policy = tiny.save(tmp_path / "policy", tiny.causal_lm("qwen3_moe", **experts))
+    overrides = [*settings, f"model.path={policy}", "model.lora=null", *overrides.split()]
+    actual = ours(tmp_path, *overrides)
+    expected = stock(tmp_path, actual["start"], *overrides)
+    assert actual["logs"][0]["aux_loss"] > 1
+    assert_same_update(actual, expected)
+    assert_same_logs(actual, expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_model(settings, tmp_path):
+    overrides = [*settings, "trainer.max_steps=1", "trainer.beta=0"]
+    actual = ours(tmp_path, *overrides, "trainer.torch_compile=true", "trainer.torch_compile_backend=aot_eager")
+    expected = stock(tmp_path, actual["start"], *overrides)
+    assert_same_update(actual, expected)
+    assert_same_logs(actual, expected)
+
+
+def test_gdpo_over_two_rewards(settings, tmp_path):
+    second = [
+        "reward=[custom,length]",
+        "reward.length.weight=0.5",
+        "trainer.multi_objective_aggregation=normalize_then_sum",
+    ]
+
+    def length(completion_ids, **_):
+        return [-len(ids) / 100 for ids in completion_ids]
+
+    actual = ours(tmp_path, *settings, *second)
+    expected = stock(tmp_path, actual["start"], *settings, *second, more_rewards={length: 0.5})
+    assert_same_update(actual, expected)
+    assert_same_logs(actual, expected)
+
+
 def test_groups_without_signal_skip_their_backward_pass_and_change_nothing(settings, tmp_path, monkeypatch):
-    chosen, backward = [], PackedUpdate._backward
-    monkeypatch.setattr(PackedUpdate, "_backward", lambda self, rows: chosen.append(len(rows)) or backward(self, rows))
+    chosen, backward = [], Passes.backward
+    monkeypatch.setattr(Passes, "backward", lambda *given: chosen.append(len(given[3])) or backward(*given))
     overrides = [*settings, "trainer.beta=0", "trainer.optim=adamw_torch", "trainer.adam_epsilon=1"]
     overrides += ["reward.custom.function=user_rewards.fading"]
     actual = ours(tmp_path, *overrides)
@@ -98,18 +154,17 @@ def test_the_cut_into_micro_batches_changes_nothing(settings, tmp_path):
 
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("model_class", [None, "tiny.SharpenedLlama"])
-def test_left_padding_does_not_change_log_probs(settings, tmp_path, fast, model_class):
+def test_padding_does_not_change_log_probs(settings, tmp_path, fast, model_class):
     policy = tiny.save(tmp_path / "policy", tiny.causal_lm("llama" if model_class else "gpt2"))
     overrides = [f"model.path={policy}", f"algo.fast={fast}", f"model.model_class={model_class or 'null'}"]
     trainer = build_trainer(tmp_path, *settings, *overrides)
     trainer.choose_paths()
     assert trainer.passes.packs == (fast and not model_class)
-    ids = torch.tensor([[0, 0, 0, 0, 1, 8, 9, 10, 11, 2], [1, 5, 6, 7, 8, 9, 10, 11, 2, 0]], device=DEVICE)
-    with torch.no_grad():
-        actual, _, _ = trainer._get_per_token_logps_and_entropies(trainer.model, ids, (ids != 0).long(), 3)
-        for row, sequence, count in [(0, ids[0, 4:], 3), (1, ids[1, :-1], 2)]:
-            alone = trainer.model(input_ids=sequence[None]).logits[0, :-1].log_softmax(-1)
-            torch.testing.assert_close(actual[row, :count], alone.gather(-1, sequence[1:, None])[-count:, 0])
+    rows = [Tokens((1, 8, 9), (10, 11, 2)), Tokens((1, 5, 6, 7, 8, 9, 10), (11, 2))]
+    for number, scores in trainer.passes.score(trainer.model, rows).items():
+        sequence = torch.tensor(rows[number].prompt_ids + rows[number].completion_ids, device=DEVICE)
+        alone = trainer.model(input_ids=sequence[None]).logits[0, :-1].log_softmax(-1).gather(-1, sequence[1:, None])
+        torch.testing.assert_close(scores.log_probs, alone[-len(rows[number].completion_ids) :, 0])
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -144,37 +199,9 @@ def test_a_stop_string_is_not_a_truncation(settings, tmp_path):
     replies = [[9, 8], [9] * 6, [2], [8]]  # 8 is "good"
     trainer = build_trainer(tmp_path, *settings, *overrides, completions=lambda _, row: replies[row])
     trainer.model.train()
-    batch = trainer._generate_and_score_completions([{"prompt": "a day"}] * 4)
-    assert (batch["completion_mask"].sum(-1).tolist(), batch["num_items_in_batch"]) == ([2, 0, 1, 1], 4)
-    assert trainer._metrics["train"]["completions/clipped_ratio"] == [0.25]
-
-
-def test_an_outside_engines_log_probs_and_candidate_sets_reach_the_fast_update(settings, tmp_path, monkeypatch):
-    """vLLM can't run here, but what it hands to the loss can."""
-
-    def engine(self, prompt_ids, *_):
-        ids = [parity.completion(prompt, row) for row, prompt in enumerate(prompt_ids)]
-        return ids, [[-1.0] * len(row) for row in ids], [[[t, 0, 3][: 2 + t % 2] for t in row] for row in ids]
-
-    monkeypatch.setattr(GRPOTrainer, "_generate_single_turn", engine)
-    results = []
-    for fast in (True, False):
-        trainer = build_trainer(tmp_path, *settings, f"algo.fast={fast}")
-        trainer.use_vllm = True
-        results.append(parity.outcome(trainer, whole_weights(trainer)))
-        assert trainer.passes.packs == fast
-    assert "sampling/importance_sampling_ratio/mean" in results[0]["logs"][0]
-    assert_same_update(*results)
-    assert_same_logs(*results)
-
-
-def test_vllm_gets_the_stop_settings_under_its_own_names(settings, tmp_path, monkeypatch):
-    handed = {}
-    monkeypatch.setattr("exp.config.trainer._PACKAGES", {})
-    monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", lambda **options: handed.update(options))
-    stops = ["trainer.generation_kwargs.stop_strings=[good]", "trainer.generation_kwargs.eos_token_id=7"]
-    build_trainer(tmp_path, *settings, "trainer.use_vllm=true", *stops)
-    assert handed["generation_kwargs"] == {"stop": ["good"], "stop_token_ids": [2, 4, 7]}
+    batch = trainer.collect([{"prompt": "a day"}] * 4)
+    assert (batch.mask.sum(-1).tolist(), batch.mean_length.sum()) == ([2, 0, 1, 1], 4)
+    assert trainer.unlogged["completions/clipped_ratio"] == [0.25]
 
 
 @pytest.mark.parametrize("model_class", ["null", "tiny.SharpenedLlama"])

@@ -10,7 +10,7 @@ import parity
 import tiny
 from harness import assert_same_weights, complete, final_weights, read
 from parity import PPO, assert_same_update
-from rig import build_trainer, whole_weights
+from rig import build_trainer, watch_rollouts, whole_weights
 from textbook_ppo import Textbook
 
 ADAPTIVE = "trainer.adap_kl_ctrl=true trainer.target=0.01 trainer.horizon=16"
@@ -30,16 +30,16 @@ def reward_model(tmp_path_factory):
 
 def assert_equals_textbook(trainer):
     textbook, start = Textbook(trainer.model, trainer.actor_critic.critic, trainer.args), whole_weights(trainer)
-    expected_logs, learn = [], trainer.learn
+    expected_logs, update, rollouts = [], trainer.update, watch_rollouts(trainer)
 
-    def beside(episodes):
-        rollouts, samples = trainer._rollouts, trainer.take_samples()
+    def beside(batch):
+        samples = trainer.take_samples()
         scores = [trainer.task.rewards.total(sample["rewards"]) for sample in samples]
         replies = [(r.prompt_ids, r.completion_ids, score) for r, score in zip(rollouts, scores, strict=True)]
         expected_logs.append(textbook.step(replies, [part.tolist() for part in trainer.minibatches(len(replies))]))
-        return learn(episodes)
+        return update(batch)
 
-    trainer.learn = beside
+    trainer.update = beside
     actual = parity.outcome(trainer, start)
     assert_same_update(
         actual, {"change": {name: weight.detach() - start[name] for name, weight in textbook.weights.items()}}

@@ -12,6 +12,7 @@ from parity import REUSED, assert_same_update, ours, stock
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]  # so that one worker makes the one launch
 
+OWN = "algo.advantage=user_objectives.standard algo.loss=user_objectives.grpo algo.loss_kwargs.beta=0.02"
 RANKED = {
     "ddp": "hardware/deepspeed=none",
     "ddp-one-rank-idle": "trainer.beta=0 reward.custom.function=user_rewards.fading",
@@ -23,6 +24,9 @@ RANKED = {
     "zero2-offload": "hardware/deepspeed=zero2_offload trainer.beta=0.5",
     "zero3-offload": "hardware/deepspeed=zero3_offload model.lora=null trainer.beta=0.5",
     "zero2-file": f"hardware/deepspeed=file hardware.deepspeed.path='{TESTS}/users_deepspeed.json'",
+    "zero3-no-gather": "hardware/deepspeed=zero3 trainer.ds3_gather_for_generation=false",
+    "zero2-own-objective": f"hardware/deepspeed=zero2 {OWN}",
+    "zero3-own-objective": f"hardware/deepspeed=zero3 model.lora=null {OWN}",
     "zero3-stock": "hardware/deepspeed=zero3 algo.fast=false",
 }
 PPO = [*parity.SETTINGS, *parity.PPO, *parity.PPO_CLIPPED, "trainer.critic_learning_rate=0.03"]
@@ -59,12 +63,14 @@ def test_two_ranks_make_the_update_of_stock_trl_in_one_process(on_two_ranks, sma
     actual = on_two_ranks[name]
     assert actual["engine"] == ("DeepSpeedEngine" if "zero" in name else "DistributedDataParallel")
     assert (actual["partitioned"], actual["packs"]) == ("zero3" in name, "stock" not in name)
-    overrides = [override for override in RANKED[name].split() if "deepspeed" not in override]
+    overrides = [
+        override for override in RANKED[name].split() if not override.startswith(("hardware", "algo.a", "algo.l"))
+    ]
     reward = user_rewards.fading if "idle" in name else user_rewards.varied
     expected = stock(tmp_path, actual["start"], *small, *parity.SETTINGS, *overrides, reward=reward)
     assert_same_update(actual, expected)
     for mine, theirs in zip(actual["logs"], expected["logs"], strict=True):
-        assert mine.keys() == theirs.keys()
+        assert mine.keys() == {key for key in theirs if "own" not in name or not key.startswith("clip_ratio")}
         for key in mine.keys() & {"loss", "reward", "completions/mean_length"}:  # the rest follow TRL's micro-batches
             assert mine[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-6)
 

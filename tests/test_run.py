@@ -9,7 +9,7 @@ from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tiny
-from exp.report.terminal import TrainingProgress, print_labelled
+from exp.terminal.console import TrainingProgress, print_labelled
 from harness import assert_same_weights, read
 
 

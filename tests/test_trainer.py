@@ -6,7 +6,7 @@ import torch
 
 import tiny
 from harness import execute
-from rig import build_trainer, gradients
+from rig import build_trainer, gradients, watch_rollouts
 
 TWO_TURNS = [
     {"role": "user", "content": "a day"},
@@ -24,9 +24,9 @@ def test_the_final_eos_is_trained_on_when_it_is_also_the_pad_token(small, tmp_pa
         overrides = [f"model.path={folder}", "model.lora=null", "trainer.gradient_accumulation_steps=1"]
         trainer = build_trainer(tmp_path, *small, *overrides, completions=lambda _, row: COMPLETIONS[row])
         assert (trainer.processing_class.pad_token_id == EOS) == (pad is None)
-        batch = trainer._generate_and_score_completions([{"prompt": TWO_TURNS}] * 4)
-        assert batch["completion_mask"].sum(-1).tolist() == [2, 4, 1, 6]
-        assert batch["prompt_mask"].all()
+        batch = trainer.collect([{"prompt": TWO_TURNS}] * 4)
+        assert batch.mask.sum(-1).tolist() == [2, 4, 1, 6]
+        assert EOS in batch.rows[0].prompt_ids
         results.append(gradients(trainer, batch))
     torch.testing.assert_close(*results)
     assert results[0]["lm_head.weight"][EOS].abs().sum() > 0
@@ -35,9 +35,10 @@ def test_the_final_eos_is_trained_on_when_it_is_also_the_pad_token(small, tmp_pa
 def test_the_trainer_gets_the_ids_that_the_sampler_got_with_one_bos(small, tmp_path):
     for form in ("chat", "text"):
         trainer = build_trainer(tmp_path, *small, f"dataset.format={form}")
-        batch = trainer._generate_and_score_completions([{"prompt": "a day"}] * 4)
-        assert batch["prompt_ids"].tolist() == [list(rollout.prompt_ids) for rollout in trainer._rollouts]
-        assert (batch["prompt_ids"] == 1).sum(-1).tolist() == [1] * 4
+        rollouts = watch_rollouts(trainer)
+        prompts = [row.prompt_ids for row in trainer.collect([{"prompt": "a day"}] * 4).rows]
+        assert prompts == [rollout.prompt_ids for rollout in rollouts]
+        assert [ids.count(1) for ids in prompts] == [1] * 4
 
 
 def test_no_telemetry_is_sent(small, tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 
 from exp.errors import Exit, UserError
 from exp.quiet import quieten_libraries
-from exp.report.text import print_error
+from exp.terminal.text import print_error
 
 _RUN = {"type": Path, "metavar": "RUN", "help": "a run's or a sweep's folder"}
 _FOLDERS = {"type": Path, "nargs": "*", "metavar": "FOLDER", "default": [Path("outputs")], "help": "default: outputs"}

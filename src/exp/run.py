@@ -10,7 +10,7 @@ from exp.launch.command import Command
 from exp.launch.hardware import under_torchrun
 from exp.launch.job import work_as_rank
 from exp.quiet import quieten_libraries
-from exp.report.text import print_error
+from exp.terminal.text import print_error
 from exp.worker.ending import exit_without_teardown
 
 

@@ -7,24 +7,25 @@ from typing import ClassVar
 
 from transformers import TrainerState
 
-from exp.algos.base import Job, Trial
-from exp.algos.front import evaluate_front, sample_at, with_room_for_scores
-from exp.algos.health import Health
-from exp.algos.memory import estimate
-from exp.algos.normalization import normalize_rewards
 from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.rloo import RLOOConfig
-from exp.algos.samples import show_sample
-from exp.algos.task import SamplingAlgorithm, Task, with_eval_length
+from exp.algos.sampling import SamplingAlgorithm, with_eval_length
 from exp.config.preferences import objectives
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.config.trainer import TASK_FIELDS, checked_trainer
 from exp.data.steering import Steering
 from exp.errors import UserError
+from exp.estimates.memory import estimate
+from exp.estimates.needs import Needs
+from exp.estimates.samples import show_sample
 from exp.evaluation.evaluator import Evaluation
-from exp.report.needs import Needs
+from exp.evaluation.front import evaluate_front, sample_at, with_room_for_scores
+from exp.evaluation.normalization import normalize_rewards
+from exp.evaluation.task import Task
+from exp.job import Job, Trial
 from exp.runs.recorder import Recorder
 from exp.runs.sources import run_that_trained
+from exp.training.health import Health
 
 
 @dataclass

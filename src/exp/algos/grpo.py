@@ -1,20 +1,228 @@
-"""`algo=grpo`: Group Relative Policy Optimization (Shao et al., 2024), on TRL's trainer."""
+"""`algo=grpo`: Group Relative Policy Optimization (Shao et al., 2024), and the variants that `trainer.*` selects."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
+from accelerate.utils import gather_object
+from pydantic import PositiveInt
+from torch import Tensor
 from trl import GRPOConfig
 
-from exp.algos.base import Job
+from exp.algos.grpo_metrics import record_clipping, record_sampler_ratio
 from exp.algos.on_policy import OnPolicyAlgorithm
-from exp.algos.trl_bridge.grouped import GroupTrainer
 from exp.config.schema import RunConfig
 from exp.errors import UserError
+from exp.job import Job
+from exp.objectives import corrections, losses
+from exp.objectives.advantages import gdpo, group_relative, std
+from exp.objectives.kl import importance_weighted_kl, kl_estimate
+from exp.objectives.masked import reply_mean
+from exp.rollout.packing import by_prompt
+from exp.training.batch import Batch
+from exp.training.entropy import EntropyBonus
+from exp.training.objective import UserFunction, UserObjective
+from exp.training.step import OnPolicyTrainer
+
+AVERAGING: dict[str, losses.Averaging] = {  # by trainer.loss_type
+    **dict.fromkeys(("grpo", "sapo"), "reply_mean"),
+    **dict.fromkeys(("dapo", "cispo", "vespo"), "batch_tokens"),
+    "bnpo": "micro_batch_tokens",
+    "dr_grpo": "constant",
+    "luspo": "reply_sum",
+}
+_MODE = "vllm_importance_sampling_mode"
+
+
+class GRPOTrainer(OnPolicyTrainer):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.entropy_bonus = EntropyBonus(self.args)
+        self.clip_range = (
+            self.args.epsilon,
+            self.args.epsilon if self.args.epsilon_high is None else self.args.epsilon_high,
+        )
+
+    @property
+    def averaging(self) -> losses.Averaging:
+        return AVERAGING[self.args.loss_type]
+
+    def add_advantages(self, batch: Batch) -> Batch:
+        """A group may lie across ranks, so each rank finds the advantages of all."""
+        rewards = self.accelerator.gather(batch.rewards.contiguous()).view(-1, self.args.num_generations)
+        advantages = self.advantages(rewards, batch)
+        self.monitor.observe_advantages(advantages)
+        self.record(frac_reward_zero_std=self._flat_share(rewards, advantages))
+        return replace(batch, advantages=self.own_share(advantages)[:, None].expand_as(batch.mask))
+
+    def advantages(self, rewards: Tensor, batch: Batch) -> Tensor:
+        """[groups, samples], from the rewards of all ranks."""
+        if self.objective.advantage:
+            return self.objective.advantages(rewards)
+        if self.args.multi_objective_aggregation == "normalize_then_sum":
+            each = self.accelerator.gather(batch.each_reward.contiguous()).view(*rewards.shape, -1)
+            return gdpo(each, rewards.new_tensor([reward.factor for reward in self.task.rewards.each]))
+        return group_relative(rewards, self.args.scale_rewards)
+
+    def add_weights(self, batch: Batch) -> Batch:
+        size, steps = self.args.per_device_train_batch_size, self.current_gradient_accumulation_steps
+        kept = self._high_entropy_tokens(batch) if self.args.top_entropy_quantile < 1 else batch.mask
+
+        def weights(averaging: losses.Averaging, tokens: Tensor) -> Tensor:
+            lengths, mean = tokens.sum(-1).view(-1, size), batch.mean_length.view(-1, size)
+            return losses.reply_weights(averaging, lengths, mean, self.args.max_completion_length).flatten() / steps
+
+        entropy_weights = weights("micro_batch_tokens", kept)
+        return replace(batch, kept=kept, weights=weights(self.averaging, batch.mask), entropy_weights=entropy_weights)
+
+    def reply_losses(self, batch: Batch) -> Tensor:
+        loss = self.token_losses(batch).where(batch.mask, 0).sum(-1) * batch.weights
+        if self.entropy_bonus.is_on:  # otherwise the head is spared a backward pass of zeros
+            loss = loss - self.entropy_bonus.applied_coef * (batch.entropy * batch.kept).sum(-1) * batch.entropy_weights
+        replies = self.args.per_device_train_batch_size * self.current_gradient_accumulation_steps
+        return loss + self.balancing_coef * batch.balancing_loss / replies
+
+    def token_losses(self, batch: Batch) -> Tensor:
+        if self.objective.loss:
+            return self.objective.token_losses(batch.for_loss()) * self._corrections(batch)
+        loss = self.policy_loss(batch) * self._corrections(batch)
+        return loss + self.args.beta * self.kl(batch) if self.args.beta else loss
+
+    def policy_loss(self, batch: Batch) -> Tensor:
+        args, log_ratio, advantages = self.args, self.log_ratio(batch), batch.advantages
+        if args.loss_type == "cispo":
+            return losses.cispo_loss(batch.log_probs, log_ratio, advantages, args.epsilon_high)
+        if args.loss_type == "sapo":
+            return losses.sapo_loss(log_ratio, advantages, args.sapo_temperature_pos, args.sapo_temperature_neg)
+        if args.loss_type == "vespo":
+            return -self._vespo_weights(batch) * advantages * batch.log_probs
+        return losses.clipped_policy_loss(log_ratio, advantages, *self.clip_range, most=args.delta)[0]
+
+    def log_ratio(self, batch: Batch) -> Tensor:
+        """Of each token; or for GSPO (Zheng et al., 2025), its mean over each reply."""
+        log_ratio = batch.log_probs - batch.for_loss().old_log_probs
+        return reply_mean(log_ratio, batch.mask) if self.args.importance_sampling_level == "sequence" else log_ratio
+
+    def kl(self, batch: Batch) -> Tensor:
+        tokens = batch.for_loss()
+        if self.args.use_bias_correction_kl:
+            return importance_weighted_kl(tokens.log_probs, tokens.old_log_probs, tokens.ref_log_probs)
+        return kl_estimate(tokens.log_probs, tokens.ref_log_probs, "k3")
+
+    def replies_without_gradient(self, batch: Batch) -> list[int]:
+        """Every built-in policy loss is a multiple of the advantage. A group shares its prompt, so it goes whole."""
+        if self.objective.loss or self.args.beta or self.entropy_bonus.is_on or not self.passes.packs:
+            return []
+        moves = batch.advantages.any(-1).tolist()
+        groups = by_prompt(row.prompt_ids for row in batch.rows)
+        return [reply for group in groups if not any(moves[reply] for reply in group) for reply in group]
+
+    def _corrections(self, batch: Batch) -> Tensor:
+        args, factors = self.args, batch.kept
+        if args.off_policy_mask_threshold is not None:
+            sampled = batch.sampler_log_probs if args.use_vllm else batch.for_loss().old_log_probs
+            limit = args.off_policy_mask_threshold
+            factors = factors & corrections.off_policy_mask(
+                batch.log_probs, sampled, batch.advantages, batch.mask, limit
+            )
+        if not self._corrects_sampler:
+            return factors
+        _, ratio = self._sampler_ratios(batch)
+        is_in_weights = args.loss_type == "vespo" and not self.objective.loss
+        return factors * (ratio > 0 if is_in_weights else ratio)
+
+    @property
+    def _corrects_sampler(self) -> bool:
+        return bool(self.args.use_vllm and self.args.vllm_importance_sampling_correction)
+
+    def _sampler_ratios(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """As they are, and within their bounds."""
+        args, (level, action) = self.args, self.args.vllm_importance_sampling_mode.split("_")
+        old = batch.for_loss().old_log_probs
+        ratio = corrections.sampler_ratio(old, batch.sampler_log_probs, batch.mask, per_reply=level == "sequence")
+        bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
+        return ratio, corrections.bounded(ratio, *bounds, truncate=action == "truncate")
+
+    def _vespo_weights(self, batch: Batch) -> Tensor:
+        args, mask = self.args, batch.mask
+        log_ratio = (batch.log_probs - batch.for_loss().old_log_probs).clamp(-20, 20)
+        if self._corrects_sampler:
+            _, ratio = self._sampler_ratios(batch)
+            log_ratio, mask = log_ratio + ratio.clamp(min=1e-8).log().clamp(max=20), mask & (ratio > 0)
+        shapes = (args.vespo_k_pos, args.vespo_lambda_pos), (args.vespo_k_neg, args.vespo_lambda_neg)
+        return losses.vespo_weights(log_ratio, batch.advantages, mask, *shapes)
+
+    def _high_entropy_tokens(self, batch: Batch) -> Tensor:
+        """They are ranked within each micro-batch, over all ranks."""
+        entropy = batch.column(self.passes.score(self.model_wrapped, batch.rows), "entropy")
+        size, kept = self.args.per_device_train_batch_size, []
+        for mine, mask in zip(entropy.split(size), batch.mask.split(size), strict=True):
+            everyones = mine.new_tensor(gather_object(mine[mask].tolist()))
+            kept.append(corrections.high_entropy_mask(mine, mask, everyones, self.args.top_entropy_quantile))
+        return torch.cat(kept)
+
+    def _flat_share(self, rewards: Tensor, advantages: Tensor) -> Tensor:
+        if self.args.multi_objective_aggregation == "normalize_then_sum":
+            return (~advantages.any()).float()
+        spread = std(rewards.flatten() if self.args.scale_rewards == "batch" else rewards)
+        return (spread.nan_to_num(0) == 0).float().mean()
+
+    def record_update(self, batch: Batch) -> None:
+        super().record_update(batch)
+        args, metrics, size = self.args, self.metrics, self.args.per_device_train_batch_size
+        self.record(entropy=metrics.token_means(batch.entropy, batch.mask, size))
+        self.record_policy_loss(batch)
+        if self.balancing_coef:
+            self.record(aux_loss=metrics.by_micro_batch(batch.balancing_loss, size).mean(-1))
+        if self._corrects_sampler:
+            record_sampler_ratio(metrics, *self._sampler_ratios(batch), batch.mask)
+        if self.entropy_bonus.is_on:
+            loss = metrics.by_micro_batch((self.token_losses(batch) * batch.mask).sum(-1) * batch.weights, size).sum(-1)
+            steps = 1 if self.averaging == "batch_tokens" else self.current_gradient_accumulation_steps
+            self.entropy_bonus.observe(float(metrics.token_means(batch.entropy, batch.kept, len(batch))))
+            self.record(policy_loss=loss * steps / args.world_size, entropy_coef=self.entropy_bonus.coef)
+
+    def record_policy_loss(self, batch: Batch) -> None:
+        args, metrics, size = self.args, self.metrics, self.args.per_device_train_batch_size
+        if self.has_reference:
+            self.record(kl=metrics.token_means(self.kl(batch), batch.mask, size))
+        if self.objective.loss or args.loss_type == "sapo":
+            return
+        if args.loss_type == "vespo":
+            self.record(
+                **{"vespo/phi_seq_mean": metrics.by_micro_batch(self._vespo_weights(batch)[:, 0], size).mean(-1)}
+            )
+        else:
+            record_clipping(metrics, self.log_ratio(batch).exp(), batch, args, *self.clip_range)
+
+    def save_files(self, checkpoint: Path) -> None:
+        self.entropy_bonus.save(checkpoint)
+
+    def load_files(self, checkpoint: Path) -> None:
+        self.entropy_bonus.load(checkpoint)
 
 
 class GRPO(OnPolicyAlgorithm):
     name = "grpo"
     argument_class = GRPOConfig
-    trainer_class = GroupTrainer
+    trainer_class: type[GRPOTrainer] = GRPOTrainer
+
+    def __init__(
+        self,
+        fast: bool = True,
+        max_rows: PositiveInt | None = None,
+        token_budget: PositiveInt | None = None,
+        advantage: str | None = None,
+        advantage_kwargs: dict[str, Any] | None = None,
+        loss: str | None = None,
+        loss_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(fast, max_rows, token_budget)
+        self.objective = UserObjective(
+            UserFunction.load("algo.advantage", advantage, advantage_kwargs),
+            UserFunction.load("algo.loss", loss, loss_kwargs),
+        )
 
     def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
         if trainer.get("num_generations") == 1:
@@ -23,8 +231,24 @@ class GRPO(OnPolicyAlgorithm):
             raise UserError(
                 "trainer.sync_ref_model needs a reference of its own: model.lora=null and trainer.beta above 0."
             )
+        if self.objective.advantage and trainer.get("multi_objective_aggregation") == "normalize_then_sum":
+            raise UserError("algo.advantage gets the summed rewards. Remove trainer.multi_objective_aggregation.")
+        corrects = trainer.get("use_vllm") and trainer.get("vllm_importance_sampling_correction", True)
+        if corrects and trainer.get("loss_type") == "vespo" and "token" not in trainer.get(_MODE, ""):
+            raise UserError(f"trainer.loss_type=vespo corrects vLLM token by token. Set trainer.{_MODE}=token_mask.")
         return trainer
 
-    def build_trainer(self, job: Job) -> GroupTrainer:
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        lines = super().describe_objective(config)
+        if self.objective.loss and self.argument_class is GRPOConfig and config.trainer.get("beta"):
+            lines.append(
+                ("note", "algo.loss is the whole loss: trainer.beta adds no KL penalty, but has the KL logged")
+            )
+        return lines
+
+    def build_trainer(self, job: Job) -> GRPOTrainer:
+        from exp.compat.group_trainer import adapted
+
         task, arguments = self.prepare(job)
-        return self.trainer_class(self.load_policy(task), arguments, task)
+        own = {} if self.objective == UserObjective() else {"objective": self.objective}
+        return adapted(self.trainer_class)(self.load_policy(task), arguments, task, **own)

@@ -8,45 +8,49 @@ from torch import nn
 from transformers import PreTrainedModel
 from trl import GRPOConfig
 
-from exp.algos.arguments import training_arguments, try_arguments
-from exp.algos.base import Job, Trial
-from exp.algos.checkpointing import check_same_data
-from exp.algos.dry_trainer import try_trainer
-from exp.algos.memory import Training, estimate
-from exp.algos.online_stage import OnlineStage
-from exp.algos.samples import show_sample
-from exp.algos.task import DEFAULT_COMPLETION_LENGTH, SamplingAlgorithm, Task, with_eval_length
-from exp.algos.trainable import check_tokens, describe_trainable, load_trainable
-from exp.algos.training import train
-from exp.algos.trl_bridge.online import OnlineTrainer
+from exp.algos.sampling import SamplingAlgorithm, with_eval_length
 from exp.config.batch import plan_batch
 from exp.config.schema import RunConfig
 from exp.config.trainer import checked_trainer
 from exp.errors import UserError
+from exp.estimates.memory import Training, estimate
+from exp.estimates.needs import Needs
+from exp.estimates.samples import show_sample
+from exp.estimates.trainer import try_trainer
+from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH, Task
+from exp.job import Job, Trial
 from exp.models.dropout import disable_dropout
 from exp.models.policy import describe_parameters
-from exp.report.needs import Needs
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.folder import RunFolder
+from exp.training.arguments import training_arguments, try_arguments
+from exp.training.checkpointing import check_same_data
+from exp.training.loop import train
+from exp.training.objective import UserObjective
+from exp.training.online_stage import OnlineStage
+from exp.training.step import OnPolicyTrainer
+from exp.training.trainable import check_tokens, describe_trainable, load_trainable
 
 
 class OnPolicyAlgorithm(SamplingAlgorithm):
     argument_class: ClassVar[type[GRPOConfig]]
     lora_learning_rate: ClassVar[float] = 5e-4
     steps: ClassVar[int] = 15
+    objective = UserObjective()
 
     @abstractmethod
     def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
         """Refuse settings that can't work together, and fill in the algorithm's own defaults."""
 
     @abstractmethod
-    def build_trainer(self, job: Job) -> OnlineTrainer:
+    def build_trainer(self, job: Job) -> OnPolicyTrainer:
         """Load the parts, and say the plan."""
 
     def complete(self, config: RunConfig) -> RunConfig:
         trainer = self.complete_trainer(checked_trainer(config.trainer, self.argument_class), config)
         trainer = {**self.defaults(config), **trainer}
-        plan_batch(trainer, config.hardware.world_size)
+        batch = plan_batch(trainer, config.hardware.world_size)
+        self.objective.check(batch.prompts, batch.group_size)
         if not any(reward.weight for reward in config.reward.values()):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
         _check_environment(trainer, config)
@@ -72,10 +76,11 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         if run_dir := job.config.run_dir:
             check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), task.splits)
         policy = self.load_policy(task)
-        training = Training(batch, arguments.beta != 0 and not job.config.model.lora, self.second_model(policy, task))
+        has_reference = arguments.beta != 0 or self.objective.reads_reference
+        training = Training(batch, has_reference and not job.config.model.lora, self.second_model(policy, task))
         show_sample(task, trial)
         needs = replace(estimate(task, policy, training), downloads=task.downloads)
-        try_trainer(job, self.argument_class, lambda arguments: OnlineTrainer(policy, arguments, task))
+        try_trainer(job, self.argument_class, lambda arguments: OnPolicyTrainer(policy, arguments, task))
         return needs
 
     def second_model(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
@@ -89,6 +94,9 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         weights = [reward.factor for reward in task.rewards.each]
         return task, training_arguments(self.argument_class, job, task.policy.precision, reward_weights=weights)
 
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        return self.objective.describe()
+
     def load_policy(self, task: Task) -> PreTrainedModel:
         job, config = task.job, task.job.config
         warnings = check_tokens(task.policy, task.encoder)
@@ -97,6 +105,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         batch = plan_batch(config.trainer, config.hardware.world_size)
         first, *rest = task.plan(model, lora + describe_parameters(model))
         job.say([first, *describe_trainable(task.policy, model), *rest, ("batch", batch.describe()), *warnings])
+        job.say(self.describe_objective(config))
         if disable_dropout(model):
             job.note("dropout is off: on-policy training needs the same probabilities from every forward pass")
         return model

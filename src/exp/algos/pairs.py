@@ -14,12 +14,8 @@ from accelerate.utils import gather_object
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from trl import GRPOConfig
 
-from exp.algos.base import Job, Trial
-from exp.algos.memory import estimate
-from exp.algos.normalization import normalize_rewards
-from exp.algos.samples import show_sample
-from exp.algos.task import SamplingAlgorithm, Task
-from exp.algos.teachers import Local, Remote, Teacher, players_under
+from exp.algos.sampling import SamplingAlgorithm
+from exp.algos.teachers import Local, Remote, Teacher, collectors_under
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.config.trainer import TASK_FIELDS, checked_trainer
 from exp.data.encoding import PromptEncoder
@@ -27,10 +23,15 @@ from exp.data.records import TEMPLATE_OPTIONS, Text
 from exp.data.rows import Record
 from exp.endpoint import Endpoint, Url, VariableName
 from exp.errors import UserError
-from exp.report.needs import Needs
-from exp.report.terminal import TrainingProgress
+from exp.estimates.memory import estimate
+from exp.estimates.needs import Needs
+from exp.estimates.samples import show_sample
+from exp.evaluation.normalization import normalize_rewards
+from exp.evaluation.task import Task
+from exp.job import Job, Trial
 from exp.runs.files import Row, append_rows, last_row
 from exp.runs.recorder import Recorder
+from exp.terminal.console import TrainingProgress
 
 _LEFT_OUT = "left_out/"
 
@@ -103,10 +104,10 @@ class MakePairs(SamplingAlgorithm):
             return Needs()
         model = task.policy.load_start()
         job.say(task.plan(model, "whole on every device"))
-        for player in (
-            players_under(task, [self.positive, self.negative]) if self.method == "teacher" else [task.player]
+        for collector in (
+            collectors_under(task, [self.positive, self.negative]) if self.method == "teacher" else [task.collector]
         ):
-            show_sample(replace(task, player=player), trial)
+            show_sample(replace(task, collector=collector), trial)
         return replace(estimate(task, model), downloads=task.downloads)
 
     def _task(self, job: Job) -> Task:

@@ -8,17 +8,18 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from trl import GRPOConfig
 
-from exp.algos.arguments import GRPO_ONLY
-from exp.algos.grpo import GRPO
-from exp.algos.maths import clipped_policy_loss, leave_one_out
-from exp.algos.trl_bridge.grouped import GroupTrainer
-from exp.algos.trl_bridge.scoring import Slice, own_tokens
+from exp.algos.grpo import GRPO, GRPOTrainer
 from exp.config.schema import RunConfig
 from exp.errors import UserError
-from exp.runs.files import Row
+from exp.objectives.advantages import leave_one_out, standardized
+from exp.objectives.kl import kl_estimate
+from exp.objectives.losses import clipped_policy_loss
+from exp.objectives.masked import reply_sum
+from exp.training.arguments import GRPO_ONLY
+from exp.training.batch import Batch
 
 
 @dataclass
@@ -32,39 +33,43 @@ class RLOOConfig(GRPOConfig):
     reward_clip_range: tuple[float, float] | None = None
 
 
-class RLOOTrainer(GroupTrainer):
-    def _generate_and_score_completions(self, inputs: list[Row]) -> Slice:
-        batch = super()._generate_and_score_completions(inputs)
-        rewards = self.scores().clamp(*self.args.reward_clip_range or (-math.inf, math.inf))
-        if self.beta:
-            rewards = rewards - self.beta * self._kl_of_replies(batch)
-        advantages = leave_one_out(rewards.view(-1, self.num_generations)).flatten()
-        if self.args.normalize_advantages and len(scored := advantages[~rewards.isnan()]) > 1:
-            advantages = ((advantages - scored.mean()) / (scored.std() + 1e-4)).masked_fill(rewards.isnan(), 0)
-        self._logs["advantages"].extend(advantages.tolist())  # pushes GRPO's out
-        batch["advantages"] = advantages.view(self.accelerator.num_processes, -1)[self.accelerator.process_index]
-        return batch
+class RLOOTrainer(GRPOTrainer):
+    averaging = "reply_sum"
 
-    def _kl_of_replies(self, batch: Slice) -> Tensor:
+    @property
+    def needs_old_log_probs(self) -> bool:
+        return super().needs_old_log_probs or bool(self.args.beta)
+
+    def advantages(self, rewards: Tensor, batch: Batch) -> Tensor:
+        rewards = rewards.clamp(*self.args.reward_clip_range or (-math.inf, math.inf))
+        if self.args.beta:
+            rewards = rewards - self.args.beta * self._kl_of_replies(batch).view_as(rewards)
+        advantages = self.objective.advantages(rewards) if self.objective.advantage else leave_one_out(rewards)
+        if self.args.normalize_advantages:
+            return standardized(advantages.where(~rewards.isnan(), torch.nan))
+        return advantages
+
+    def token_losses(self, batch: Batch) -> Tensor:
+        if self.objective.loss:
+            return self.objective.token_losses(batch.for_loss())
+        reply_losses, _ = self._clipped(batch)
+        return (reply_losses / batch.mask.sum(-1, keepdim=True).clamp(min=1)).expand_as(batch.mask)
+
+    def record_policy_loss(self, batch: Batch) -> None:
+        if not self.objective.loss:
+            _, clipped = self._clipped(batch)
+            self.record(**{"clip_ratio/region_mean": self.accelerator.gather(clipped.float()).mean()})
+
+    def _clipped(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        log_ratio = reply_sum(batch.log_probs - batch.for_loss().old_log_probs, batch.mask)
+        return clipped_policy_loss(log_ratio, batch.advantages[:, :1], *self.clip_range)
+
+    def _kl_of_replies(self, batch: Batch) -> Tensor:
         """Of all ranks' replies."""
-        if "old_per_token_logps" not in batch:
-            with torch.no_grad():
-                batch["old_per_token_logps"], _, _ = self.score_slice(self.model, batch)
-        mask = own_tokens(batch)
-        kl = self.accelerator.gather(((batch["old_per_token_logps"] - batch["ref_per_token_logps"]) * mask).sum(-1))
-        self.record(kl=kl.sum() / batch["num_items_in_batch"].clamp(min=1))
+        assert batch.old_log_probs is not None and batch.ref_log_probs is not None
+        kl = self.accelerator.gather(kl_estimate(batch.old_log_probs, batch.ref_log_probs, "k1").sum(-1))
+        self.record(kl=kl.mean() / batch.mean_length[0])
         return kl
-
-    def _compute_loss(self, model: nn.Module, inputs: Slice) -> Tensor:
-        log_probs, entropy, balancing_loss = self.score_slice(model, inputs, for_loss=True)
-        mask = own_tokens(inputs)
-        log_ratio = ((log_probs - inputs.get("old_per_token_logps", log_probs.detach())) * mask).sum(-1)
-        losses, clipped = clipped_policy_loss(log_ratio, inputs["advantages"], self.epsilon_low, self.epsilon_high)
-        entropy_sum, tokens = self.accelerator.reduce(torch.stack([(entropy * mask).sum(), mask.sum()]).detach(), "sum")
-        clipped_share = self.accelerator.gather(clipped.float()).mean()
-        self.record(entropy=entropy_sum / tokens.clamp(min=1), **{"clip_ratio/region_mean": clipped_share})
-        loss = losses.mean() + (self.router_aux_loss_coef * balancing_loss if self.aux_loss_enabled else 0)
-        return loss / self.current_gradient_accumulation_steps
 
 
 class RLOO(GRPO):

@@ -7,14 +7,14 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainerState
 
-from exp.algos.task import Task
 from exp.data.calls import with_text_arguments
 from exp.data.encoding import load_encoder
 from exp.data.records import TEMPLATE_OPTIONS, as_messages
 from exp.data.rows import Record
 from exp.endpoint import Endpoint, Refused
-from exp.environments.player import Draw, Player
+from exp.environments.collector import Draw, RolloutCollector
 from exp.errors import UserCodeError
+from exp.evaluation.task import Task
 from exp.rollout.record import Rollout
 from exp.rollout.settings import derive_seed
 from exp.runs.files import Row
@@ -29,7 +29,7 @@ class Local:
     model: PreTrainedModel
 
     def best_and_worst(self, samples: int, prompts: Prompts) -> list[list[Row]]:
-        rewards, played = self.task.rewards, self._play(self.task.player, prompts, range(samples))
+        rewards, played = self.task.rewards, self._play(self.task.collector, prompts, range(samples))
         rows = [
             {**row, "reward": rewards.total(row["rewards"])}
             for row in rewards.judge(*played, trainer_state=TrainerState())
@@ -41,20 +41,25 @@ class Local:
         ]
 
     def under(self, system_prompts: Sequence[str], prompts: Prompts) -> list[list[Row]]:
-        sides = [self._play(player, prompts, [n]) for n, player in enumerate(players_under(self.task, system_prompts))]
+        sides = [
+            self._play(collector, prompts, [n])
+            for n, collector in enumerate(collectors_under(self.task, system_prompts))
+        ]
         return [list(pair) for pair in zip(*(self.task.rewards.judge(*side) for side in sides), strict=True)]
 
-    def _play(self, player: Player, prompts: Prompts, draws: Sequence[int]) -> tuple[list[Record], list[Rollout]]:
+    def _play(
+        self, collector: RolloutCollector, prompts: Prompts, draws: Sequence[int]
+    ) -> tuple[list[Record], list[Rollout]]:
         task, seed = self.task, self.task.job.config.seed
         wanted = [Draw(record, number, derive_seed(seed, number, n)) for number, record in prompts for n in draws]
-        return player.play(wanted, lambda requests: task.sampler.sample(self.model, requests, task.eval_sampling))
+        return collector.collect(wanted, lambda requests: task.sampler.sample(self.model, requests, task.eval_sampling))
 
 
-def players_under(task: Task, system_prompts: Sequence[str]) -> list[Player]:
+def collectors_under(task: Task, system_prompts: Sequence[str]) -> list[RolloutCollector]:
     config = task.job.config
     datasets = (config.dataset.model_copy(update={"system_prompt": text}) for text in system_prompts)
     options = config.trainer.get("chat_template_kwargs")
-    return [replace(task.player, encoder=load_encoder(task.policy.tokenizer, data, options)) for data in datasets]
+    return [replace(task.collector, encoder=load_encoder(task.policy.tokenizer, data, options)) for data in datasets]
 
 
 @dataclass(frozen=True)

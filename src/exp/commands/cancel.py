@@ -12,12 +12,12 @@ from exp.launch.slurm.follow import until_ended
 from exp.launch.slurm.node import cancel_file
 from exp.launch.slurm.queue import Queue, SlurmError, call, has_live_job, job_state, read_queue
 from exp.launch.status import ACTIVE, is_held, runs_of, true_status
-from exp.report.text import command_for, inert
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 from exp.runs.outcome import INTERRUPTED, record_outcome
 from exp.runs.stop import TIME_LIMIT_WARNING
+from exp.terminal.text import command_for, inert
 
 
 def cancel(run: Path, now: bool = False) -> Exit:

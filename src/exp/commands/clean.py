@@ -8,9 +8,9 @@ from pathlib import Path
 from exp.errors import Exit
 from exp.launch.claim import owning
 from exp.launch.status import runs_under
-from exp.report.text import inert
 from exp.runs.checkpoints import best_checkpoint, size_on_disk
 from exp.runs.folder import RunFolder
+from exp.terminal.text import inert
 
 
 def clean(folders: Sequence[Path], yes: bool = False) -> Exit:

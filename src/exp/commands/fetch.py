@@ -8,7 +8,7 @@ from exp.launch.checks import complete_config
 from exp.launch.command import Command
 from exp.launch.hardware import declared_machine
 from exp.launch.rehearsal import rehearse
-from exp.report.text import inert
+from exp.terminal.text import inert
 
 
 def fetch(arguments: Sequence[str]) -> Exit:

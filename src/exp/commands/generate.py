@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 import transformers
 
-from exp.algos.task import with_stops
 from exp.config.components import checked
 from exp.config.preferences import as_preference, even
 from exp.config.schema import DatasetConfig, HardwareConfig, ModelConfig, RunConfig
@@ -16,14 +15,15 @@ from exp.data.rows import BadRow, Record
 from exp.data.splits import load_splits
 from exp.data.steering import Steering, with_scores
 from exp.errors import Exit, UserError
+from exp.evaluation.task import with_stops
 from exp.launch.hardware import resolve_hardware, this_machine
 from exp.models.policy import PolicyLoader
 from exp.models.tokenizer import declared_end_ids
-from exp.report.text import inert
 from exp.rollout.record import Request
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.folder import RunFolder
+from exp.terminal.text import inert
 
 _PROMPTS_AT_ONCE = 64
 _USUAL_LENGTH = 256

@@ -11,7 +11,7 @@ from exp.errors import Exit, UserError, first_line
 from exp.importing.easydistill import from_easydistill
 from exp.importing.experiment import Experiment
 from exp.importing.trl_keys import from_trl
-from exp.report.text import print_error
+from exp.terminal.text import print_error
 
 
 def import_config(file: Path, algo: str | None) -> Exit:

@@ -6,9 +6,9 @@ from pathlib import Path
 from exp.errors import Exit
 from exp.launch.slurm.queue import Queue, read_queue
 from exp.launch.status import ACTIVE, readable_record, runs_under, true_status
-from exp.report.text import inert, print_error
 from exp.runs.files import Row, last_row
 from exp.runs.folder import RunFolder
+from exp.terminal.text import inert, print_error
 
 _HEADER = ("run", "status", "step", "reward", "held-out", "job")
 

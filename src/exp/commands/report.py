@@ -9,10 +9,10 @@ from exp.comparison.runs import Run
 from exp.comparison.tables import Comparison, fronts_caption, fronts_table
 from exp.errors import Exit, UserError
 from exp.launch.status import read_statuses, runs_under
-from exp.report.results import print_table
-from exp.report.terminal import new_console, print_labelled
-from exp.report.text import inert
 from exp.runs.files import write_atomically, write_json
+from exp.terminal.console import new_console, print_labelled
+from exp.terminal.results import print_table
+from exp.terminal.text import inert
 
 _SUFFIXES = {"--output": (".html", ".htm"), "--csv": (".csv",), "--json": (".json",)}
 

@@ -17,9 +17,9 @@ from exp.launch.job import Invocation
 from exp.launch.slurm.queue import read_queue
 from exp.launch.status import ACTIVE, runs_of, true_status
 from exp.launch.sweep import SWEEP_FILE, Sweep
-from exp.report.text import inert, override
 from exp.runs.files import Row, read_json
 from exp.runs.folder import TYPED_IN, RunFolder
+from exp.terminal.text import inert, override
 
 
 def resume(run: Path, overrides: Sequence[str]) -> Exit:

@@ -16,8 +16,8 @@ from matplotlib.ticker import MaxNLocator
 from exp.comparison.fronts import Fronts, Method, Point
 from exp.comparison.groups import Group
 from exp.comparison.runs import Run
-from exp.report.intervals import Summary
-from exp.report.text import inert
+from exp.evaluation.intervals import Summary
+from exp.terminal.text import inert
 
 _MOST_POINTS = 60  # on a curve; neighbouring steps are averaged down to these
 _MOST_IN_LEGEND = 10

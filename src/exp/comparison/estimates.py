@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy import stats
 
-from exp.report.intervals import Summary
+from exp.evaluation.intervals import Summary
 
 Scores = Mapping[Any, float]  # of one run, by prompt
 

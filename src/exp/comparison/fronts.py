@@ -12,7 +12,7 @@ from exp.comparison.estimates import estimate
 from exp.comparison.groups import Group, grouped
 from exp.comparison.runs import Run, without
 from exp.errors import UserError
-from exp.report.intervals import Summary
+from exp.evaluation.intervals import Summary
 from exp.runs.files import Row, read_rows
 
 _NAMES = {"Soup": "Rewarded Soups", "RewardsInContext": "Rewards-in-Context", "Evaluate": "Evaluation"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from exp.comparison.estimates import estimate, verdict
 from exp.comparison.runs import TOTAL, Run
-from exp.report.intervals import Summary
+from exp.evaluation.intervals import Summary
 
 _LEADING = ("algo._target_", "preference")
 

@@ -10,9 +10,9 @@ from exp.comparison.fronts import Control, Fronts, find_fronts
 from exp.comparison.groups import Group, group_runs, grouped, shown, warnings
 from exp.comparison.runs import TOTAL, Run
 from exp.comparison.scales import align_scales
-from exp.report.results import format_summary
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
+from exp.terminal.results import format_summary
 
 Table = list[list[str]]  # with its header
 

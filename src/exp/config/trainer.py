@@ -101,6 +101,7 @@ _NARROWER: dict[str, Any] = {
     "scale_rewards": Literal["group", "batch", "none", True, False],
     "importance_sampling_level": Literal["token", "sequence"],
     "multi_objective_aggregation": Literal["sum_then_normalize", "normalize_then_sum"],
+    "vllm_importance_sampling_mode": Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"],
     "vllm_mode": Literal["colocate", "server"],
     "save_strategy": Literal["steps", "epoch", "no"],
     "max_length": PositiveInt | None,

@@ -8,15 +8,15 @@ from transformers import PreTrainedTokenizerBase
 from exp.config.components import factory
 from exp.config.schema import RunConfig
 from exp.data.encoding import load_encoder
-from exp.environments.player import Player
+from exp.environments.collector import RolloutCollector
 from exp.environments.tools import Tools
 from exp.errors import UserError
 
 
-def load_player(config: RunConfig, tokenizer: PreTrainedTokenizerBase, room: int | None) -> Player:
+def load_collector(config: RunConfig, tokenizer: PreTrainedTokenizerBase, room: int | None) -> RolloutCollector:
     options = dict(config.trainer.get("chat_template_kwargs") or {})
     if config.env is None:
-        return Player(load_encoder(tokenizer, config.dataset, options), room)
+        return RolloutCollector(load_encoder(tokenizer, config.dataset, options), room)
     new: Callable[[], Any] = factory(config.env, "env", count_tokens=lambda text: len(tokenizer.tokenize(text)))
     environment = new()
     getattr(environment, "close", lambda: None)()
@@ -25,5 +25,5 @@ def load_player(config: RunConfig, tokenizer: PreTrainedTokenizerBase, room: int
     if isinstance(environment, Tools):
         encoder = load_encoder(tokenizer, config.dataset, {**options, "tools": environment.schemas()})
         environment.check_template(encoder)
-        return Player(encoder, room, config.env, new)
-    return Player(load_encoder(tokenizer, config.dataset, options), room, config.env, new, pays=True)
+        return RolloutCollector(encoder, room, config.env, new)
+    return RolloutCollector(load_encoder(tokenizer, config.dataset, options), room, config.env, new, pays=True)

@@ -11,8 +11,8 @@ from datasets import Dataset
 from transformers import PreTrainedModel, TrainerState
 
 from exp.config.schema import EvalConfig
-from exp.environments.player import Draw, Player
-from exp.report.intervals import Summary, summarise
+from exp.environments.collector import Draw, RolloutCollector
+from exp.evaluation.intervals import Summary, summarise
 from exp.rewards.combined import Rewards
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
@@ -64,7 +64,7 @@ class Evaluation:
 @dataclass(frozen=True)
 class Evaluator:
     config: EvalConfig
-    player: Player
+    collector: RolloutCollector
     sampler: Sampler
     sampling: Sampling
     rewards: Rewards
@@ -80,7 +80,7 @@ class Evaluator:
         samples = self.config.samples if self.sampling.temperature else 1  # greedy samples are all the same
         mine = {ids[index]: prompts[index] for index in range(ranks.process_index, len(prompts), ranks.num_processes)}
         draws = [Draw(mine[i], i, derive_seed(self.config.seed, i, n)) for i in mine for n in range(samples)]
-        played = self.player.play(draws, lambda requests: self.sampler.sample(model, requests, self.sampling))
+        played = self.collector.collect(draws, lambda requests: self.sampler.sample(model, requests, self.sampling))
         rows = [
             {"prompt_id": draw.group, **row, "reward": self.rewards.total(row["rewards"])}
             for draw, row in zip(draws, self.rewards.judge(*played, trainer_state=state), strict=True)

@@ -30,10 +30,10 @@ from exp.launch.plugins import check_plugins
 from exp.launch.slurm.follow import after_queueing
 from exp.launch.slurm.submit import Submission
 from exp.launch.sweep import Sweep
-from exp.report.results import print_run
-from exp.report.terminal import new_console
-from exp.report.text import print_error
 from exp.runs.folder import RunFolder
+from exp.terminal.console import new_console
+from exp.terminal.results import print_run
+from exp.terminal.text import print_error
 
 
 class Command:

@@ -7,6 +7,7 @@ import subprocess
 from exp.config.deepspeed import deepspeed_json
 from exp.config.schema import RunConfig
 from exp.errors import UserError
+from exp.estimates.needs import describe_needs, shortfalls
 from exp.launch.checks import complete_config
 from exp.launch.claim import has_work_left
 from exp.launch.hardware import declared_machine
@@ -14,10 +15,9 @@ from exp.launch.rehearsal import missing_program, rehearse
 from exp.launch.slurm import script
 from exp.launch.slurm.chain import awaited_jobs
 from exp.launch.slurm.submit import refusal
-from exp.report.needs import describe_needs, shortfalls
-from exp.report.terminal import new_console, print_labelled
-from exp.report.text import inert
 from exp.runs.folder import RunFolder
+from exp.terminal.console import new_console, print_labelled
+from exp.terminal.text import inert
 
 
 def dry_run(given: RunConfig) -> None:

@@ -9,13 +9,13 @@ from exp.errors import Exit
 from exp.launch.checks import complete_config, derived_keys
 from exp.launch.claim import claimed_folder, has_work_left
 from exp.launch.hardware import this_machine, under_torchrun
-from exp.report.terminal import new_console
-from exp.report.text import command_for, inert, print_error
 from exp.runs.checkpoints import saved_step
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder, Status
 from exp.runs.outcome import DONE, Outcome, forget_failure, record_outcome
 from exp.runs.provenance import provenance
+from exp.terminal.console import new_console
+from exp.terminal.text import command_for, inert, print_error
 from exp.worker.rank import run_rank
 
 

@@ -14,21 +14,21 @@ from exp.config.components import build
 from exp.config.deepspeed import check_deepspeed, overruled_note
 from exp.config.schema import LauncherConfig, RunConfig
 from exp.errors import UserError
+from exp.estimates.needs import Needs, shortfalls
 from exp.launch.slurm.chain import awaited_run, config_to_check
-from exp.report.needs import Needs, shortfalls
-from exp.report.terminal import new_console, print_labelled
 from exp.runs.folder import RunFolder
+from exp.terminal.console import new_console, print_labelled
 from exp.worker.output import output_to
 
 if TYPE_CHECKING:
-    from exp.algos.base import Trial
+    from exp.job import Trial
 
 
 def rehearse(config: RunConfig, trial: "Trial") -> tuple[Needs, str]:
     """What the run needs, and the plan that it would print."""
     import torch
 
-    from exp.algos.base import Job
+    from exp.job import Job
 
     if pairs := awaited_run(config.dataset.arguments.get("path"), config):
         return Needs(), f"note     only the settings are checked, since {pairs} has yet to make the data\n"

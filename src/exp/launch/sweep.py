@@ -14,13 +14,13 @@ from exp.launch.hardware import under_torchrun
 from exp.launch.job import Invocation, run_job
 from exp.launch.slurm.follow import after_queueing
 from exp.launch.slurm.submit import Submission
-from exp.report.results import SweepJob, print_sweep, sweep_jobs
-from exp.report.terminal import new_console
-from exp.report.text import command_for, inert, print_error
 from exp.runs.files import write_json
 from exp.runs.folder import RunFolder, new_folder
 from exp.runs.outcome import Outcome, record_outcome
 from exp.runs.stop import TIME_LIMIT_WARNING
+from exp.terminal.console import new_console
+from exp.terminal.results import SweepJob, print_sweep, sweep_jobs
+from exp.terminal.text import command_for, inert, print_error
 
 SWEEP_FILE = "sweep.json"
 

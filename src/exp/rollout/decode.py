@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from exp.rollout.attention import Layout, layout_attention
 from exp.rollout.cache import Cache, PrefillLayout, Seat, StepLayout
-from exp.rollout.choice import choose, penalise_repeats
+from exp.rollout.choice import choose, log_probs_of, penalise_repeats
 from exp.rollout.packing import by_prompt, fill_bins
 from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Sampling, Stopper
@@ -28,6 +28,7 @@ class Row:
     seat: Seat
     random: random.Random
     tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
 
 
 @torch.inference_mode()
@@ -54,7 +55,9 @@ def decode(
             finished = [stopper.reason(row.tokens) is not None for row in live]
             cache.release([row.seat for row, done in zip(live, finished, strict=True) if done])
             live = [row for row, done in zip(live, finished, strict=True) if not done]
-    return [stopper.finish(request, rows[index].tokens) for index, request in enumerate(requests)]
+    return [
+        stopper.finish(request, rows[index].tokens, rows[index].log_probs) for index, request in enumerate(requests)
+    ]
 
 
 def prefill(model: PreTrainedModel, cache: Cache, groups: Sequence[Sequence[Row]]) -> Tensor:
@@ -116,7 +119,13 @@ def _admit(
 
 
 def _append_tokens(rows: Sequence[Row], logits: Tensor, sampling: Sampling) -> None:
+    penalised = logits
     if sampling.repetition_penalty != 1:
-        logits = penalise_repeats(logits, [(*row.prompt, *row.tokens) for row in rows], sampling.repetition_penalty)
-    for row, token in zip(rows, choose(logits, [row.random.random() for row in rows], sampling), strict=True):
+        penalised = penalise_repeats(logits, [(*row.prompt, *row.tokens) for row in rows], sampling.repetition_penalty)
+    tokens, log_probs = choose(penalised, [row.random.random() for row in rows], sampling)
+    if not sampling.is_unfiltered:
+        chosen = torch.tensor(tokens, device=logits.device)[:, None]
+        log_probs = log_probs_of(chosen, logits, sampling.temperature)[:, 0].tolist()
+    for row, token, log_prob in zip(rows, tokens, log_probs, strict=True):
         row.tokens.append(token)
+        row.log_probs.append(log_prob)

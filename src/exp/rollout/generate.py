@@ -1,11 +1,13 @@
 """Sampling through transformers' `generate`, which serves every model and every setting."""
 
 from collections.abc import Sequence
-from unittest import mock
+from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria
 
+from exp.patching import replaced
+from exp.rollout.choice import log_probs_of
 from exp.rollout.packing import by_prompt
 from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Sampling, Stopper
@@ -22,16 +24,18 @@ def generate(
 ) -> list[Rollout]:
     """`synced` keeps ranks in step, for weights that are sharded while they sample."""
     stopper = Stopper(tokenizer, sampling)
-    config = _generation_config(sampling, tokenizer.pad_token_id)
+    config = generation_config(sampling, tokenizer.pad_token_id)
     rollouts: dict[int, Rollout] = {}
     for indices in _batches(requests, max_rows, may_pad):
         batch = [requests[index] for index in indices]
         input_ids, attention_mask = _left_padded(batch, tokenizer.pad_token_id, model.device)
         width = input_ids.shape[1]
-        criteria = [_StopStrings(stopper, width)] if sampling.stop_strings else []
+        log_probs = _LogProbs(sampling.temperature)
+        criteria = [log_probs, _StopStrings(stopper, width)] if sampling.stop_strings else [log_probs]
         # `generate` fills what we leave unset from the model's own config, so hide that.
         with (
-            mock.patch.object(model, "generation_config", GenerationConfig()),
+            replaced(model, "generation_config", GenerationConfig()),
+            model.register_forward_hook(log_probs.keep_logits),
             torch.random.fork_rng([model.device] if model.device.type == "cuda" else []),
         ):
             torch.manual_seed(batch[0].seed)
@@ -42,7 +46,8 @@ def generate(
                 stopping_criteria=criteria,
                 synced_gpus=synced,
             )
-        rollouts.update(zip(indices, map(stopper.finish, batch, output[:, width:].tolist()), strict=True))
+        tokens = output[:, width:]
+        rollouts.update(zip(indices, map(stopper.finish, batch, tokens.tolist(), log_probs.of(tokens)), strict=True))
     return [rollouts[index] for index in range(len(requests))]
 
 
@@ -52,7 +57,7 @@ def _batches(requests: Sequence[Request], max_rows: int, may_pad: bool) -> list[
     return [run[start : start + max_rows] for run in runs for start in range(0, len(run), max_rows)]
 
 
-def _generation_config(sampling: Sampling, pad_id: int) -> GenerationConfig:
+def generation_config(sampling: Sampling, pad_id: int) -> GenerationConfig:
     random = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     settings = {
         "max_new_tokens": sampling.max_new_tokens,
@@ -82,3 +87,24 @@ class _StopStrings(StoppingCriteria):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: object) -> torch.Tensor:
         done = [self._stopper.reason(row) is not None for row in input_ids[:, self._prompt_width :].tolist()]
         return torch.tensor(done, device=input_ids.device)
+
+
+class _LogProbs(StoppingCriteria):
+    """Stops nothing. `generate` could return all logits, which would take far more memory than the chosen tokens'."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature, self._logits = temperature, torch.empty(0)
+        self._columns: list[torch.Tensor] = []
+
+    def keep_logits(self, _: object, __: object, output: Any) -> None:
+        self._logits = output.logits[:, -1].clone()  # `generate` may change them in place
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: object) -> torch.Tensor:
+        if len(input_ids) == len(self._logits):
+            self._columns.append(log_probs_of(input_ids[:, -1:], self._logits, self._temperature))
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+    def of(self, tokens: torch.Tensor) -> list[list[float]] | list[None]:
+        """None for a search, such as by beams, that doesn't add one token to each row in each pass."""
+        found = torch.cat(self._columns, 1) if self._columns else None
+        return found.tolist() if found is not None and found.shape == tokens.shape else [None] * len(tokens)

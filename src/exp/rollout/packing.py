@@ -1,5 +1,6 @@
 """Lay sequences end to end with no padding, each prompt once, in packs of a bounded size."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from exp.rollout.record import Candidates
 from exp.rollout.tiles import TiledLayout
 
 UNSCORED = -100  # the label that transformers and TRL skip
@@ -18,6 +20,8 @@ class Scorable(Protocol):
     def prompt_ids(self) -> tuple[int, ...]: ...
     @property
     def completion_ids(self) -> tuple[int, ...]: ...
+    @property
+    def candidates(self) -> Candidates | None: ...
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Tokens:
 
     prompt_ids: tuple[int, ...]
     completion_ids: tuple[int, ...]
+    candidates: Candidates | None = None  # which limit the softmax
 
 
 def by_prompt(prompts: Iterable[tuple[int, ...]]) -> list[list[int]]:
@@ -90,7 +95,7 @@ class Pack:
 
 def plan_padded(rows: Sequence[Scorable], budget: int) -> list[list[int]]:
     """For a model that can't take packs: batches of rows of like length, whose padding counts toward the budget."""
-    lengths = [len(row.prompt_ids) + len(row.completion_ids) - 1 for row in rows]
+    lengths = [len(row.prompt_ids) + len(row.completion_ids) for row in rows]
     batches: list[list[int]] = []
     for index in sorted(range(len(rows)), key=lengths.__getitem__):
         if not batches or (len(batches[-1]) + 1) * lengths[index] > budget:
@@ -99,13 +104,13 @@ def plan_padded(rows: Sequence[Scorable], budget: int) -> list[list[int]]:
     return batches
 
 
-def right_padded(rows: Sequence[Scorable], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def right_padded(rows: Sequence[Scorable], device: torch.device, multiple: int = 1) -> tuple[Tensor, Tensor, Tensor]:
     """Ids, their mask, and the completion token that each position predicts: [rows, length] each."""
 
     def stacked(lines: Iterable[tuple[int, ...]], padding: int) -> Tensor:
-        tensors = [torch.tensor(line) for line in lines]
-        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=padding).to(device)
+        return torch.tensor([line + (padding,) * (width - len(line)) for line in lines], device=device)
 
-    ids = [row.prompt_ids + row.completion_ids[:-1] for row in rows]
+    ids = [row.prompt_ids + row.completion_ids for row in rows]  # the last predicts nothing, but the experts count it
+    width = math.ceil(max(map(len, ids)) / multiple) * multiple
     labels = ((UNSCORED,) * (len(row.prompt_ids) - 1) + row.completion_ids for row in rows)
     return stacked(ids, 0), stacked(((1,) * len(line) for line in ids), 0), stacked(labels, UNSCORED)

@@ -1,10 +1,11 @@
 """What passes from the sampler to the rewards to the scorer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from exp.data.records import Message
 
+Candidates = tuple[tuple[int, ...], ...]  # for each token, those that vLLM's filters left to choose from
 StopReason = Literal["end_token", "stop_string", "length"]
 
 
@@ -33,3 +34,6 @@ class Rollout:
     text: str  # as the model wrote it, less its end token or stop string; of an episode, the last
     prompt_text: str = ""  # as the model read it
     episode: Episode | None = None
+    # The sampler's, after the temperature and before any filter or penalty, and NaN for an environment's tokens.
+    log_probs: tuple[float, ...] | None = field(default=None, compare=False)
+    candidates: Candidates | None = None

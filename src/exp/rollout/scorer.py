@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,10 +20,11 @@ class TokenScores:
     log_probs: Tensor  # [completion tokens]
     entropy: Tensor | None
     values: Tensor | None = None  # of the state before each token
+    balancing_loss: Tensor | None = None  # the experts', of the whole pass
 
     def detached(self) -> "TokenScores":
-        entropy, values = (None if part is None else part.detach() for part in (self.entropy, self.values))
-        return TokenScores(self.log_probs.detach(), entropy, values)
+        others = (None if part is None else part.detach() for part in (self.entropy, self.values, self.balancing_loss))
+        return TokenScores(self.log_probs.detach(), *others)
 
 
 def language_model(model: nn.Module) -> PreTrainedModel:
@@ -55,44 +56,57 @@ def packed(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def score_packed(
-    model: Callable[..., Any],
-    rows: Sequence[Scorable],
-    device: torch.device,
-    candidates: Sequence[Tensor] | None = None,
-) -> list[TokenScores]:
+def score_packed(model: Callable[..., Any], rows: Sequence[Scorable], device: torch.device) -> list[TokenScores]:
     """Score `rows` in one forward pass.
 
     `model` has TRL's fused head, which works through the vocabulary in chunks, and is called with all its
-    wrappers on, since they reduce the gradients. `candidates` ([tokens, k] for each row) limits the softmax.
+    wrappers on, since they reduce the gradients.
     """
     pack = Pack(rows, device)
-    support = {"support_ids": torch.cat([candidates[row] for row in pack.order])[None]} if candidates else {}
     output = model(
         input_ids=pack.input_ids,
         position_ids=pack.position_ids,
         layout=pack.layout,
         shift_labels=pack.labels,
         fused_lm_head=True,
-        **support,
+        **_support([rows[row] for row in pack.order], pack.labels),
     )
     scores = dict(zip(pack.order, _by_row(output, 0, [rows[row] for row in pack.order]), strict=True))
     return [scores[row] for row in range(len(rows))]
 
 
 def score_padded(
-    model: Callable[..., Any], rows: Sequence[Scorable], device: torch.device, plain_head_temperature: float | None
+    model: Callable[..., Any],
+    rows: Sequence[Scorable],
+    device: torch.device,
+    plain_head_temperature: float | None,
+    multiple: int = 1,
+    balances_experts: bool = False,
 ) -> list[TokenScores]:
     """The same for a model that can't take packs. With a temperature, scores come from the model's own logits."""
-    input_ids, attention_mask, labels = right_padded(rows, device)
-    inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+    input_ids, attention_mask, labels = right_padded(rows, device, multiple)
+    inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": attention_mask}
+    if balances_experts:
+        inputs["output_router_logits"] = True
     if plain_head_temperature is None:
-        output = model(**inputs, shift_labels=labels, fused_lm_head=True)
+        output = model(**inputs, shift_labels=labels, fused_lm_head=True, **_support(rows, labels))
     else:
         output = dict(model(**inputs, use_cache=False))
         logits = output["logits"] / plain_head_temperature
         output["log_probs"], output["entropy"] = selective_log_softmax_and_entropy(logits, labels.clamp(min=0))
-    return _by_row(output, labels != UNSCORED, rows)
+    balancing_loss = output.get("aux_loss") if balances_experts else None
+    return [replace(scores, balancing_loss=balancing_loss) for scores in _by_row(output, labels != UNSCORED, rows)]
+
+
+def _support(rows: Sequence[Scorable], labels: Tensor) -> dict[str, Tensor]:
+    """The candidates at each position that has a label, filled up with -1."""
+    candidates = [ids for row in rows for ids in (row.candidates or ())[: len(row.completion_ids)]]
+    if not candidates:
+        return {}
+    most = max(map(len, candidates))
+    support = labels.new_full((*labels.shape, most), -1)
+    support[labels != UNSCORED] = labels.new_tensor([[*ids, *[-1] * (most - len(ids))] for ids in candidates])
+    return {"support_ids": support}
 
 
 def _by_row(output: Mapping[str, Tensor], scored: Tensor | int, rows: Sequence[Scorable]) -> list[TokenScores]:

@@ -26,6 +26,11 @@ class Sampling:
     extra: Mapping[str, Any] = field(default_factory=dict)  # further arguments for transformers' `generate`
     skip_special_tokens: bool = False  # in the text, for a stopped run whose rewards began without them
 
+    @property
+    def is_unfiltered(self) -> bool:
+        """Whether tokens are drawn from the policy's whole distribution, changed by the temperature alone."""
+        return not (self.top_k or self.top_p < 1 or self.min_p or self.repetition_penalty != 1 or self.extra)
+
 
 def derive_seed(*parts: int) -> int:
     """A seed for one sample. On the fast path, that frees the sample from its batch and its rank."""
@@ -49,7 +54,13 @@ class Stopper:
                 return "stop_string"
         return "length" if len(completion) >= self._sampling.max_new_tokens else None
 
-    def finish(self, request: Request, tokens: Sequence[int]) -> Rollout:
+    def finish(
+        self,
+        request: Request,
+        tokens: Sequence[int],
+        log_probs: Sequence[float] | None = None,
+        candidates: Sequence[Sequence[int]] | None = None,
+    ) -> Rollout:
         """The rollout for `tokens`, which may run on past their end."""
         length = next((n for n in range(1, len(tokens)) if self.reason(tokens[:n])), len(tokens))
         ids = tuple(tokens[:length])
@@ -57,7 +68,16 @@ class Stopper:
         text = self._decode(request.prompt_ids, ids[:-1] if stop == "end_token" else ids)
         if stop == "stop_string":
             text = text[: min((text.find(s) for s in self._sampling.stop_strings if s in text), default=len(text))]
-        return Rollout(request.prompt_ids, ids, (True,) * length, request.group, stop, text)
+        return Rollout(
+            request.prompt_ids,
+            ids,
+            (True,) * length,
+            request.group,
+            stop,
+            text,
+            log_probs=None if log_probs is None else tuple(log_probs[:length]),
+            candidates=None if candidates is None else tuple(map(tuple, candidates[:length])),
+        )
 
     def _decode(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """Decode after the prompt's last token, since some tokenizers drop the space that a text starts with."""

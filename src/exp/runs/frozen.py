@@ -16,7 +16,7 @@ from exp.runs.files import read_json, write_json
 FROZEN_VARIABLE = "EXP_FROZEN"  # in a job, names the folder of copies, which is also first on its PYTHONPATH
 
 _INSTALLED = {"site-packages", "dist-packages"}
-_IMPORT_PATH_KEYS = ("_target_", "function", "functions", "model_class")
+_IMPORT_PATH_KEYS = ("_target_", "function", "functions", "model_class", "advantage", "loss")
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 _ORIGINS = ".origins.json"  # for each copied module or package, the folder that it came from
 _LARGEST_COPY = 10_000_000  # bytes. A larger file is data, and is linked.

@@ -11,12 +11,12 @@ from rich.console import Console
 from exp.config.components import build
 from exp.config.deepspeed import overruled_note
 from exp.config.schema import RunConfig
-from exp.report.terminal import new_console
 from exp.runs.compute import counting_time
 from exp.runs.folder import RunFolder
 from exp.runs.frozen import use_frozen_modules, with_frozen_templates
 from exp.runs.outcome import DONE, Outcome, claim_failure
 from exp.runs.stop import Stop
+from exp.terminal.console import new_console
 from exp.worker.environment import prepare_environment, quick_imports
 from exp.worker.output import output_to
 
@@ -56,7 +56,7 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
     with quick_imports():
         from transformers import set_seed
 
-        from exp.algos.base import Job
+        from exp.job import Job
         from exp.worker import devices
 
         algorithm = build(config.algo, "algo")

@@ -10,15 +10,9 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedModel, TrainerState
 
-from exp.algos.arguments import training_arguments, try_arguments
-from exp.algos.base import Algorithm, Job, Trial
-from exp.algos.checkpointing import check_same_data
-from exp.algos.dry_trainer import try_trainer
+from exp.algos.base import Algorithm
 from exp.algos.offline.replies import ReplyTokenizer
-from exp.algos.stage import Stage
-from exp.algos.trainable import check_tokens, describe_trainable, load_trainable, warn_of_unlearnt_end
-from exp.algos.training import train
-from exp.algos.trl_bridge.offline import OfflineTrainer
+from exp.algos.offline.trainers import OfflineTrainer
 from exp.config.schema import RunConfig
 from exp.config.trainer import checked_trainer
 from exp.data.encoding import PromptEncoder, load_encoder
@@ -27,14 +21,21 @@ from exp.data.prompting import Prompting
 from exp.data.rows import Kind, Record
 from exp.data.splits import Splits, load_splits
 from exp.errors import UserError
+from exp.estimates.needs import Needs
+from exp.estimates.trainer import try_trainer
 from exp.evaluation.evaluator import Evaluation
+from exp.evaluation.intervals import summarise
+from exp.job import Job, Trial
 from exp.models.policy import PolicyLoader, describe_parameters
 from exp.models.tokenizer import declared_end_ids
-from exp.report.intervals import summarise
-from exp.report.needs import Needs
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.folder import RunFolder
 from exp.runs.sources import prompting_changes
+from exp.training.arguments import training_arguments, try_arguments
+from exp.training.checkpointing import check_same_data
+from exp.training.loop import train
+from exp.training.stage import Stage
+from exp.training.trainable import check_tokens, describe_trainable, load_trainable, warn_of_unlearnt_end
 
 _LENGTH = 1024  # TRL's default
 

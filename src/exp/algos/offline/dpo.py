@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from exp.algos.offline.base import TRL_DATA_FIELDS, OfflineAlgorithm, Parts
 from exp.algos.offline.preferences import judge_pair, same_within
 from exp.algos.offline.replies import ReplyTokenizer
-from exp.algos.trl_bridge.offline import DPOTrainer
+from exp.algos.offline.trainers import DPOTrainer
 from exp.config.schema import RunConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.rows import Record

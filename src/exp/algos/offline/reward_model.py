@@ -10,15 +10,15 @@ import torch
 import trl
 from transformers import PreTrainedModel
 
-from exp.algos.base import Job
 from exp.algos.offline.base import TRL_DATA_FIELDS, OfflineAlgorithm, Parts
 from exp.algos.offline.preferences import judge_pair, same_within
-from exp.algos.trl_bridge.offline import RewardTrainer
+from exp.algos.offline.trainers import RewardTrainer
 from exp.config.schema import RunConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.records import TEMPLATE_OPTIONS, THOUGHT_FIELDS, final_message
 from exp.data.rows import BadRow, Record
 from exp.errors import UserError
+from exp.job import Job
 from exp.models.dropout import disable_dropout
 from exp.models.reward_start import RewardStartLoader
 from exp.rewards.batches import right_padded

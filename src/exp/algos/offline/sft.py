@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from exp.algos.offline.base import TRL_DATA_FIELDS, OfflineAlgorithm, Parts
 from exp.algos.offline.replies import ReplyTokenizer
-from exp.algos.trl_bridge.offline import SFTTrainer
+from exp.algos.offline.trainers import SFTTrainer
 from exp.data.encoding import PromptEncoder
 from exp.data.layouts import is_empty
 from exp.data.records import TEMPLATE_OPTIONS, TURN_WEIGHTS, as_messages, as_reply, is_prefilled

@@ -7,15 +7,16 @@ from pydantic import PositiveInt
 from torch import nn
 from transformers import PreTrainedModel
 
-from exp.algos.base import Job
 from exp.algos.on_policy import OnPolicyAlgorithm
 from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.ppo.critic_choice import check_critic_name, load_critic, reward_model_for
 from exp.algos.ppo.trainer import PPOTrainer
-from exp.algos.task import Task
 from exp.config.batch import plan_batch
 from exp.config.schema import RunConfig
 from exp.errors import UserError
+from exp.evaluation.task import Task
+from exp.job import Job
+from exp.training.objective import UserFunction, UserObjective
 
 
 class PPO(OnPolicyAlgorithm):
@@ -30,8 +31,14 @@ class PPO(OnPolicyAlgorithm):
         fast: bool = True,
         max_rows: PositiveInt | None = None,
         token_budget: PositiveInt | None = None,
+        loss: str | None = None,
+        loss_kwargs: dict[str, Any] | None = None,
+        advantage: str | None = None,
     ) -> None:
         super().__init__(fast, max_rows, token_budget)
+        if advantage:
+            raise UserError("PPO's advantages come from its critic. For algo.advantage, use algo=grpo or algo=rloo.")
+        self.objective = UserObjective(loss=UserFunction.load("algo.loss", loss, loss_kwargs))
         self._critic = critic
 
     def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
@@ -59,7 +66,7 @@ class PPO(OnPolicyAlgorithm):
         critic, description = load_critic(self._critic, origin, policy, task)
         update = f"epochs x minibatches = {arguments.num_ppo_epochs} x {arguments.num_mini_batches} in each step"
         job.say([("critic", description), ("update", update)])
-        return PPOTrainer(policy, critic, arguments, task)
+        return PPOTrainer(policy, critic, arguments, task, self.objective)
 
     def second_model(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
         critic, description = load_critic(self._critic, reward_model_for(self._critic, task), policy, task)

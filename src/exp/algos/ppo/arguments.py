@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from trl import GRPOConfig
 
-from exp.algos.arguments import GRPO_ONLY
-from exp.algos.maths import KLEstimator
+from exp.objectives.kl import KLEstimator
+from exp.training.arguments import GRPO_ONLY
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -57,7 +57,7 @@ class PPOConfig(GRPOConfig):
         # To transformers' Trainer, a step of PPO is one batch. It is `algo.token_budget` that cuts it into passes.
         self.per_device_train_batch_size: int = self.per_device_train_batch_size * self.gradient_accumulation_steps
         self.gradient_accumulation_steps: int = 1
-        self.beta = self.kl_coef  # above 0, TRL keeps a reference
+        self.beta = self.kl_coef  # above 0, the trainer keeps a reference
         # GRPOConfig refuses groups of one, so it is shown two batches in pairs.
         group_size, self.num_generations, self.steps_per_generation = self.num_generations, 2, 2
         super().__post_init__()

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from exp.algos.task import Task
 from exp.config.schema import RunConfig
 from exp.config.suggest import did_you_mean
 from exp.errors import UserError
+from exp.evaluation.task import Task
 from exp.models.critic import Critic
 from exp.models.dropout import disable_dropout
 from exp.models.policy import describe_parameters

@@ -1,66 +1,67 @@
-"""One step of PPO: judge every token of a batch of replies, then learn from them a few times over."""
+"""PPO's part of the step: a critic judges every token, and both models learn from the batch a few times over."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from exp.algos import maths
+from exp.algos.ppo.actor_critic import ActorCriticTrainer
 from exp.algos.ppo.arguments import PPOConfig
-from exp.algos.task import Task
-from exp.algos.trl_bridge.actor_critic import ActorCriticTrainer, Episodes
-from exp.algos.trl_bridge.passes import ScoredRows
-from exp.algos.trl_bridge.scoring import padded
-from exp.models.critic import Critic
+from exp.objectives.advantages import gae, token_rewards
+from exp.objectives.kl import adapted_kl_coef, kl_estimate
+from exp.objectives.losses import clipped_policy_loss, clipped_value_loss
+from exp.objectives.masked import explained_variance, masked_mean, whiten
 from exp.rollout.settings import derive_seed
+from exp.training.batch import Batch
 
 _TERMS = ("loss", "policy_loss", "value_loss", "clip_ratio/policy", "clip_ratio/value", "approx_kl", "entropy")
 _KL_SLACK = 1.5  # how far past `target_kl` the policy may move before the step ends
 
 
-@dataclass(frozen=True)
-class Targets:
-    advantages: Tensor  # [replies, tokens]: how much better each token did than the critic expected
-    returns: Tensor  # what the critic should have said
-
-
 class PPOTrainer(ActorCriticTrainer):
     args: PPOConfig
 
-    def __init__(self, policy: PreTrainedModel, critic: Critic, args: PPOConfig, task: Task) -> None:
-        super().__init__(policy, critic, args, task)
-        self.kl_coef = args.kl_coef
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.kl_coef = self.args.kl_coef
 
-    def learn(self, episodes: Episodes) -> Tensor:
-        kl = maths.kl_estimate(episodes.log_probs, episodes.reference_log_probs, self.args.kl_estimator)
-        targets = self.targets(episodes, kl)
-        self._record_batch(episodes, targets, kl)
-        losses, minibatches = [], list(self.minibatches(len(episodes.rows)))
+    def add_log_probs(self, batch: Batch) -> Batch:
+        scores = self.passes.score(self.model_wrapped, batch.rows)
+        batch = super().add_log_probs(batch)
+        return replace(batch, old_log_probs=batch.column(scores), old_values=batch.column(scores, "values"))
+
+    def add_advantages(self, batch: Batch) -> Batch:
+        """From here on every rank holds all replies, so that the maths needs no word between ranks."""
+        args, batch = self.args, batch.of_all_ranks(self.accelerator)
+        mask, kl = batch.mask & ~batch.rewards.isnan()[:, None], self._kl(batch)
+        scores = batch.rewards.nan_to_num(0) - (args.missing_eos_penalty or 0) * batch.was_cut
+        rewards = token_rewards(scores, kl, mask, self.kl_coef)
+        if args.whiten_rewards:
+            rewards = whiten(rewards, mask, keep_mean=True)
+        advantages = gae(rewards, batch.old_values, mask, args.gamma, args.lam)
+        # Returns come from the advantages as they are, or the critic would learn a scale that changes every step.
+        return replace(batch, mask=mask, advantages=whiten(advantages, mask), returns=advantages + batch.old_values)
+
+    def split(self, batch: Batch) -> list[Batch]:
+        return [batch]
+
+    def update(self, batch: Batch) -> Tensor:
+        self.record_update(batch)
+        losses, minibatches = [], list(self.minibatches(len(batch)))
         # Momentum would move the weights on a minibatch with no tokens. Trainer needs one pass, though.
-        for minibatch in [part for part in minibatches if episodes.mask[part].any()] or minibatches[:1]:
-            means = self.update(episodes, targets, minibatch)
+        for minibatch in [part for part in minibatches if batch.mask[part].any()] or minibatches[:1]:
+            means = self.learn(batch, minibatch)
             losses.append(means.pop("loss"))
             self.record(**means)
             if self.args.target_kl and means["approx_kl"] > _KL_SLACK * self.args.target_kl:
                 break
         self.record(optimizer_steps=len(losses))
-        if self.args.adap_kl_ctrl and episodes.mask.any():
-            seen, kl_per_reply = len(episodes.rows), _per_reply(kl, episodes.mask)
-            self.kl_coef = maths.adapted_kl_coef(self.kl_coef, kl_per_reply, self.args.target, seen, self.args.horizon)
+        if self.args.adap_kl_ctrl and batch.mask.any():
+            kl = _per_reply(self._kl(batch), batch.mask)
+            self.kl_coef = adapted_kl_coef(self.kl_coef, kl, self.args.target, len(batch), self.args.horizon)
         return torch.stack(losses).mean()
-
-    def targets(self, episodes: Episodes, kl: Tensor) -> Targets:
-        args, mask = self.args, episodes.mask
-        scores = episodes.scores - (args.missing_eos_penalty or 0) * episodes.was_cut
-        rewards = maths.token_rewards(scores, kl, mask, self.kl_coef)
-        if args.whiten_rewards:
-            rewards = maths.whiten(rewards, mask, keep_mean=True)
-        advantages = maths.gae(rewards, episodes.values, mask, args.gamma, args.lam)
-        # Returns come from the advantages as they are, or the critic would learn a scale that changes every step.
-        return Targets(advantages=maths.whiten(advantages, mask), returns=advantages + episodes.values)
 
     def minibatches(self, replies: int) -> Iterator[Tensor]:
         """Indices of replies, shuffled anew for each epoch, and the same on every rank."""
@@ -68,54 +69,51 @@ class PPOTrainer(ActorCriticTrainer):
         for _ in range(self.args.num_ppo_epochs):
             yield from torch.randperm(replies, generator=generator).tensor_split(self.args.num_mini_batches)
 
-    def update(self, episodes: Episodes, targets: Targets, minibatch: Tensor) -> dict[str, Tensor]:
+    def learn(self, batch: Batch, minibatch: Tensor) -> dict[str, Tensor]:
         """One optimizer step. Returns the mean of each term over the minibatch's tokens."""
-        tokens = episodes.mask[minibatch].sum().clamp(min=1)
+        tokens = batch.mask[minibatch].sum().clamp(min=1)
         totals = torch.zeros(len(_TERMS), device=tokens.device)
 
-        def loss_of(scored: ScoredRows) -> Tensor:
-            terms = self.terms(episodes, targets, scored)
-            totals.add_(torch.stack([terms[name].detach().sum() for name in _TERMS]))
-            return terms["loss"].sum() / tokens
+        def loss_of(part: Batch) -> Tensor:
+            terms = self.terms(part)
+            sums = torch.stack([terms[name][part.mask].sum() for name in _TERMS])
+            totals.add_(sums.detach())
+            return terms["loss"][part.mask].sum() / tokens
 
-        self.descend(episodes.rows, minibatch, loss_of)
+        self.optimizer_step(batch, minibatch, loss_of)
         return dict(zip(_TERMS, self.accelerator.reduce(totals, "sum") / tokens, strict=True))
 
-    def terms(self, episodes: Episodes, targets: Targets, scored: ScoredRows) -> dict[str, Tensor]:
-        """The loss and what is logged beside it, for each token that the policy wrote in the `scored` replies."""
-        args, replies = self.args, list(scored)
-        mask = episodes.mask[replies]
-        log_probs, values, entropy = (
-            padded((getattr(scores, part) for scores in scored.values()), mask)[mask]
-            for part in ("log_probs", "values", "entropy")
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
+        """Each token's loss, and what is logged beside it."""
+        args, tokens = self.args, batch.for_loss()
+        log_ratio = tokens.log_probs - tokens.old_log_probs
+        policy_loss, policy_clipped = clipped_policy_loss(log_ratio, tokens.advantages, args.cliprange, args.cliprange)
+        if self.objective.loss:
+            policy_loss = self.objective.token_losses(tokens)
+        value_loss, value_clipped = clipped_value_loss(
+            batch.values, batch.old_values, batch.returns, args.cliprange_value
         )
-        old_log_probs, old_values, advantages, returns = (
-            whole[replies][mask] for whole in (episodes.log_probs, episodes.values, targets.advantages, targets.returns)
-        )
-        policy_loss, policy_clipped = maths.clipped_policy_loss(
-            log_probs - old_log_probs, advantages, args.cliprange, args.cliprange
-        )
-        value_loss, value_clipped = maths.clipped_value_loss(values, old_values, returns, args.cliprange_value)
         return {
             "loss": policy_loss + args.vf_coef * value_loss,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "clip_ratio/policy": policy_clipped,
             "clip_ratio/value": value_clipped,
-            "approx_kl": maths.kl_estimate(old_log_probs, log_probs, "k3"),
-            "entropy": entropy,
+            "approx_kl": kl_estimate(tokens.old_log_probs, tokens.log_probs, "k3"),
+            "entropy": tokens.entropy,
         }
 
-    def _record_batch(self, episodes: Episodes, targets: Targets, kl: Tensor) -> None:
-        mask = episodes.mask
+    def record_update(self, batch: Batch) -> None:
+        super().record_update(batch)
+        mask, kl = batch.mask, self._kl(batch)
         self.record(
-            explained_variance=maths.explained_variance(episodes.values, targets.returns, mask),
-            value_mean=maths.masked_mean(episodes.values, mask),
-            return_mean=maths.masked_mean(targets.returns, mask),
+            explained_variance=explained_variance(batch.old_values, batch.returns, mask),
+            value_mean=masked_mean(batch.old_values, mask),
+            return_mean=masked_mean(batch.returns, mask),
             untrained_ratio=(~mask.any(-1)).float().mean(),
         )
         if self.kl_coef:
-            self.record(kl=maths.masked_mean(kl, mask), kl_per_reply=_per_reply(kl, mask), kl_coef=self.kl_coef)
+            self.record(kl=masked_mean(kl, mask), kl_per_reply=_per_reply(kl, mask), kl_coef=self.kl_coef)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "kl_coef": self.kl_coef}
@@ -123,6 +121,11 @@ class PPOTrainer(ActorCriticTrainer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.kl_coef = state["kl_coef"]
+
+    def _kl(self, batch: Batch) -> Tensor:
+        if batch.old_log_probs is None or batch.ref_log_probs is None:
+            return torch.zeros_like(batch.old_values)
+        return kl_estimate(batch.old_log_probs, batch.ref_log_probs, self.args.kl_estimator)
 
 
 def _per_reply(values: Tensor, mask: Tensor) -> float:

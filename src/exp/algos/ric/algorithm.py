@@ -5,31 +5,32 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
 
-from exp.algos.arguments import training_arguments, try_arguments
-from exp.algos.base import Job, Trial
-from exp.algos.checkpointing import check_same_data
-from exp.algos.dry_trainer import try_trainer
-from exp.algos.front import with_room_for_scores
 from exp.algos.offline.sft import SFTConfig
+from exp.algos.offline.trainers import ScheduledSFTTrainer
 from exp.algos.ric.labelling import Labeller
 from exp.algos.ric.settings import Settings
 from exp.algos.ric.stage import RicStage
-from exp.algos.samples import show_sample
-from exp.algos.task import DEFAULT_COMPLETION_LENGTH, SamplingAlgorithm
-from exp.algos.trainable import check_tokens, describe_trainable, load_trainable, warn_of_unlearnt_end
-from exp.algos.training import train
-from exp.algos.trl_bridge.offline import ScheduledSFTTrainer
+from exp.algos.sampling import SamplingAlgorithm
 from exp.config.preferences import objectives, several_objectives
 from exp.config.schema import RunConfig
 from exp.config.trainer import checked_trainer
 from exp.data.splits import load_splits
 from exp.data.steering import with_scores
 from exp.errors import UserError
+from exp.estimates.needs import Needs
+from exp.estimates.samples import show_sample
+from exp.estimates.trainer import try_trainer
+from exp.evaluation.front import with_room_for_scores
+from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH
+from exp.job import Job, Trial
 from exp.models.policy import describe_parameters
-from exp.report.needs import Needs
 from exp.rewards.combined import prompt_readers
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.folder import RunFolder
+from exp.training.arguments import training_arguments, try_arguments
+from exp.training.checkpointing import check_same_data
+from exp.training.loop import train
+from exp.training.trainable import check_tokens, describe_trainable, load_trainable, warn_of_unlearnt_end
 
 _REPLIES = {"pair": ("chosen", "rejected"), "demonstration": ("completion",)}
 
@@ -86,8 +87,8 @@ class RewardsInContext(Settings, SamplingAlgorithm):
             check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), task.splits)
         model, tokenizer = self._model(labeller), task.policy.tokenizer
         try_trainer(job, RicConfig, lambda given: ScheduledSFTTrainer(model, given, tokenizer), max_length=None)
-        player = replace(task.player, cue=lambda record: with_scores(record["prompt"], scores))
-        show_sample(replace(task, player=player), trial)
+        collector = replace(task.collector, policy_prompt=lambda record: with_scores(record["prompt"], scores))
+        show_sample(replace(task, collector=collector), trial)
         return Needs(downloads=task.downloads)
 
     def _labeller(self, job: Job) -> Labeller:
@@ -95,7 +96,7 @@ class RewardsInContext(Settings, SamplingAlgorithm):
         task = self.load_task(job)
         config, prompts = job.config, task.splits
         readers = prompt_readers(config.reward, config.dataset.bounds_length)
-        given = load_splits(config.dataset, task.encoder, task.player.room, self.replies, readers, hold_out=prompts)
+        given = load_splits(config.dataset, task.encoder, task.collector.room, self.replies, readers, hold_out=prompts)
         splits = replace(
             prompts,
             **{name: getattr(given, name) for name in ("kind", "train", "left_out", "whole_fingerprint")},

@@ -11,14 +11,14 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import PreTrainedModel, TrainerState
 
-from exp.algos.journal import in_pieces
 from exp.algos.ric.selection import frontier_target
-from exp.algos.task import Task
 from exp.data.records import TEMPLATE_OPTIONS
 from exp.data.rows import Record
 from exp.data.splits import Splits
 from exp.data.steering import Steering, with_scores
-from exp.environments.player import Draw
+from exp.environments.collector import Draw
+from exp.evaluation.journal import in_pieces
+from exp.evaluation.task import Task
 from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Stopper, derive_seed
 from exp.runs.files import Row

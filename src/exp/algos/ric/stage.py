@@ -8,22 +8,22 @@ from pathlib import Path
 
 from transformers import TrainerState
 
-from exp.algos.front import evaluate_front, main_preference, sample_at
-from exp.algos.normalization import normalize_rewards
 from exp.algos.offline.sft import labelled
+from exp.algos.offline.trainers import ScheduledSFTTrainer
 from exp.algos.ric.labelling import Labeller
 from exp.algos.ric.selection import fit_steering, is_degenerate, is_scored, near_front
 from exp.algos.ric.settings import Settings
-from exp.algos.stage import Stage
-from exp.algos.trl_bridge.offline import ScheduledSFTTrainer
 from exp.config.preferences import objectives
 from exp.data.prompting import Prompting
 from exp.data.rows import Record
 from exp.data.steering import with_scores
 from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation
+from exp.evaluation.front import evaluate_front, main_preference, sample_at
+from exp.evaluation.normalization import normalize_rewards
 from exp.rollout.settings import derive_seed
 from exp.runs.files import Row
+from exp.training.stage import Stage
 
 
 class RicStage(Stage):

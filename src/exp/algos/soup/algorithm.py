@@ -8,22 +8,22 @@ from accelerate import PartialState
 from pydantic import PositiveInt
 from transformers import PreTrainedModel
 
-from exp.algos.base import Job, Trial
 from exp.algos.evaluate import Evaluate, record_evaluation
-from exp.algos.front import evaluate_front, main_preference, sample_at
-from exp.algos.normalization import normalize_rewards
 from exp.algos.soup.ingredients import check_order, read_ingredients, run_of
 from exp.algos.soup.mixing import Weights, mix
-from exp.algos.task import Task
 from exp.config.preferences import Preference, several_objectives
 from exp.config.schema import AbsolutePath, RunConfig
 from exp.errors import UserError
+from exp.estimates.needs import Needs
 from exp.evaluation.evaluator import Evaluation
+from exp.evaluation.front import evaluate_front, main_preference, sample_at
+from exp.evaluation.normalization import normalize_rewards
+from exp.evaluation.task import Task
+from exp.job import Job, Trial
 from exp.models import export
 from exp.models.policy import PolicyLoader
-from exp.report.model_card import model_card
-from exp.report.needs import Needs
 from exp.runs.compute import device_seconds
+from exp.training.model_card import model_card
 
 
 class Soup(Evaluate):

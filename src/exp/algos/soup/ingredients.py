@@ -10,8 +10,8 @@ from exp.config.preferences import objectives
 from exp.config.schema import RunConfig
 from exp.data.steering import STEERING_FILE
 from exp.errors import UserError, first_line
-from exp.report.text import override
 from exp.runs.folder import RunFolder
+from exp.terminal.text import override
 
 _BEYOND_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "target_parameters", "alora_invocation_tokens")
 

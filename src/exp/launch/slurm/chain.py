@@ -6,8 +6,8 @@ from exp.config.schema import LauncherConfig, ModelConfig, RewardConfig, RunConf
 from exp.errors import UserError
 from exp.launch.slurm.queue import has_live_job, read_queue
 from exp.launch.status import runs_of, true_status
-from exp.report.text import command_for
 from exp.runs.folder import RunFolder
+from exp.terminal.text import command_for
 
 
 def awaited_jobs(launcher: LauncherConfig) -> list[str]:

@@ -21,14 +21,14 @@ from exp.errors import Exit
 from exp.launch.job import conclude
 from exp.launch.slurm.queue import SlurmError, call, job_state, read_queue
 from exp.launch.slurm.script import grace_seconds
-from exp.report.results import print_run
-from exp.report.terminal import new_console
-from exp.report.text import print_error
 from exp.runs.checkpoints import saved_step
 from exp.runs.files import Row, read_json, write_json
 from exp.runs.folder import RunFolder
 from exp.runs.outcome import DONE, INTERRUPTED, Outcome, claim_failure, first_failure, forget_failure
 from exp.runs.stop import Stop
+from exp.terminal.console import new_console
+from exp.terminal.results import print_run
+from exp.terminal.text import print_error
 
 _PATIENCE = 600  # seconds to wait for the folder's lock, or for the first node
 _TIME_TO_RECORD = 90  # NFS may show an old file for a minute

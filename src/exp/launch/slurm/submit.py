@@ -22,10 +22,10 @@ from exp.launch.rehearsal import check_before_queue
 from exp.launch.slurm import script
 from exp.launch.slurm.chain import awaited_jobs
 from exp.launch.slurm.node import cancel_file, run_node
-from exp.report.terminal import new_console, print_labelled
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 from exp.runs.frozen import freeze
+from exp.terminal.console import new_console, print_labelled
 
 
 @dataclass(frozen=True)

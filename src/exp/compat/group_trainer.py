@@ -1,0 +1,136 @@
+"""Run a subclass of the first release's `GroupTrainer`, which overrides methods of TRL's, on today's step.
+
+Its loss may do anything, so it gets a padded pass for each micro-batch and no shortcut.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from exp.algos.grpo import GRPOTrainer
+from exp.compat.slices import Slice, as_slice, fields_of, unpadded
+from exp.data.rows import Record
+from exp.errors import UserError
+from exp.rollout.packing import Tokens
+from exp.training.batch import Batch, padded
+
+_HOOKS = ("_generate_and_score_completions", "_compute_loss", "compute_loss", "_get_per_token_logps_and_entropies")
+_UNSERVED = ("_calculate_rewards", "_generate", "_generate_single_turn", "_prepare_inputs", "_zero_flat_groups")
+
+
+def adapted(trainer_class: type[GRPOTrainer]) -> type[GRPOTrainer]:
+    """With the adapter underneath, if the class overrides what only the adapter calls."""
+    ours = GroupTrainer.__mro__
+    overridden = {name for base in trainer_class.__mro__ if base not in ours for name in vars(base)}
+    for name in sorted(overridden.intersection(_UNSERVED)):
+        raise UserError(
+            f"{trainer_class.__name__}.{name} would never be called. Override a stage of exp.training.step."
+        )
+    if issubclass(trainer_class, GroupTrainer) or overridden.isdisjoint(_HOOKS):
+        return trainer_class
+    return type(trainer_class.__name__, (trainer_class, GroupTrainer), {})
+
+
+@dataclass(frozen=True)
+class _Row(Tokens):
+    """Remembers where it came from, through the step's shuffling."""
+
+    origin: tuple[Slice, Batch, int] | None = field(default=None, compare=False)
+
+
+class GroupTrainer(GRPOTrainer):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if self.objective.advantage or self.objective.loss:
+            raise UserError("This algorithm's trainer has its own objective. Remove algo.advantage and algo.loss.")
+        self.epsilon_low, self.epsilon_high = self.clip_range
+        self.router_aux_loss_coef, self.aux_loss_enabled = self.balancing_coef, bool(self.balancing_coef)
+        self._metrics = {"train": self.unlogged}
+        self._logs: dict[str, Any] = defaultdict(partial(deque, maxlen=self.args.generation_batch_size))
+        self._scored: list[Batch] = []
+
+    def __getattr__(self, name: str) -> Any:
+        """TRL's trainer had its settings as attributes."""
+        if name.startswith("_") or "args" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.args, name)
+
+    def scores(self) -> Tensor:
+        """The weighted reward of every rank's latest completions, with NaN where there is none."""
+        return self._rewards
+
+    def score_slice(self, model: nn.Module, batch: Slice, for_loss: bool = False) -> tuple[Tensor, Any, Any]:
+        """Log-probabilities as [rows, tokens]; for a loss, also the entropies and the experts' balancing loss."""
+        ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
+        options = {"compute_entropy": for_loss, "compute_aux_loss": for_loss and self.aux_loss_enabled}
+        return self._get_per_token_logps_and_entropies(model, ids, mask, batch["completion_ids"].shape[1], **options)
+
+    def _get_per_token_logps_and_entropies(
+        self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **options: Any
+    ) -> tuple[Tensor, Any, Any]:
+        parts = slice(-logits_to_keep), slice(-logits_to_keep, None)
+        rows = list(map(Tokens, *(unpadded(input_ids[:, part], attention_mask[:, part]) for part in parts)))
+        passes = replace(self.passes, balances_experts=bool(options.get("compute_aux_loss")))
+        size = self.args.per_device_train_batch_size
+        scores = [
+            one for start in range(0, len(rows), size) for one in passes.forward(model, rows[start : start + size])
+        ]
+        like = input_ids[:, parts[1]]
+        entropy = padded((one.entropy for one in scores), like) if options.get("compute_entropy") else None
+        return padded((one.log_probs for one in scores), like), entropy, scores[0].balancing_loss
+
+    def _generate_and_score_completions(self, inputs: Sequence[Record]) -> Slice:
+        self._batch = super().collect(inputs)
+        self._rewards = self.accelerator.gather(self._batch.rewards.contiguous())
+        return as_slice(self._batch, self.processing_class.pad_token_id, self.args.generation_batch_size)
+
+    def compute_loss(self, model: nn.Module, inputs: Slice, *_: Any, **__: Any) -> Tensor:
+        return self._compute_loss(model, inputs)
+
+    def _compute_loss(self, model: nn.Module, inputs: Slice) -> Tensor:
+        batch = self.add_weights(replace(self._micro_batch, **fields_of(inputs, self.args.generation_batch_size)))
+        log_probs, entropy, balancing = self.score_slice(model, inputs, for_loss=True)
+        batch = replace(
+            batch,
+            log_probs=log_probs,
+            entropy=entropy,
+            old_log_probs=log_probs.detach() if batch.old_log_probs is None else batch.old_log_probs,
+            balancing_loss=(log_probs.new_zeros(()) if balancing is None else balancing).expand(len(batch)),
+        )
+        self._scored.append(batch)
+        return self.reply_losses(batch).sum()
+
+    def collect(self, prompts: Sequence[Record]) -> Batch:
+        piece, batch = self._generate_and_score_completions(prompts), self._batch
+        if advantages := self._logs.pop("advantages", None):
+            self.monitor.observe_advantages(torch.tensor(advantages))
+        rows: list[Tokens] = [
+            _Row(row.prompt_ids, row.completion_ids, origin=(piece, batch, n)) for n, row in enumerate(batch.rows)
+        ]
+        return replace(batch, rows=rows)
+
+    def update(self, batch: Batch) -> Tensor:
+        size, losses, self._scored = self.args.per_device_train_batch_size, [], []
+
+        def loss_of(rows: Sequence[Any]) -> Tensor:
+            (piece, whole, _), places = rows[0].origin, [row.origin[2] for row in rows]
+            self._micro_batch = replace(whole.select(places), sampler_log_probs=whole.sampler_log_probs[places])
+            inputs = {k: v[places] if isinstance(v, Tensor) and v.dim() else v for k, v in piece.items()}
+            lists = {k: [v[place] for place in places] for k, v in piece.items() if isinstance(v, list)}
+            losses.append(self.compute_loss(self.model_wrapped, inputs | lists))
+            return losses[-1]
+
+        micro_batches = [batch.rows[start : start + size] for start in range(0, len(batch), size)]
+        self.passes.accumulate(self.model_wrapped, [partial(loss_of, rows) for rows in micro_batches])
+        if self._scored:
+            with torch.no_grad():
+                self.record_update(Batch.join(self._scored))
+        return torch.stack(losses).detach().sum()
+
+    def _unpackable_option(self) -> str | None:
+        return "a trainer that overrides TRL's methods is given padded micro-batches; algo.loss is not"

@@ -1,0 +1,118 @@
+"""Estimate a device's memory from models that have shapes but no weights. docs/dry-run.md has how close it comes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from exp.config.batch import Batch
+from exp.estimates.needs import Needs
+from exp.evaluation.task import Task
+from exp.rewards.model import RewardModel
+
+_RUNTIME = {"cpu": 0.85e9, "cuda": 1.5e9}  # imports and the heap's fragments; CUDA's context and NCCL's buffers
+_DEEPSPEED_RUNTIME = 0.15e9
+_QUANTIZED_BYTES = {"4bit": 0.55, "8bit": 1.0}
+_ADAM_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Training:
+    batch: Batch
+    has_reference: bool
+    critic: nn.Module | None = None  # with a trunk of its own
+
+
+def estimate(task: Task, policy: nn.Module, training: Training | None = None) -> Needs:
+    config, shape = task.job.config, _Shape(task)
+    hardware, stage = config.hardware, config.hardware.deepspeed.stage
+    reward_models = [r.function.model for r in task.rewards.each if isinstance(r.function, RewardModel)]
+    runtime = _RUNTIME[hardware.device] + _DEEPSPEED_RUNTIME * bool(stage)
+    weights = _weight_bytes(policy, task)
+    in_float32 = hardware.device == "cpu" or not hardware.bf16
+    rewards = sum(p.numel() * 4 if in_float32 else p.nbytes for model in reward_models for p in model.parameters())
+    resident = {"runtime": runtime, "reward models": rewards}
+    rows = len(task.splits.held_out) * config.eval.samples
+    if training is None:
+        return Needs({**resident, "weights": weights}, {"cache": shape.cache(rows, config.eval.samples)})
+
+    def share(from_stage: int) -> float:
+        return 1 / hardware.world_size if stage >= from_stage else 1
+
+    critic = _weight_bytes(training.critic, task) if training.critic else 0
+    models = [model for model in (policy, training.critic) if model]
+    trained = sum(p.numel() for model in models for p in model.parameters() if p.requires_grad)
+    trained_bytes = 4 if config.model.lora and not stage else task.policy.precision.weights.itemsize
+    # DeepSpeed steps a float32 copy of the weights, with a float32 gradient.
+    optimizer = trained * (_ADAM_BYTES + 8 * bool(stage)) * share(1)
+    frozen = {"weights": weights, "critic": critic, "reference": weights * training.has_reference}
+    sharded = {name: size * share(3) for name, size in frozen.items()}
+    states = {"optimizer": optimizer, "gradients": trained * trained_bytes * share(2)}
+    offloaded = 0.0
+    for what, parts in (("param", sharded), ("optimizer", states)):
+        if hardware.device == "cuda" and hardware.deepspeed.offloads(what):  # type: ignore[arg-type]
+            offloaded += sum(parts.values())
+        else:
+            resident |= parts
+    per_device = training.batch.per_generation // hardware.world_size
+    sampling = {
+        "gathered weights": weights * (stage == 3),
+        "copy for merging the adapter": weights * _merged_share(task),
+        "cache": max(shape.cache(rows, config.eval.samples), shape.cache(per_device, training.batch.group_size)),
+    }
+    saved = trained * (trained_bytes + _ADAM_BYTES + (4 + trained_bytes) * bool(stage))
+    final = trained * trained_bytes if config.model.lora and not config.export.merge else weights
+    return Needs(resident, sampling, {"activations": shape.activations(training)}, offloaded, saved, final)
+
+
+def _weight_bytes(model: nn.Module, task: Task) -> float:
+    total = float(sum(weight.nbytes for weight in model.parameters()))
+    if quantization := task.job.config.model.quantization:
+        layers = [m for name, m in model.named_modules() if isinstance(m, nn.Linear) and "lm_head" not in name]
+        frozen = [layer.weight for layer in layers if not layer.weight.requires_grad]
+        total -= sum(weight.nbytes - weight.numel() * _QUANTIZED_BYTES[quantization] for weight in frozen)
+    return total
+
+
+def _merged_share(task: Task) -> float:
+    """On a GPU the sampler does without this copy when there is no room."""
+    config = task.job.config
+    if not config.model.lora or config.hardware.device == "cuda":
+        return 0
+    return 0.4 if task.policy.architecture.dtype == torch.bfloat16 else 0.8
+
+
+class _Shape:
+    def __init__(self, task: Task) -> None:
+        model, self._task = task.policy.architecture, task
+        self._layers, self._width = model.num_hidden_layers, model.hidden_size
+        self._gated = hasattr(model, "intermediate_size")
+        self._inner = (getattr(model, "intermediate_size", None) or 4 * self._width) * getattr(
+            model, "num_experts_per_tok", 1
+        )
+        head = getattr(model, "head_dim", None) or self._width // model.num_attention_heads
+        self._key_width = head * (getattr(model, "num_key_value_heads", None) or model.num_attention_heads)
+        self._bytes = task.policy.precision.compute.itemsize
+        self._prompt = task.splits.longest_prompt
+        self._reply = task.longest_sequence - self._prompt
+
+    def cache(self, rows: int, group_size: int) -> float:
+        tokens = self._tokens(min(rows, self._task.sampler.speed.max_rows), group_size)
+        return tokens * 2 * self._layers * self._key_width * self._bytes
+
+    def activations(self, training: Training) -> float:
+        config, speed, batch = self._task.job.config, self._task.sampler.speed, training.batch
+        models = 2 if training.critic else 1
+        if speed.fast or batch.group_size == 1:
+            in_step = self._tokens(batch.per_device * batch.accumulation, batch.group_size)
+            tokens = max(min(speed.token_budget // models, in_step), self._prompt + self._reply)
+        else:
+            tokens = batch.per_device * (self._prompt + self._reply)
+        lean = speed.fast and self._gated and config.hardware.deepspeed.stage != 3
+        layer = (2 if lean else 5) * self._inner + 12 * self._width  # numbers kept for each token
+        kept = self._layers * self._width + 2 * layer if config.model.gradient_checkpointing else self._layers * layer
+        return models * tokens * kept * self._bytes
+
+    def _tokens(self, rows: int, group_size: int) -> int:
+        prompts = -(-rows // group_size) if self._task.sampler.speed.fast else rows
+        return prompts * self._prompt + rows * self._reply

@@ -1,0 +1,63 @@
+"""A rehearsal's look at the first training prompt: what each model will read, and what each reward makes of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from transformers import TrainerState
+
+from exp.data.records import reply_to
+from exp.environments.collector import Draw
+from exp.errors import UserCodeError, UserError
+from exp.evaluation.task import Task
+from exp.job import Trial
+from exp.rewards.combined import Reward, Rewards
+from exp.rewards.model import RewardModel
+from exp.rollout.settings import Stopper
+
+_REPLY = "I am sorry to hear that."
+
+
+def show_sample(task: Task, trial: Trial) -> None:
+    tokenizer, stopper = task.policy.tokenizer, Stopper(task.policy.tokenizer, task.eval_sampling)
+    reply_ids = [*tokenizer.encode(_REPLY, add_special_tokens=False), min(task.eval_sampling.end_ids)]
+    collector = task.collector if trial != "none" else replace(task.collector, config=None)
+    draw = Draw((task.splits.train or task.splits.held_out)[0], 0, 0)
+    with _as_bad_input(task):
+        (record,), (rollout,) = collector.collect(
+            [draw], lambda requests: [stopper.finish(r, reply_ids) for r in requests]
+        )
+        if rollout.episode and rollout.episode.failure:
+            raise UserCodeError(f"the episode failed: {rollout.episode.failure}")
+    prompt, read = record["prompt"], tokenizer.decode(rollout.prompt_ids)
+    lines = [("sample", f"the policy reads {read!r}, and suppose it says {rollout.text!r}")]
+    if not all(rollout.own_tokens):
+        lines.append(("", f"the episode then runs {tokenizer.decode(rollout.completion_ids)!r}"))
+    for reward in _to_try(task, trial):
+        if isinstance(reward.function, RewardModel):
+            read = reward.function.reads(record, reply_to(prompt, rollout.text), rollout.prompt_text)
+            lines.append(("", f"{reward.name} reads {read!r}"))
+        if reward.is_stand_in or trial == "none":
+            continue
+        rows = task.job.config.trainer.get("num_generations", 1)  # some rewards compare the replies of a group
+        with _as_bad_input(task):
+            scores = Rewards([reward]).score([record] * rows, [rollout] * rows, trainer_state=TrainerState())
+        lines.append(("", f"{reward.name} gives {scores[0][reward.name]}"))
+    task.job.say(lines)
+
+
+@contextmanager
+def _as_bad_input(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except UserCodeError as error:
+        advice = "If it can work only on a compute node, set launcher.try_rewards=false."
+        slurm = task.job.config.launcher.name == "slurm"
+        raise UserError(f"On the first training row, {error}" + f"\n{advice}" * slurm) from error
+
+
+def _to_try(task: Task, trial: Trial) -> list[Reward]:
+    if trial != "all":
+        return task.rewards.each
+    return Rewards.load(task.job.config.reward, task.splits.train.column_names, torch.device("cpu")).each

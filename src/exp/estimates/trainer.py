@@ -1,0 +1,48 @@
+"""For a rehearsal: let TRL build its trainer around a model without weights, and object to what it would."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from accelerate import Accelerator
+from transformers import Trainer, get_scheduler
+
+from exp.errors import UserError, first_line
+from exp.job import Job
+from exp.training.arguments import try_arguments
+
+
+def try_trainer(job: Job, argument_class: type, build: Callable[[Any], Any], **more: Any) -> None:
+    """`build` makes the trainer from its arguments."""
+    if job.config.trainer.get("use_vllm") and importlib.util.find_spec("vllm") is None:
+        raise UserError("trainer.use_vllm needs vLLM: pip install vllm")
+    arguments = try_arguments(argument_class, job.config, output_dir=str(job.folder.checkpoints), **more)
+    if getattr(arguments, "use_vllm", False):
+        arguments.use_vllm = False  # it would start an engine, or wait for a server
+    try:
+        with (
+            mock.patch.object(Trainer, "_move_model_to_device"),
+            mock.patch.object(Accelerator, "prepare_model", lambda _, model, *__, **___: model),
+        ):
+            trainer = build(arguments)
+    except (ValueError, ImportError, NotImplementedError, RuntimeError) as error:
+        if "meta tensor" in str(error):
+            job.note("the trainer was not checked, since building it takes the weights")
+            return
+        raise UserError(f"trainer: {first_line(error)}") from error
+    _try_optimizer(arguments, trainer.model)
+
+
+def _try_optimizer(arguments: Any, model: torch.nn.Module) -> None:
+    try:
+        Trainer.get_optimizer_cls_and_kwargs(arguments, model)
+    except (ValueError, ImportError) as error:
+        raise UserError(f"trainer.optim={arguments.optim.value}: {first_line(error)}") from error
+    stand_in = torch.optim.SGD([torch.zeros(1)], arguments.learning_rate)
+    try:
+        get_scheduler(arguments.lr_scheduler_type, stand_in, 0, 100_000_000, arguments.lr_scheduler_kwargs)
+    except (ValueError, TypeError) as error:
+        kind = arguments.lr_scheduler_type.value
+        raise UserError(f"trainer.lr_scheduler_kwargs doesn't suit {kind}: {first_line(error)}") from error

@@ -1,0 +1,60 @@
+"""Evaluation over a grid of preferences, for the methods that can serve any of them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from transformers import PreTrainedModel, TrainerState
+
+from exp.config.preferences import Preference, even, grid_of, objectives, preference_of
+from exp.data.steering import Steering, with_scores
+from exp.errors import UserError
+from exp.evaluation.evaluator import Evaluation
+from exp.evaluation.journal import in_pieces
+from exp.evaluation.task import Task
+from exp.runs.files import Row
+
+Sample = Callable[[Preference], list[Row]]
+
+
+def main_preference(task: Task) -> Preference:
+    """The one that `before` and `after` are measured at."""
+    return preference_of(task.job.config) or even(objectives(task.job.config))
+
+
+def sample_at(
+    task: Task, model: PreTrainedModel, preference: Preference, steering: Steering | None = None
+) -> list[Row]:
+    """The held-out prompts' replies and scores. Every preference gets the same random draws."""
+    evaluator = replace(task.evaluator, rewards=task.rewards.preferring(preference))
+    desired = {}
+    if steering:
+        targets = [round(target, 1) for target in steering.targets(preference)]
+        collector = replace(task.collector, policy_prompt=lambda record: with_scores(record["prompt"], targets))
+        evaluator, desired = replace(evaluator, collector=collector), {"desired": steering.rewards(targets)}
+    rows = evaluator.sample_and_score(model, task.splits.held_out, task.splits.held_out_ids, TrainerState())
+    return [{"preference": preference, **row, **desired} for row in rows]
+
+
+def evaluate_front(task: Task, sample: Sample) -> Evaluation:
+    """The evaluation at the main preference, with the grid's unless the run has a preference. For every rank."""
+    job, main = task.job, main_preference(task)
+    grid = [] if preference_of(job.config) else grid_of(job.config)
+    points, file = grid + [main] * (main not in grid), job.folder.unfinished_front
+    rows = in_pieces(task, file, len(points), lambda number: sample(points[number]), "evaluating the preferences")
+    size = len(rows) // len(points)
+    evaluations = [Evaluation.of(rows[start : start + size]) for start in range(0, len(rows), size)]
+    return replace(evaluations[points.index(main)], front=evaluations[: len(grid)])
+
+
+def with_room_for_scores(task: Task) -> Task:
+    config = task.job.config
+    if config.env:
+        raise UserError("Rewards-in-Context plays in no environment. Set env=none.")
+    marks = str(with_scores("", [-10.0] * len(objectives(config))))
+    tokens, room = len(task.policy.tokenizer.encode(marks, add_special_tokens=False)), task.collector.room
+    if room is not None and task.splits.longest_prompt + tokens > room:
+        raise UserError(
+            f"The scores add {tokens} tokens to a prompt, for which the model's context has no room. "
+            f"Set dataset.max_prompt_tokens={room - tokens} (and dataset.eval_max_prompt_tokens, if it is set)."
+        )
+    return replace(task, splits=replace(task.splits, longest_prompt=task.splits.longest_prompt + tokens))

@@ -1,0 +1,56 @@
+"""`reward.NAME.normalize=measured`: find each reward's mean and spread on the starting policy's own replies."""
+
+import statistics
+from pathlib import Path
+
+from transformers import PreTrainedModel, TrainerState
+
+from exp.compat.settings import only_newer_arguments
+from exp.config.schema import Normalization, RewardConfig
+from exp.data.store import digest
+from exp.errors import UserError
+from exp.evaluation.task import Task
+from exp.runs.files import Row, read_json, write_json
+from exp.runs.folder import RunFolder
+
+_PROMPTS = 64
+
+
+def normalize_rewards(task: Task, model: PreTrainedModel, measured_in: Path | None) -> None:
+    """Called on every rank. What the run in `measured_in` found is kept, so that scores stay comparable with its."""
+    job = task.job
+    names = [name for name, reward in job.config.reward.items() if reward.normalize == "measured"]
+    if not names:
+        return
+    settings = {name: _settings_digest(job.config.reward[name]) for name in names}
+    saved = read_json(RunFolder(measured_in).normalization) if measured_in else {}
+    scales = {name: saved[name] for name in names if saved.get(name, {}).get("settings") == settings[name]}
+    if new := [name for name in names if name not in scales]:
+        scales |= {name: {**scale, "settings": settings[name]} for name, scale in _measure(task, model, new).items()}
+    if job.is_main:
+        write_json(job.folder.normalization, scales)
+    for name, scale in scales.items():
+        task.rewards.normalize(name, Normalization(mean=scale["mean"], std=scale["std"]))
+        origin = "measured now" if name in new else "as the run measured them"
+        job.say([("reward", f"{name} has mean {scale['mean']:.4g} and std {scale['std']:.4g}, {origin}")])
+
+
+def _settings_digest(reward: RewardConfig) -> str:
+    unused = only_newer_arguments(reward.target, reward.arguments)
+    return digest(reward.model_dump(mode="json", exclude={"weight", *unused}))
+
+
+def _measure(task: Task, model: PreTrainedModel, names: list[str]) -> dict[str, Row]:
+    prompts = task.splits.train or task.splits.held_out
+    spread = range(0, len(prompts), max(1, len(prompts) // _PROMPTS))[:_PROMPTS]
+    rows = task.evaluator.sample_and_score(model, prompts.select(spread), spread, TrainerState())
+    scales = {}
+    for name in names:
+        scores = [score for row in rows if (score := row["rewards"][name]) is not None]
+        if len(set(scores)) < 2:
+            raise UserError(
+                f"reward.{name}.normalize=measured, but its scores of {len(rows)} replies don't vary. "
+                f"Set reward.{name}.normalize.mean and .std instead."
+            )
+        scales[name] = {"mean": statistics.fmean(scores), "std": statistics.stdev(scores)}
+    return scales

@@ -1,0 +1,38 @@
+"""One rank's view of a run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from rich.console import Console
+
+from exp.config.schema import RunConfig
+from exp.runs.folder import RunFolder
+from exp.runs.stop import Stop
+from exp.terminal.console import print_labelled
+
+Trial = Literal["none", "functions", "all"]  # the rewards that a rehearsal calls; "all" loads reward models
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RunConfig
+    folder: RunFolder
+    device: torch.device
+    rank: int
+    console: Console  # the user's terminal on rank 0, the log file elsewhere
+    stop: Stop = field(default_factory=Stop)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def say(self, lines: Iterable[tuple[str, str]]) -> None:
+        print_labelled(self.console, lines)
+
+    def note(self, text: str) -> None:
+        self.say([("note", text)])
+
+    def warn(self, text: str) -> None:
+        self.say([("warning", text)])

@@ -1,1 +1,0 @@
-"""What people read: the plan, progress, and tables of results."""

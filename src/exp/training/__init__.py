@@ -1,0 +1,1 @@
+"""The on-policy step, and what every trainer shares. Start reading at `step.py`."""

@@ -1,0 +1,155 @@
+"""A training run from start to end: resume, evaluate, train, record, and save the result."""
+
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from exp.models import export
+from exp.runs.recorder import Recorder
+from exp.runs.sources import check_same_sources, source_steps
+from exp.terminal.console import TrainingProgress
+from exp.terminal.results import format_summary
+from exp.training.checkpointing import Checkpointing
+from exp.training.model_card import model_card
+from exp.training.stage import Stage
+
+
+def train(stage: Stage, algorithm: str) -> None:
+    job, trainer = stage.job, stage.trainer
+    scores: dict[int, float | None] = {}  # the held-out reward, by step
+    checkpointing = Checkpointing(stage, scores.get)
+    start = checkpointing.find_start()
+    if start:
+        check_same_sources(job.folder, job.config)
+        job.say([("resume", f"from step {start.step}")])
+    elif job.is_main:
+        towers = {"frozen_towers": True} if stage.loader.is_multimodal else {}
+        job.folder.update_record("running", source_steps=source_steps(job.config), **towers)
+    log = RunLog(stage, start.step if start else 0, scores)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(log)
+    trainer.add_callback(checkpointing)
+    with closing(log), checkpointing.explaining_failed_saves():
+        trainer.train(resume_from_checkpoint=str(start.path) if start else None)
+    _save_final_model(stage, algorithm)
+
+
+class RunLog(TrainerCallback):
+    """Evaluates on every rank; on rank 0, writes down and shows what happens."""
+
+    def __init__(self, stage: Stage, first_step: int, scores: dict[int, float | None]) -> None:
+        self._stage, self._job, self._first_step, self._scores = stage, stage.job, first_step, scores
+        self._recorder = Recorder(self._job.folder, first_step) if self._job.is_main else None
+        self._progress: TrainingProgress | None = None
+        self._throughput = Throughput()
+        self._evaluated: dict[str, float | None] = {}  # joins this step's row of metrics
+        self._reward: float | None = None  # of the batch in use, which may serve several steps
+        self._loss: float | None = None  # the latest that was logged
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        state.compute_steps(args, state.max_steps)  # a resumed state would keep the old intervals
+        if self._recorder:
+            self._job.folder.update_record("running", steps=state.max_steps)
+        self._stage.begin(resumed=bool(self._first_step))
+        if not self._first_step:
+            self._plot(state, self._evaluate(state, "before"))
+        if self._recorder:
+            self._progress = TrainingProgress(self._job.console, self._first_step, state.max_steps)
+        self._throughput.start(state.num_input_tokens_seen)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._throughput.begin_step()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._throughput.end_step()
+        step, (samples, reward) = state.global_step, self._stage.take_samples(state.global_step >= state.max_steps)
+        if self._recorder and samples:
+            self._recorder.samples(step, samples)
+            self._reward = reward
+        if self._progress:
+            self._progress.update(step, *(("loss", self._loss) if self._reward is None else ("reward", self._reward)))
+        every = self._job.config.eval.every
+        if every and step % every == 0 and step < state.max_steps:
+            self._evaluated = self._evaluate(state, f"step-{step}")
+            self._scores[step] = self._evaluated["eval/reward"]
+        control.should_log |= bool(self._evaluated) or step >= state.max_steps
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
+        logs = event["logs"]
+        if self._recorder and "loss" in logs:  # the closing summary has none
+            self._loss, speed = logs["loss"], self._throughput.take(state.num_input_tokens_seen)
+            self._recorder.metrics(state.global_step, {"reward": self._reward, **logs, **speed, **self._evaluated})
+        self._evaluated = {}
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._close_progress()
+        self._plot(state, self._evaluate(state, "after"))
+
+    def close(self) -> None:
+        self._close_progress()
+        if self._recorder:
+            self._recorder.close()
+
+    def _evaluate(self, state: TrainerState, label: str) -> dict[str, float | None]:
+        evaluation = self._stage.evaluate(state)
+        if self._job.is_main:
+            evaluation.save(self._job.folder, label, self._stage.splits.fingerprint)
+        if label != "after":
+            # Where no reward is involved, the first metric is what people look for.
+            name, summary = ("", evaluation.reward) if evaluation.rewards else next(iter(evaluation.metrics.items()))
+            self._job.say([("eval", f"{name} {format_summary(summary)} at step {state.global_step}".lstrip())])
+        return evaluation.scalars()
+
+    def _plot(self, state: TrainerState, values: Mapping[str, float | None]) -> None:
+        if self._recorder:
+            self._recorder.plot(state.global_step, values)
+
+    def _close_progress(self) -> None:
+        if self._progress:
+            self._progress.close()
+            self._progress = None
+
+
+class Throughput:
+    """Prompt and completion tokens per second of training, evaluation and saving left out."""
+
+    def __init__(self) -> None:
+        self._tokens = self._steps = 0
+        self._seconds = self._step_began = 0.0
+
+    def start(self, tokens_seen: int) -> None:
+        self._tokens, self._seconds, self._steps = tokens_seen, 0.0, 0
+
+    def begin_step(self) -> None:
+        self._step_began = time.perf_counter()
+
+    def end_step(self) -> None:
+        self._seconds += time.perf_counter() - self._step_began
+        self._steps += 1
+
+    def take(self, tokens_seen: int) -> dict[str, float]:
+        tokens, seconds, steps = tokens_seen - self._tokens, self._seconds, self._steps
+        self.start(tokens_seen)
+        return {"tokens_per_second": tokens / seconds, "time/step": seconds / steps}
+
+
+def _save_final_model(stage: Stage, algorithm: str) -> None:
+    job, policy, trainer = stage.job, stage.loader, stage.trainer
+    staged = job.folder.checkpoints / "final"
+    if job.is_main:
+        shutil.rmtree(staged, ignore_errors=True)
+    trainer.save_model(str(staged))  # on every rank, to gather sharded weights
+    if not job.is_main:
+        return
+    adapter = export.saves_adapter(policy, job.config.export)
+    if job.config.model.lora and not adapter:
+        export.merge_in_place(staged, policy)
+    stage.describe_use(staged)
+    card = model_card(job.folder, job.config.model.path, algorithm, adapter, policy.auto_class.__name__)
+    (staged / "README.md").write_text(card, encoding="utf-8")
+    export.publish(staged, job.folder.final_model)
+    export.push(job.folder.final_model, job.config.export)

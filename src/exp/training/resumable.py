@@ -1,0 +1,100 @@
+"""What any trainer needs to be evaluated, and for a resumed run to equal an uninterrupted one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, Trainer, TrainerState
+from trl.models.utils import add_hooks, remove_hooks
+
+from exp.models.export import save_stop_tokens
+
+
+class Resumable(Trainer):
+    # Trainer keeps these two as well, but starts them anew when it resumes.
+    _loss_sum: Any = 0.0
+    _logged_step = 0
+    _resumed_step = 0
+
+    @property
+    def unlogged(self) -> dict[str, list[float]]:
+        """The metrics since the last log."""
+        raise NotImplementedError
+
+    @property
+    def is_zero3(self) -> bool:
+        return getattr(self.accelerator.state.deepspeed_plugin, "zero_stage", 0) == 3
+
+    def may_save(self) -> bool:
+        """Whether a checkpoint made after this step would hold all that the next step depends on."""
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs, and Trainer doesn't save. A subclass adds its own."""
+        return {
+            "not_yet_logged": (dict(self.unlogged), float(self._loss_sum), self._logged_step),
+            "reference": [shard.cpu() for shard in self._moving_reference()],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        metrics, self._loss_sum, self._logged_step = state["not_yet_logged"]
+        self.unlogged.update(metrics)
+        for shard, saved in zip(self._moving_reference(), state["reference"], strict=True):
+            shard.copy_(saved)
+
+    def save_files(self, checkpoint: Path) -> None:
+        """State that is the same on all ranks, and so is saved once. Called on every rank."""
+
+    def load_files(self, checkpoint: Path) -> None:
+        """Called on every rank."""
+
+    @contextmanager
+    def whole_policy(self, gather: bool = True) -> Iterator[PreTrainedModel]:
+        """The policy without its distributed wrapper, and under ZeRO-3 with its weights gathered."""
+        if not (gather and self.is_zero3):
+            yield self.model
+            return
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(self.model.parameters()):
+            remove_hooks(self.model_wrapped)
+            yield self.model
+            add_hooks(self.model_wrapped)
+
+    def count_loss(self, loss: Tensor) -> Tensor:
+        """Toward the next log."""
+        if self.args.logging_nan_inf_filter and not loss.isfinite():
+            self._loss_sum += self._loss_sum / (1 + self.state.global_step - self._logged_step)
+        else:
+            self._loss_sum = self._loss_sum + loss.detach().float()
+        return loss
+
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            sums = self.accelerator.gather(torch.tensor([float(self._loss_sum)], device=self.args.device))
+            logs["loss"] = sums.mean().item() / (self.state.global_step - self._logged_step)
+            self._loss_sum, self._logged_step = 0.0, self.state.global_step
+        super().log(logs, start_time)
+
+    def train(self, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
+        if resume_from_checkpoint:
+            saved = TrainerState.load_from_json(Path(resume_from_checkpoint, "trainer_state.json"))
+            self._resumed_step = self._logged_step = saved.global_step
+        return super().train(resume_from_checkpoint, **options)
+
+    def set_initial_training_values(self, *arguments: Any) -> tuple[Any, ...]:
+        epochs, *others, steps = super().set_initial_training_values(*arguments)
+        return 0 if self._resumed_step >= steps else epochs, *others, steps  # else it would take one step more
+
+    def save_model(self, output_dir: str, *arguments: Any, **options: Any) -> None:
+        super().save_model(output_dir, *arguments, **options)
+        if self.args.should_save:
+            save_stop_tokens(self.model, Path(output_dir))
+
+    def _moving_reference(self) -> list[Tensor]:
+        """This rank's part of a reference that follows the policy. One that stays put is loaded anew."""
+        weights = self.ref_model.parameters() if getattr(self.args, "sync_ref_model", False) else ()
+        return [getattr(weight, "ds_tensor", weight).data for weight in weights]

@@ -1,0 +1,46 @@
+"""What the training loop asks of whatever is being trained."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+
+from exp.data.splits import Splits
+from exp.evaluation.evaluator import Evaluation
+from exp.job import Job
+from exp.models.policy import PolicyLoader
+from exp.runs.files import Row
+
+
+@dataclass
+class Stage(ABC):
+    job: Job
+    trainer: Any  # a transformers Trainer, with `Resumable` mixed in
+    loader: PolicyLoader
+    splits: Splits
+
+    @abstractmethod
+    def evaluate(self, state: TrainerState) -> Evaluation:
+        """Of the held-out records. Called on every rank."""
+
+    @abstractmethod
+    def describe_use(self, model_folder: Path) -> None:
+        """Leave beside the weights what is needed to use them as they were trained."""
+
+    def begin(self, resumed: bool) -> None:  # noqa: B027
+        """Called on every rank, with the model ready."""
+
+    def ends_phase(self, step: int) -> bool:
+        """Whether long work follows this step, which is therefore saved."""
+        return False
+
+    def take_samples(self, is_last: bool) -> tuple[Sequence[Row], float | None]:
+        """What the step sampled, and its mean reward."""
+        return [], None
+
+    def stateful_parts(self) -> dict[str, Any]:
+        """Those that have a `state_dict` are saved with every checkpoint."""
+        return {"trainer": self.trainer, "dataset": self.splits.source, "curriculum": self.splits.curriculum}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import logging
 
-from benchmarks import data, grpo, offline, ppo
+from benchmarks import data, earlier, grpo, offline, ppo
 from benchmarks.measure import Trial
 from benchmarks.random_qwen import save_random_qwen
 
@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or random-qwen")
     parser.add_argument("--steps", type=int, help="of several, the first warms up and is not counted")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=list(_PARTS))
+    parser.add_argument("--against", metavar="COMMIT", help="compare with exp at this commit, in place of TRL")
     options = parser.parse_args()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -37,7 +38,11 @@ def main() -> None:
                 model = save_random_qwen(Path(folder) / "model", mean_reply_length)
             # On a CPU a step of TRL takes minutes, so only the headline figure gets several.
             steps = options.steps or {"chat": 3, "sft": 9, "dpo": 5}.get(part, 3 if options.device == "cuda" else 1)
-            run(Trial("run_exp", workload, model, options.device, folder, steps))
+            trial = Trial("run_exp", workload, model, options.device, folder, steps)
+            if not options.against:
+                run(trial)
+            elif run in (grpo.compare, ppo.compare):
+                earlier.compare(ppo.our_side(trial) if run is ppo.compare else trial, options.against)
 
 
 if __name__ == "__main__":

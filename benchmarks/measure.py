@@ -4,6 +4,7 @@ python -m benchmarks.measure TRIAL_JSON
 """
 
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -49,10 +50,11 @@ class Result:
         return self.step - self.sampling - self.reward
 
 
-def measure(trial: Trial, python: str = sys.executable) -> Result | None:
-    """None if the trial ran out of memory."""
+def measure(trial: Trial, python: str = sys.executable, source: Path | None = None) -> Result | None:
+    """None if the trial ran out of memory. `source` holds another `exp` to import."""
     command = [python, "-m", "benchmarks.measure", json.dumps(asdict(trial))]
-    process = subprocess.run(command, capture_output=True, text=True)
+    environment = {**os.environ, "PYTHONPATH": str(source)} if source else None
+    process = subprocess.run(command, capture_output=True, text=True, env=environment)
     if process.returncode == -9 or "OutOfMemoryError" in process.stderr:
         return None
     if process.returncode:

@@ -16,13 +16,17 @@ from benchmarks.workloads import PPO_EPISODES, PPO_EPOCHS, WORKLOADS
 _OLD_TRL = "1.12.0"
 
 
+def our_side(trial: Trial) -> Trial:
+    _save_reward_model(trial)
+    return replace(trial, prompts=PPO_EPISODES, settings={"algo": "ppo"})
+
+
 def compare(trial: Trial) -> None:
-    ours, shape = replace(trial, prompts=PPO_EPISODES, settings={"algo": "ppo"}), WORKLOADS[trial.workload]
+    ours, shape = our_side(trial), WORKLOADS[trial.workload]
     length = f"{shape.prompt_tokens} +/- {shape.spread}" if shape.spread else shape.prompt_tokens
     print(f"\nppo: {PPO_EPISODES} prompts of {length} tokens, at most {shape.new_tokens} new, ", end="")
     print(f"{PPO_EPOCHS} epochs, a separate critic\n{HEADER}")
     python = _old_trl(Path(trial.folder) / "venv")
-    _save_reward_model(trial)
     ours_results, theirs = measure_exp(ours), []
     for micro_batch, checkpointing in [(1, True), (1, False), (2 if trial.device == "cpu" else PPO_EPISODES, False)]:
         settings = {"micro_batch": micro_batch, "checkpointing": checkpointing}

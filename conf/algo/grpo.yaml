@@ -2,7 +2,8 @@
 # GRPO: sample a group of replies to each prompt, and move toward those that beat their group.
 algo:
   _target_: exp.algos.grpo.GRPO
-  fast: true # false takes TRL's own update and transformers' generate
+  # advantage, loss: a function of your own, as module.function; see docs/extending.md
+  fast: true # false takes padded micro-batches and transformers' generate
   token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
 
 # Any field of TRL's GRPOConfig. Unless you set them, max_completion_length is 20, max_steps is 15

@@ -1,4 +1,4 @@
-"""The stages that are not RL give on two ranks what they give in one process."""
+"""Whole runs give on two ranks what they give in one process."""
 
 import json
 
@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stages")]  # so that on
 TWO = "reward=[custom,length] reward.custom.function=user_rewards.counts reward.custom.kwargs.word=good eval.grid=2"
 SAMPLING = "trainer.max_completion_length=5"
 RIC = f"algo=ric {TWO} {SAMPLING} algo.offline_steps=2 algo.rounds=1 algo.round_samples=9 algo.round_steps=2"
+GRPO = f"{SAMPLING} reward=custom reward.custom.function=user_rewards.varied trainer.max_steps=2 eval.samples=1"
 NOT_TRAINED = {
     "pairs": f"algo=pairs algo.method=best_of_n reward=length reward.length.unit=characters {SAMPLING}",
     "soup": f"algo=soup {TWO} {SAMPLING} algo.runs=[../a,../b] preference=0.3",
@@ -26,6 +27,8 @@ TRAINED = {  # once accelerate has had DeepSpeed, it keeps it
     "dpo-lora-zero3": "algo=dpo trainer.max_steps=2 hardware/deepspeed=zero3",
     "reward-zero3": "algo=reward_model trainer.max_steps=2 hardware/deepspeed=zero3",
     "ric-zero3": f"{RIC} hardware/deepspeed=zero3",
+    "adapter-zero3": f"{GRPO} algo._target_=test_own_objective.Unchanged hardware/deepspeed=zero3",
+    "sharded-sampling": f"{GRPO} trainer.ds3_gather_for_generation=false hardware/deepspeed=zero3",
 }
 
 
@@ -62,6 +65,10 @@ def test_two_ranks_equal_one(on_two_ranks, settings, cli, tmp_path, name):
     two, one = on_two_ranks / name, tmp_path / "one"
     if name == "pairs":
         assert read(two / "pairs.jsonl") == read(one / "pairs.jsonl")
+    elif name == "sharded-sampling":  # transformers' generate draws by the batch, which the ranks divide
+        for row in read(two / "metrics.jsonl"):
+            assert row["sampling/sampling_logp_difference/max"] < 1e-4 < row["reward_std"]
+        assert not torch.equal(final_weights(two)["lm_head.weight"], tiny.causal_lm().lm_head.weight)
     elif "lora" in name:  # its adapter starts from other random numbers when it is sharded
         assert read(two / "eval.json")["after"]["metrics"]["margin"]["low"] > 0
     else:

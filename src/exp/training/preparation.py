@@ -18,6 +18,10 @@ def prepare_policy(
     model.generation_config.pad_token_id = model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     if args.activation_checkpointing and (args.activation_checkpointing_kwargs or {}).get("use_reentrant"):
         model.enable_input_require_grads()  # or frozen embeddings would leave the adapters without gradients
+    if args.use_liger_kernel:  # whose fused loss would replace the forward pass that the scoring head wraps
+        if (args.liger_kernel_config or {}).get("fused_linear_cross_entropy"):
+            raise UserError("trainer.liger_kernel_config.fused_linear_cross_entropy can't score tokens. Remove it.")
+        args.liger_kernel_config = {**(args.liger_kernel_config or {}), "fused_linear_cross_entropy": False}
     if getattr(model, "is_quantized", False) and args.bf16:  # as in QLoRA
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.data = weight.data.to(torch.bfloat16)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
+from pathlib import Path
 
 
 class Exit(IntEnum):
@@ -18,6 +19,23 @@ def worst(exits: Iterable[Exit]) -> Exit:
 
 class UserError(Exception):
     """The user's input is wrong. The message names the setting or file, and the fix; no traceback is shown."""
+
+
+class _RunEnded(BaseException):
+    def __init__(self, message: str, path: Path) -> None:
+        super().__init__(message, path)  # both, so that it can be pickled
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class RunFailed(_RunEnded, Exception):
+    """From `exp.train`: the run in the folder `path` began, and failed."""
+
+
+class RunInterrupted(_RunEnded, KeyboardInterrupt):
+    """From `exp.train`: the run in the folder `path` was told to stop. It ends a loop over runs, as Ctrl-C would."""
 
 
 class UserCodeError(Exception):

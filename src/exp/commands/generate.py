@@ -1,6 +1,7 @@
 """`exp generate`: answer prompts with a run's model, prompted as in training."""
 
 import json
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -17,9 +18,11 @@ from exp.data.steering import Steering, with_scores
 from exp.errors import Exit, UserError
 from exp.evaluation.task import with_stops
 from exp.launch.hardware import resolve_hardware, this_machine
+from exp.models.classifier import ClassifierLoader
 from exp.models.policy import PolicyLoader
+from exp.models.source import find_source
 from exp.models.tokenizer import declared_end_ids
-from exp.rollout.record import Request
+from exp.rollout.record import Request, Rollout
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.folder import RunFolder
@@ -42,24 +45,38 @@ def generate(
         raise UserError("Give a prompt, or --file with a file of them.")
     if prompt and prompt.encode(errors="replace").decode() != prompt:
         raise UserError("The prompt is not valid UTF-8.")
-    if not temperature >= 0 or (max_new_tokens is not None and max_new_tokens < 1):
-        raise UserError("--temperature must be 0 or more, and --max-new-tokens 1 or more.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = _Model(RunFolder(run.expanduser().resolve()), max_new_tokens, temperature)
+    model = FinalModel(RunFolder(run.expanduser().resolve()), max_new_tokens, temperature, spell=_as_flag)
     model.steer(preference)
     records = model.read(file) if file else [{"prompt": str(prompt)}]
-    requests = [Request(model.encode(record, n), n, derive_seed(seed, n)) for n, record in enumerate(records)]
-    weights = model.load(max(len(request.prompt_ids) for request in requests))
-    for start in range(0, len(requests), _PROMPTS_AT_ONCE):
-        for rollout in model.sampler.sample(weights, requests[start : start + _PROMPTS_AT_ONCE], model.sampling):
-            row = {"prompt": records[rollout.group]["prompt"], "completion": rollout.text, "stop": rollout.stop}
-            print(json.dumps(row) if file else inert(rollout.text), flush=True)
+    for rollout in model.answer(records, seed):
+        row = {"prompt": records[rollout.group]["prompt"], "completion": rollout.text, "stop": rollout.stop}
+        print(json.dumps(row) if file else inert(rollout.text), flush=True)
     return Exit.DONE
 
 
-class _Model:
-    def __init__(self, folder: RunFolder, max_new_tokens: int | None, temperature: float) -> None:
+def _as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def load_final_model(folder: RunFolder) -> transformers.PreTrainedModel:
+    hardware = resolve_hardware(HardwareConfig(), this_machine())
+    device = torch.device(hardware.device)
+    if _holds_reward_model(folder):
+        trusted = folder.read_config_values()["model"]["trust_remote_code"]
+        return ClassifierLoader(find_source("model", str(folder.path), None, trusted), None, device).load("auto")
+    return PolicyLoader(_config_of(folder).model, hardware, device).load_start().to(device).eval()
+
+
+class FinalModel:
+    def __init__(
+        self, folder: RunFolder, max_new_tokens: int | None, temperature: float, spell: Callable[[str], str]
+    ) -> None:
+        """`spell` gives an argument's name as the user writes it."""
+        if not temperature >= 0 or (max_new_tokens is not None and max_new_tokens < 1):
+            raise UserError(f"{spell('temperature')} must be 0 or more, and {spell('max_new_tokens')} 1 or more.")
+        self._spell = spell
         config = _config_of(folder)
         hardware = resolve_hardware(HardwareConfig(), this_machine())
         self._device = torch.device(hardware.device)
@@ -77,20 +94,23 @@ class _Model:
         speed = Speed.on(self._device, True, None, None)
         self.sampler = Sampler(self._loader.tokenizer, speed, self._loader.precision.compute)
 
-    def steer(self, given: str | None) -> None:
+    def steer(self, given: str | float | Sequence[float] | None) -> None:
+        setting = self._spell("preference")
         if not (steering := Steering.read(self._loader.source.named.file)):
             if given is not None:
-                raise UserError("--preference steers a model from algo=ric, and this is not one. Remove it.")
+                raise UserError(f"{setting} steers a model from algo=ric, and this is not one. Remove it.")
             return
         names = list(steering.scales)
-        try:
-            shares = [float(share) for share in given.strip("[]").split(",")] if given is not None else None
-        except ValueError:
-            raise UserError(
-                f"--preference {given}: give numbers for {', '.join(names)}, with commas between."
-            ) from None
-        chosen = as_preference(shares[0] if len(shares) == 1 else shares, names, "--preference") if shares else None
-        self._targets = steering.targets(chosen or even(names))
+        shares = _shares(given, names) if isinstance(given, str) else given
+        self._targets = steering.targets(even(names) if shares is None else as_preference(shares, names, setting))
+
+    def answer(self, records: Sequence[Record], seed: int) -> Iterator[Rollout]:
+        requests = [Request(self.encode(record, n), n, derive_seed(seed, n)) for n, record in enumerate(records)]
+        if not requests:
+            return
+        weights = self.load(max(len(request.prompt_ids) for request in requests))
+        for start in range(0, len(requests), _PROMPTS_AT_ONCE):
+            yield from self.sampler.sample(weights, requests[start : start + _PROMPTS_AT_ONCE], self.sampling)
 
     def read(self, file: Path) -> list[Record]:
         if not file.exists():
@@ -110,7 +130,7 @@ class _Model:
         if (context := self._loader.context_length) and len(ids) + self.sampling.max_new_tokens > context:
             raise UserError(
                 f"Prompt {number + 1} has {len(ids)} tokens, and the model's context {context}. "
-                f"Shorten it, or lower --max-new-tokens from {self.sampling.max_new_tokens}."
+                f"Shorten it, or lower {self._spell('max_new_tokens')} from {self.sampling.max_new_tokens}."
             )
         return tuple(ids)
 
@@ -120,11 +140,23 @@ class _Model:
         return model
 
 
+def _shares(text: str, names: Sequence[str]) -> float | list[float]:
+    try:
+        shares = [float(share) for share in text.strip("[]").split(",")]
+    except ValueError:
+        raise UserError(f"--preference {text}: give numbers for {', '.join(names)}, with commas between.") from None
+    return shares[0] if len(shares) == 1 else shares
+
+
+def _holds_reward_model(folder: RunFolder) -> bool:
+    return (folder.final_model / "reward_usage.json").exists()
+
+
 def _config_of(folder: RunFolder) -> RunConfig:
     """Its saved model, without what lay outside the folder and may have moved."""
     if not folder.final_model.is_dir():
         raise UserError(f"{folder} has no final_model/. Give the folder of a finished training run.")
-    if (folder.final_model / "reward_usage.json").exists():
+    if _holds_reward_model(folder):
         raise UserError(f"{folder} holds a reward model, which scores text and writes none. Use it as reward.rm.path.")
     values = folder.read_config_values()
     kept = {name: values["model"][name] for name in ("model_class", "trust_remote_code", "kwargs")}

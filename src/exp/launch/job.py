@@ -25,11 +25,16 @@ class Invocation:
     overrides: Sequence[str]  # this job's own, which in a sweep are single values
     in_sweep: bool = False
     resumes: bool = False  # by `exp resume`, which keeps the record of the first command
+    from_python: bool = False  # by `exp.train`, which raises what the command line prints
+    functions: Sequence[str] = ()  # the rewards that it was given as Python functions
 
     def record(self, given: RunConfig, config: RunConfig) -> Row:
         record = provenance(config.hardware, list(self.arguments))
         if self.resumes:
             return {key: value for key, value in record.items() if key != "command"}
+        if self.functions:  # no command line makes this run
+            rewards = ", ".join(f"{name!r}: ..." for name in self.functions)
+            record["command"] = f"exp.train({', '.join([*map(repr, self.arguments), f'reward={{{rewards}}}'])})"
         return record | {"overrides": list(self.overrides), "derived": derived_keys(given, config)}
 
 
@@ -56,11 +61,11 @@ def record_start(folder: RunFolder, config: RunConfig, status: Status, record: R
     folder.write_config(config.model_copy(update={"run_dir": folder.path}))
 
 
-def work_as_rank(folder: RunFolder) -> Outcome:
+def work_as_rank(folder: RunFolder, quiet: bool = False) -> Outcome:
     """Be a worker in this process, with no parent to report for it."""
     outcome, speaks_for_run = run_rank(folder)
     if speaks_for_run:
-        conclude(folder, outcome)
+        conclude(folder, outcome, quiet=quiet)
     elif outcome.exit != Exit.DONE:
         time.sleep(1)  # our exit has torchrun end the rank that is printing the reason
     return outcome
@@ -75,19 +80,19 @@ def _execute(folder: RunFolder, config: RunConfig, invocation: Invocation) -> Ou
     hardware = config.hardware
     # A sweep's jobs get processes of their own, so that one's crash or leftovers can't reach the next.
     if hardware.world_size == 1 and hardware.deepspeed.stage == 0 and not invocation.in_sweep:
-        return work_as_rank(folder)
+        return work_as_rank(folder, quiet=invocation.from_python)
     outcome = torchrun.run_ranks(folder, hardware.world_size)
-    conclude(folder, outcome, resume_hint=not invocation.in_sweep)
+    conclude(folder, outcome, resume_hint=not invocation.in_sweep, quiet=invocation.from_python)
     return outcome
 
 
-def conclude(folder: RunFolder, outcome: Outcome, resume_hint: bool = True) -> None:
+def conclude(folder: RunFolder, outcome: Outcome, resume_hint: bool = True, quiet: bool = False) -> None:
     record_outcome(folder, outcome)
-    if outcome.exit == Exit.DONE:
-        return
-    print_error(outcome.message if outcome.exit == Exit.INTERRUPTED else f"Error: {outcome.message}")
     if outcome.exit == Exit.BAD_INPUT:
         folder.return_to_finished()
+    if quiet or outcome.exit == Exit.DONE:
+        return
+    print_error(outcome.message if outcome.exit == Exit.INTERRUPTED else f"Error: {outcome.message}")
     step = saved_step(folder)
     can_go_on = folder.read_record()["status"] != "finished"
     if resume_hint and can_go_on and (step or outcome.exit == Exit.INTERRUPTED):

@@ -18,6 +18,7 @@ from exp.config.schema import Normalization, RewardConfig
 from exp.data.columns import column_of
 from exp.data.records import Text, as_messages, reply_to
 from exp.errors import UserCodeError, UserError
+from exp.event_loop import run_to_end
 from exp.models.sharding import unsharded
 from exp.rewards.function import factory_advice
 from exp.rewards.inputs import InputEncoder
@@ -102,7 +103,7 @@ class Reward:
         try:
             values = self.function(**{k: v for k, v in arguments.items() if takes_all or k in parameters})
             if inspect.isawaitable(values):
-                values = loop.run_until_complete(values)
+                values = run_to_end(values, loop)
         except (UserError, UserCodeError):
             raise
         except Exception as error:

@@ -1,14 +1,17 @@
-"""`reward=custom`: the user's own function."""
+"""`reward=custom`: the user's own function, by its import path or as given to `exp.train`."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
 from exp.config.components import import_object
 from exp.errors import UserError
+
+_GIVEN: dict[str, Callable[..., Any]] = {}  # a config can hold only their names
 
 
 def _importable(path: str) -> str:
@@ -29,8 +32,43 @@ def from_function(
     *,
     setting: str = "reward.custom",
 ) -> Callable[..., Any]:
-    found = import_object(function, "function")
-    kwargs = kwargs or {}
+    return _as_reward(import_object(function, "function"), function, kwargs or {}, messages, factory, setting)
+
+
+@contextmanager
+def giving(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Meanwhile, `from_python` finds these by name."""
+    _GIVEN.update(functions)
+    try:
+        yield
+    finally:
+        _GIVEN.clear()
+
+
+def _given(name: str) -> str:
+    if name not in _GIVEN:
+        raise UserError(
+            f"reward.{name} was a Python function given to exp.train, and a run's folder can't hold one. "
+            "To go on with the run, repeat that call (`command` in its run.json) with 'run_dir=FOLDER'. "
+            "For a new run, choose a reward, as in reward=custom reward.custom.function=my_module.fn."
+        )
+    return name
+
+
+def from_python(
+    name: Annotated[str, AfterValidator(_given)],
+    kwargs: dict[str, Any] | None = None,
+    messages: bool = False,
+    factory: bool = False,
+    *,
+    setting: str,
+) -> Callable[..., Any]:
+    return _as_reward(_GIVEN[name], name, kwargs or {}, messages, factory, setting)
+
+
+def _as_reward(
+    found: Any, function: str, kwargs: dict[str, Any], messages: bool, factory: bool, setting: str
+) -> Callable[..., Any]:
     if factory or isinstance(found, type):
         found, kwargs = _made_by(found, kwargs, function, setting), {}
     elif "Callable" in str(getattr(found, "__annotations__", {}).get("return")):

@@ -27,7 +27,8 @@ class Stop:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # think of nohup
+        # nohup has a signal ignored, and None is a handler from outside Python, which we could not put back.
+        heeded = [number for number in _SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
         previous = {number: signal.signal(number, self._handle) for number in heeded}
         try:
             yield

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import TextIO
 
@@ -15,7 +15,7 @@ def output_to(log: Path) -> Iterator[TextIO]:
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with (
         log.open("a", buffering=1, encoding="utf-8", errors="backslashreplace") as file,
-        os.fdopen(os.dup(1), "w", buffering=1, errors="replace") as terminal,
+        _terminal() as terminal,
     ):
         for descriptor in saved:
             os.dup2(file.fileno(), descriptor)
@@ -30,6 +30,21 @@ def output_to(log: Path) -> Iterator[TextIO]:
                 os.close(original)
 
 
+def descriptor_of(stream: TextIO) -> int | None:
+    try:
+        return stream.fileno()
+    except (AttributeError, OSError, ValueError):
+        return None
+
+
+def _terminal() -> AbstractContextManager[TextIO]:
+    """A notebook's output, or one that the caller redirected, doesn't go through the descriptors that we take."""
+    if (descriptor := descriptor_of(sys.stdout)) in (1, 2):
+        return os.fdopen(os.dup(descriptor), "w", buffering=1, errors="replace")
+    return nullcontext(sys.stdout)
+
+
 def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        if stream:
+            stream.flush()

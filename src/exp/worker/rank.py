@@ -5,6 +5,7 @@ import sys
 import traceback
 from contextlib import nullcontext
 from functools import partial
+from typing import TextIO
 
 from rich.console import Console
 
@@ -18,7 +19,7 @@ from exp.runs.outcome import DONE, Outcome, claim_failure
 from exp.runs.stop import Stop
 from exp.terminal.console import new_console
 from exp.worker.environment import prepare_environment, quick_imports
-from exp.worker.output import output_to
+from exp.worker.output import descriptor_of, output_to
 
 
 def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
@@ -26,7 +27,7 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
     rank = int(os.environ.get("RANK", 0)) if "LOCAL_RANK" in os.environ else 0
     log = f"rank{rank}.log"
     with output_to(folder.logs / log) as terminal:
-        stop = Stop(partial(_acknowledge, terminal.fileno()) if rank == 0 else lambda: None)
+        stop = Stop(partial(_acknowledge, terminal) if rank == 0 else lambda: None)
         try:
             with stop.listening():
                 use_frozen_modules()
@@ -42,8 +43,11 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
     return DONE, rank == 0
 
 
-def _acknowledge(terminal: int) -> None:
+def _acknowledge(stream: TextIO) -> None:
     """Runs in a signal's handler, which may have interrupted a write through Python's own buffers."""
+    if (terminal := descriptor_of(stream)) is None:
+        print("\nStopping, once this step is saved.", file=stream)
+        return
     hint = " Ctrl-C again stops at once." if os.isatty(terminal) else ""
     try:
         os.write(terminal, f"\nStopping, once this step is saved.{hint}\n".encode())

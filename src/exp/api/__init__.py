@@ -1,0 +1,1 @@
+"""`exp.train` and `exp.load`: runs from a script or a notebook."""

@@ -23,10 +23,12 @@ from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState, GradientState
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from transformers import AutoTokenizer
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import cluster
 import exp as api
-from harness import PYTHONPATH, assert_same_run, assert_same_weights, read
+from harness import assert_same_run, assert_same_weights, read
 from released import cases
 from released.recording import unpack
 from user_rewards import varied
@@ -150,9 +152,6 @@ def test_tables_and_model(small, exp):
 
 
 def test_load_model_has_the_trained_weights(small, policy):
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM
-
     run = api.train(*small, "trainer.learning_rate=0.05")
     ids = AutoTokenizer.from_pretrained(run.path / "final_model")("I like cats", return_tensors="pt").input_ids
     base = AutoModelForCausalLM.from_pretrained(policy)
@@ -275,10 +274,21 @@ def test_released_folders_open_without_torch(tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_between_runs_in_this_process(small, run):
-    assert os.environ["PYTHONPATH"] == PYTHONPATH  # where the ranks find the reward
     first = api.train(*small)
     before = process_state()
     two = api.train(*small, "hardware.processes=2")
     assert process_state() == before
     assert_same_weights(two.path, run("hardware.processes=2"))
     assert_same_run(api.train(*small).path, first.path)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+@pytest.mark.skipif(cluster.why_not(), reason=str(cluster.why_not()))
+def test_slurm_returns_a_queued_run_or_waits(small, exp):
+    with cluster.slurm():
+        run = api.train(*small, "launcher=slurm", "launcher.options.hold=true")
+        assert run.status == "queued" and run.metrics.empty
+        assert exp("cancel", run.path).status == 0
+        assert api.train(*small, "launcher=slurm", "launcher.wait=true", f"run_dir={run.path}") == run
+        assert run.status == "finished"

@@ -96,7 +96,8 @@ def _by_name(reward: Functions) -> dict[str, Function]:
         functions = dict(reward)
     else:
         functions = {}
-        for function in reward if isinstance(reward, list | tuple) else [reward]:
+        listed: Sequence[Any] = reward if isinstance(reward, list | tuple) else [reward]
+        for function in listed:
             functions[_free_name(function, functions)] = function
     if not functions or not all(map(callable, functions.values())):
         raise UserError(

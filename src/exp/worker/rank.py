@@ -1,5 +1,6 @@
 """Run one rank's part of the run in a folder."""
 
+import io
 import os
 import sys
 import traceback
@@ -45,7 +46,8 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
 
 def _acknowledge(stream: TextIO) -> None:
     """Runs in a signal's handler, which may have interrupted a write through Python's own buffers."""
-    if (terminal := descriptor_of(stream)) is None:
+    terminal = descriptor_of(stream)
+    if terminal is None or not isinstance(stream, io.TextIOWrapper):  # a notebook's descriptor is not its cell
         print("\nStopping, once this step is saved.", file=stream)
         return
     hint = " Ctrl-C again stops at once." if os.isatty(terminal) else ""

@@ -284,7 +284,7 @@ def test_two_ranks_between_runs_in_this_process(small, run):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("slurm")
-@pytest.mark.skipif(cluster.why_not(), reason=str(cluster.why_not()))
+@pytest.mark.skipif(bool(cluster.why_not()), reason=str(cluster.why_not()))
 def test_slurm_returns_a_queued_run_or_waits(small, exp):
     with cluster.slurm():
         run = api.train(*small, "launcher=slurm", "launcher.options.hold=true")

@@ -28,6 +28,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cluster
 import exp as api
+from exp.environments.tools import Tools
 from harness import assert_same_run, assert_same_weights, read
 from released import cases
 from released.recording import unpack
@@ -127,6 +128,22 @@ def test_under_a_running_loop_with_no_descriptor(unrewarded, run, in_thread):
         made = pool.submit(asyncio.run, cell()).result() if in_thread else asyncio.run(cell())
     assert "step 3/3" in shown.getvalue()
     assert_same_run(made.path, run())
+
+
+async def double(number: int) -> int:
+    """Double a number.
+
+    Args:
+        number: Any.
+    """
+    return 2 * number
+
+
+def test_an_async_tool_works_under_a_running_loop():
+    async def cell():
+        return Tools([f"{__name__}.double"])._run({"name": "double", "arguments": {"number": 21}})
+
+    assert asyncio.run(cell())["content"] == "42"
 
 
 def test_tables_and_model(small, exp):
@@ -276,7 +293,8 @@ def test_released_folders_open_without_torch(tmp_path):
 def test_two_ranks_between_runs_in_this_process(small, run):
     first = api.train(*small)
     before = process_state()
-    two = api.train(*small, "hardware.processes=2")
+    with ThreadPoolExecutor(1) as pool:
+        two = pool.submit(api.train, *small, "hardware.processes=2").result()
     assert process_state() == before
     assert_same_weights(two.path, run("hardware.processes=2"))
     assert_same_run(api.train(*small).path, first.path)

@@ -1,9 +1,9 @@
 """Wait for the user's async code from ours, which is not async."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -19,6 +19,14 @@ def run_to_end(awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop) -> T:
         except KeyboardInterrupt:
             loop.call_soon_threadsafe(future.cancel)
             raise
+
+
+def run_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, in a notebook too."""
+    if not _has_running_loop():
+        return asyncio.run(coroutine)
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, coroutine).result()
 
 
 def _has_running_loop() -> bool:

@@ -1,6 +1,5 @@
 """`env=tools`: the model may call Python functions, written as for TRL: with type hints and a docstring."""
 
-import asyncio
 import inspect
 import json
 import re
@@ -16,6 +15,7 @@ from exp.data.rows import BadRow, Record
 from exp.data.thoughts import without_thoughts
 from exp.environments.protocol import Step
 from exp.errors import UserError, first_line
+from exp.event_loop import run_once
 
 
 class Tools:
@@ -65,7 +65,7 @@ class Tools:
             if name not in self._functions:
                 raise LookupError(f"expected JSON that names one of: {', '.join(self._functions)}")
             result = self._functions[name](**call["arguments"])
-            return _result(name, asyncio.run(result) if inspect.iscoroutine(result) else result)
+            return _result(name, run_once(result) if inspect.iscoroutine(result) else result)
         except Exception as error:
             self._failures += 1
             return _result(name, {"error": str(error)})

@@ -108,4 +108,5 @@ def _agent_contained() -> Iterator[None]:
         yield
     finally:
         logging.disable(logging.NOTSET)
-        signal.signal(signal.SIGQUIT, handler)
+        if signal.getsignal(signal.SIGQUIT) != handler:  # it takes none outside the main thread, where we can't either
+            signal.signal(signal.SIGQUIT, handler)

@@ -84,6 +84,7 @@ MODE = "trainer.vllm_importance_sampling_mode"
         f"{MODE}=token_truncate trainer.vllm_importance_sampling_clip_min=0.9 trainer.top_k=3 {REUSED}",
         f"{MODE}=sequence_truncate trainer.top_k=3 algo.fast=false",
         f"{MODE}=token_mask trainer.vllm_importance_sampling_clip_max=1.2 trainer.loss_type=vespo {REUSED}",
+        f"{MODE}=token_mask trainer.top_k=3 algo._target_=test_own_objective.Unchanged",
         "trainer.vllm_importance_sampling_correction=false trainer.off_policy_mask_threshold=0.2",
     ],
 )

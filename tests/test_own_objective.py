@@ -8,10 +8,12 @@ import torch
 
 import parity
 import user_rewards
-from exp.algos.grpo import GRPO
+from exp.algos.grpo import GRPO, GRPOTrainer
+from exp.algos.ppo.trainer import PPOTrainer
 from exp.algos.rloo import RLOO, RLOOTrainer
 from exp.algos.trl_bridge.grouped import GroupTrainer
 from exp.algos.trl_bridge.scoring import own_tokens
+from exp.errors import UserError
 from harness import read
 from parity import REUSED, assert_same_update, ours, stock
 from rig import build_trainer, gradients, watch_rollouts
@@ -50,6 +52,15 @@ def test_rloo_and_ppo_take_a_loss_too(settings, tmp_path, algo, own):
     assert_same_update(ours(tmp_path, *settings, *algo.split(), *own.split()), ours(tmp_path, *settings, *algo.split()))
 
 
+class LikelihoodTrainer(GRPOTrainer):
+    def token_losses(self, batch):
+        return super().token_losses(batch) - batch.log_probs
+
+
+class WithLikelihood(GRPO):
+    trainer_class = LikelihoodTrainer
+
+
 def by_hand(model, rollouts, token_loss):
     total = 0
     for rollout in rollouts:
@@ -66,12 +77,16 @@ def by_hand(model, rollouts, token_loss):
     [
         ("algo.loss=user_objectives.entropy_bonus", lambda _, entropy: -entropy),
         ("algo.loss=user_objectives.likelihood", lambda log_probs, _: -log_probs),
+        ("algo.loss=user_objectives.Scaled algo.loss_kwargs.factor=2", lambda log_probs, _: -2 * log_probs),
+        ("algo._target_=test_own_objective.WithLikelihood", lambda log_probs, _: -log_probs),
         ("algo.loss=user_objectives.log_entropy", lambda _, entropy: entropy.log()),
         ("algo.advantage=user_objectives.same_for_all", lambda log_probs, _: -log_probs),
     ],
 )
 def test_no_shortcut_loses_a_gradient_where_all_rewards_are_equal(settings, tmp_path, override, token_loss):
-    trainer = build_trainer(tmp_path, *settings, *CONSTANT, *ONE_BATCH, override, completions=parity.completion)
+    trainer = build_trainer(
+        tmp_path, *settings, *CONSTANT, *ONE_BATCH, *override.split(), completions=parity.completion
+    )
     trainer.choose_paths()
     rollouts = watch_rollouts(trainer)
     batch = trainer.collect([{"prompt": "a day"}] * 4)
@@ -96,6 +111,8 @@ def test_an_unscored_reply_gets_no_advantage(settings, tmp_path):
         ("algo.loss=user_objectives.over_the_padding", "more padding"),
         ("algo.loss=user_objectives.coupled_gradient", "another loss or gradient beside other replies"),
         ("algo.loss=user_objectives.no_gradient", "has no gradient"),
+        ("algo.loss=user_objectives.root_of_zero", "NaN or infinite gradient"),
+        ("algo.advantage=user_objectives.nothing", "only NaN"),
         ("algo.loss=user_objectives.broken", "raised ZeroDivisionError"),
         ("algo.loss=user_objectives.grpo algo.loss_kwargs.bta=1", "algo.loss_kwargs.*bta"),
         ("algo.loss=user_objectives.grop", "grpo"),
@@ -191,3 +208,40 @@ def test_the_adapter_alone_changes_nothing(settings, tmp_path):
     expected = stock(tmp_path, actual["start"], *shared, reward=user_rewards.varied)
     assert_same_update(actual, expected)
     assert actual["logs"] == [pytest.approx(row, rel=1e-4, abs=1e-6) for row in expected["logs"]]
+
+
+class Rescored(RLOO):
+    class Trainer(RLOOTrainer):
+        def scores(self):
+            return 3 * super().scores()
+
+    def build_trainer(self, job):
+        task, arguments = self.prepare(job)
+        return self.Trainer(self.load_policy(task), arguments, task)
+
+
+class Scheduled(GRPO):
+    class Trainer(GroupTrainer):
+        def _compute_loss(self, model, inputs):
+            self.beta, self.epsilon_low, self.epsilon_high = 0.7, 0.01, 0.01
+            return super()._compute_loss(model, inputs)
+
+    trainer_class = Trainer
+
+
+@pytest.mark.parametrize(
+    ("shared", "old", "same"),
+    [
+        ("algo=rloo trainer.beta=0", "Rescored", "reward.custom.weight=3"),
+        ("trainer.num_iterations=2", "Scheduled", "trainer.beta=0.7 trainer.epsilon=0.01"),
+    ],
+)
+def test_what_an_old_subclass_changes_still_counts(settings, tmp_path, shared, old, same):
+    actual = ours(tmp_path, *settings, *shared.split(), f"algo._target_=test_own_objective.{old}")
+    assert_same_update(actual, ours(tmp_path, *settings, *shared.split(), *same.split()))
+
+
+@pytest.mark.parametrize(("base", "name"), [(GroupTrainer, "get_off_policy_mask"), (PPOTrainer, "targets")])
+def test_an_override_that_nothing_calls_is_refused(base, name):
+    with pytest.raises(UserError, match=f"Mine.{name} would never be called"):
+        type("Mine", (base,), {name: lambda *_: None})()

@@ -15,7 +15,7 @@ from harness import TESTS, assert_same_run, execute, read
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.xdist_group("slurm"),
-    pytest.mark.skipif(cluster.why_not(), reason=str(cluster.why_not())),
+    pytest.mark.skipif(bool(cluster.why_not()), reason=str(cluster.why_not())),
 ]
 if os.environ.get("EXP_REQUIRE_SLURM"):
     assert not cluster.why_not(), cluster.why_not()

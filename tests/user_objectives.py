@@ -72,3 +72,19 @@ def broken(_):
 
 def same_for_all(rewards, value=1.0):
     return torch.full_like(rewards, value)
+
+
+def root_of_zero(batch):
+    return (batch.log_probs - batch.old_log_probs).square().sqrt()
+
+
+def nothing(rewards):
+    return rewards * torch.nan
+
+
+class Scaled:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, batch):
+        return self.factor * likelihood(batch)

@@ -112,7 +112,8 @@ class GRPOTrainer(OnPolicyTrainer):
 
     def replies_without_gradient(self, batch: Batch) -> list[int]:
         """Every built-in policy loss is a multiple of the advantage. A group shares its prompt, so it goes whole."""
-        if self.objective.loss or self.args.beta or self.entropy_bonus.is_on or not self.passes.packs:
+        is_known = self.is_built_in() and not self.objective.loss
+        if not is_known or self.args.beta or self.entropy_bonus.is_on or not self.passes.packs:
             return []
         moves = batch.advantages.any(-1).tolist()
         groups = by_prompt(row.prompt_ids for row in batch.rows)
@@ -247,8 +248,6 @@ class GRPO(OnPolicyAlgorithm):
         return lines
 
     def build_trainer(self, job: Job) -> GRPOTrainer:
-        from exp.compat.group_trainer import adapted
-
         task, arguments = self.prepare(job)
         own = {} if self.objective == UserObjective() else {"objective": self.objective}
-        return adapted(self.trainer_class)(self.load_policy(task), arguments, task, **own)
+        return self.trainer_class(self.load_policy(task), arguments, task, **own)

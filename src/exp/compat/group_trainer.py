@@ -10,30 +10,65 @@ from functools import partial
 from typing import Any
 
 import torch
+import trl
 from torch import Tensor, nn
 
 from exp.algos.grpo import GRPOTrainer
+from exp.algos.rloo import RLOOTrainer
 from exp.compat.slices import Slice, as_slice, fields_of, unpadded
 from exp.data.rows import Record
 from exp.errors import UserError
 from exp.rollout.packing import Tokens
 from exp.training.batch import Batch, padded
 
-_HOOKS = ("_generate_and_score_completions", "_compute_loss", "compute_loss", "_get_per_token_logps_and_entropies")
-_UNSERVED = ("_calculate_rewards", "_generate", "_generate_single_turn", "_prepare_inputs", "_zero_flat_groups")
+_HOOKS = {
+    *("_generate_and_score_completions", "_compute_loss", "compute_loss", "_get_per_token_logps_and_entropies"),
+    *("scores", "score_slice"),
+}
+# Beside TRL's own, the methods that were called then and are not now.
+_GONE = {"_prepare_inputs", "_get_train_sampler", "_zero_flat_groups", "_handle_truncation"}
+_GONE_FROM_PPO = {"targets", "descend", "_record_batch"}
 
 
-def adapted(trainer_class: type[GRPOTrainer]) -> type[GRPOTrainer]:
-    """With the adapter underneath, if the class overrides what only the adapter calls."""
-    ours = GroupTrainer.__mro__
-    overridden = {name for base in trainer_class.__mro__ if base not in ours for name in vars(base)}
-    for name in sorted(overridden.intersection(_UNSERVED)):
+def adapted(trainer_class: Any) -> Any:
+    """A user's subclass, with the adapter underneath if it overrides what only the adapter calls."""
+    own = {name for base in trainer_class.__mro__ if _is_users(base) for name in vars(base)}
+    served = _HOOKS if issubclass(trainer_class, GRPOTrainer) else set()
+    gone = (vars(trl.GRPOTrainer).keys() - set(dir(GroupTrainer)) | _GONE | _HOOKS) - served
+    for name in sorted(own & (gone if served else gone | _GONE_FROM_PPO)):
         raise UserError(
             f"{trainer_class.__name__}.{name} would never be called. Override a stage of exp.training.step."
         )
-    if issubclass(trainer_class, GroupTrainer) or overridden.isdisjoint(_HOOKS):
+    base = GroupTrainer if own & _HOOKS else _OldAttributes
+    if issubclass(trainer_class, base) or not served:
         return trainer_class
-    return type(trainer_class.__name__, (trainer_class, GroupTrainer), {})
+    return type(trainer_class.__name__, (trainer_class, base), {"__module__": trainer_class.__module__})
+
+
+def _is_users(base: type) -> bool:
+    return base.__module__.partition(".")[0] not in ("exp", "transformers", "builtins")
+
+
+def _stored_as(part: str, name: str) -> property:
+    return property(
+        lambda self: getattr(getattr(self, part), name), lambda self, value: setattr(getattr(self, part), name, value)
+    )
+
+
+class _OldAttributes(GRPOTrainer):
+    """TRL's trainer had its settings as attributes, and a schedule would assign to these."""
+
+    beta, entropy_coef = _stored_as("args", "beta"), _stored_as("entropy_bonus", "coef")
+    epsilon_low = property(lambda self: self.clip_range[0], lambda self, low: self._clip(low, self.clip_range[1]))
+    epsilon_high = property(lambda self: self.clip_range[1], lambda self, high: self._clip(self.clip_range[0], high))
+
+    def _clip(self, low: float, high: float) -> None:
+        self.clip_range = low, high
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "args" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.args, name)
 
 
 @dataclass(frozen=True)
@@ -43,22 +78,22 @@ class _Row(Tokens):
     origin: tuple[Slice, Batch, int] | None = field(default=None, compare=False)
 
 
-class GroupTrainer(GRPOTrainer):
+class GroupTrainer(_OldAttributes):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         if self.objective.advantage or self.objective.loss:
             raise UserError("This algorithm's trainer has its own objective. Remove algo.advantage and algo.loss.")
-        self.epsilon_low, self.epsilon_high = self.clip_range
         self.router_aux_loss_coef, self.aux_loss_enabled = self.balancing_coef, bool(self.balancing_coef)
         self._metrics = {"train": self.unlogged}
         self._logs: dict[str, Any] = defaultdict(partial(deque, maxlen=self.args.generation_batch_size))
         self._scored: list[Batch] = []
+        self._sampled_rows: dict[Tokens, Tokens] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        """TRL's trainer had its settings as attributes."""
-        if name.startswith("_") or "args" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self.args, name)
+    def add_advantages(self, batch: Batch) -> Batch:
+        self._rewards = self.accelerator.gather(batch.rewards.contiguous())
+        if isinstance(self, RLOOTrainer):  # which read its rewards from `scores`
+            batch = replace(batch, rewards=self.own_share(self.scores()))
+        return super().add_advantages(batch)
 
     def scores(self) -> Tensor:
         """The weighted reward of every rank's latest completions, with NaN where there is none."""
@@ -75,6 +110,7 @@ class GroupTrainer(GRPOTrainer):
     ) -> tuple[Tensor, Any, Any]:
         parts = slice(-logits_to_keep), slice(-logits_to_keep, None)
         rows = list(map(Tokens, *(unpadded(input_ids[:, part], attention_mask[:, part]) for part in parts)))
+        rows = [self._sampled_rows.get(row, row) for row in rows]  # with vLLM's candidates
         passes = replace(self.passes, balances_experts=bool(options.get("compute_aux_loss")))
         size = self.args.per_device_train_batch_size
         scores = [
@@ -86,8 +122,13 @@ class GroupTrainer(GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: Sequence[Record]) -> Slice:
         self._batch = super().collect(inputs)
-        self._rewards = self.accelerator.gather(self._batch.rewards.contiguous())
-        return as_slice(self._batch, self.processing_class.pad_token_id, self.args.generation_batch_size)
+        self._score_as_sampled(self._batch)
+        piece = as_slice(self._batch, self.processing_class.pad_token_id, self.args.generation_batch_size)
+        sampled = self._batch.sampler_log_probs.where(self._batch.mask, 0)
+        return {**piece, "sampling_per_token_logps": sampled} if self.args.use_vllm else piece
+
+    def _score_as_sampled(self, batch: Batch) -> None:
+        self._sampled_rows = {Tokens(row.prompt_ids, row.completion_ids): row for row in batch.rows}
 
     def compute_loss(self, model: nn.Module, inputs: Slice, *_: Any, **__: Any) -> Tensor:
         return self._compute_loss(model, inputs)
@@ -120,6 +161,7 @@ class GroupTrainer(GRPOTrainer):
         def loss_of(rows: Sequence[Any]) -> Tensor:
             (piece, whole, _), places = rows[0].origin, [row.origin[2] for row in rows]
             self._micro_batch = replace(whole.select(places), sampler_log_probs=whole.sampler_log_probs[places])
+            self._score_as_sampled(self._micro_batch)
             inputs = {k: v[places] if isinstance(v, Tensor) and v.dim() else v for k, v in piece.items()}
             lists = {k: [v[place] for place in places] for k, v in piece.items() if isinstance(v, list)}
             losses.append(self.compute_loss(self.model_wrapped, inputs | lists))

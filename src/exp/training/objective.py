@@ -1,7 +1,7 @@
 """`algo.advantage` and `algo.loss`: the user's own functions, and the checks that make them safe on the fast path."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any
@@ -35,6 +35,8 @@ class UserFunction:
             return None
         function = import_object(path, setting)
         try:
+            if isinstance(function, type):  # as for a reward, the settings then make its instance
+                function, kwargs = function(**(kwargs or {})), None
             inspect.signature(function).bind(None, **(kwargs or {}))
         except TypeError as error:
             raise UserError(f"{setting}={path} must take one argument, and {setting}_kwargs: {error}.") from None
@@ -64,7 +66,7 @@ class _WatchedBatch(LossBatch):
         if name == "ref_log_probs":
             vars(self)["read_reference"] = True
             if value is None:
-                raise UserError("algo.loss reads ref_log_probs only at times, so none was kept. Set trainer.beta=1.")
+                raise UserError("algo.loss reads ref_log_probs only at times, so none was kept. Read it every time.")
         return value
 
 
@@ -95,21 +97,17 @@ class UserObjective:
         """Try the functions on made-up values, before anything loads."""
         try:
             if self.advantage:
-                self.advantages(torch.rand(groups, samples, generator=torch.Generator().manual_seed(0)))
+                self._check_advantage(groups, samples)
             if self.loss:
-                self._check_loss()
+                self._check_loss(_trial_batch())
+                self._check_loss(_trial_batch(drift=0))  # as in a first step
         except UserCodeError as error:
             raise UserError(f"On made-up values, {error}") from error
 
-    def check_is_sum_over_replies(self, in_passes: Tensor, together: Tensor, replies: Sequence[int]) -> None:
-        """A loss may couple replies only on values that the trial didn't have."""
-        if self.loss and not _is_close(in_passes[replies], together[replies]):
-            raise UserError(f"{self.loss} {_COUPLED}")
-
     def describe(self) -> list[tuple[str, str]]:
         """For the plan."""
-        lines = [("advantage", f"by {self.advantage.path}")] if self.advantage else []
-        return [*lines, ("loss", f"by {self.loss.path}")] if self.loss else lines
+        lines = [("own", f"advantage: {self.advantage.path}")] if self.advantage else []
+        return [*lines, ("own", f"loss: {self.loss.path}")] if self.loss else lines
 
     def _losses(self, batch: LossBatch) -> Tensor:
         assert self.loss
@@ -119,18 +117,38 @@ class UserObjective:
             raise UserCodeError(f"{self.loss} returned NaN or infinity for a token that is learnt from.")
         return losses
 
-    def _check_loss(self) -> None:
-        whole = _trial_batch()
+    def _check_advantage(self, groups: int, samples: int) -> None:
+        assert self.advantage
+        rewards = torch.rand(groups, samples, generator=torch.Generator().manual_seed(0))
+        self.advantages(rewards)
+        if self.advantage(rewards.clone(), rewards, "[groups, samples]").isnan().all():
+            raise UserError(f"{self.advantage} returned only NaN for rewards that all differ. Return numbers.")
+
+    def _check_loss(self, whole: LossBatch) -> None:
         together = self._losses(_copy(whole))
         if not together.requires_grad:
             raise UserError(f"{self.loss} has no gradient. Compute it from batch.log_probs or batch.entropy.")
         replies = [_copy(whole, (slice(n, n + 1), slice(length))) for n, length in enumerate(_TRIAL_LENGTHS)]
         apart = torch.cat([self._losses(reply)[0] for reply in replies])
-        inputs = (whole.log_probs, whole.entropy)
-        gradients = (torch.autograd.grad(one.sum(), inputs, materialize_grads=True) for one in (together, apart))
-        pairs: Iterable[tuple[Tensor, Tensor]] = [(together[whole.mask], apart), *zip(*gradients, strict=True)]
-        if not all(_is_close(a[whole.mask], b[whole.mask]) if a.dim() == 2 else _is_close(a, b) for a, b in pairs):
-            raise UserError(f"{self.loss} {_COUPLED}")
+        of_together, of_apart = (_gradients(losses, whole) for losses in (together, apart))
+        if not of_together.isfinite().all():
+            raise UserError(
+                f"{self.loss} has a NaN or infinite gradient, as a root has at 0. A reply may have one token, and "
+                "log_probs often equal old_log_probs and ref_log_probs. Add a small number there."
+            )
+        check_is_sum_over_replies(apart, together[whole.mask], str(self.loss))
+        check_is_sum_over_replies(of_apart, of_together, str(self.loss))
+
+
+def check_is_sum_over_replies(apart: Tensor, together: Tensor, culprit: str) -> None:
+    tolerance = 1e-4 * float(together.detach().nan_to_num(0, 0, 0).abs().max()) + 1e-7
+    if not torch.allclose(apart, together, rtol=0, atol=tolerance, equal_nan=True):
+        raise UserError(f"{culprit} {_COUPLED}")
+
+
+def _gradients(losses: Tensor, batch: LossBatch) -> Tensor:
+    found = torch.autograd.grad(losses.sum(), (batch.log_probs, batch.entropy), materialize_grads=True)
+    return torch.cat([gradient[batch.mask] for gradient in found])
 
 
 def _copy(batch: LossBatch, part: Any = ...) -> LossBatch:
@@ -139,16 +157,11 @@ def _copy(batch: LossBatch, part: Any = ...) -> LossBatch:
     return _WatchedBatch(*(None if tensor is None else tensor[part].clone() for tensor in tensors))  # type: ignore[arg-type]
 
 
-def _trial_batch() -> LossBatch:
+def _trial_batch(drift: float = 1) -> LossBatch:
     mask = torch.arange(max(_TRIAL_LENGTHS)) < torch.tensor(_TRIAL_LENGTHS)[:, None]
     noise = torch.rand(4, *mask.shape, generator=torch.Generator().manual_seed(0))
     log_probs = -0.5 - 2 * noise[0]
     advantages = torch.tensor([1.2, -0.7, 0.3, -1.5, 0.0])[:, None]
-    parts = log_probs, log_probs + 0.8 * (noise[1] - 0.5), log_probs + noise[2] - 0.5, 0.1 + 2 * noise[3], advantages
+    parts = log_probs, *(log_probs + drift * (noise[1:3] - 0.5)), 0.1 + 2 * noise[3], advantages
     now, old, ref, entropy, advantages = (part.where(mask, 0) for part in parts)
     return LossBatch(now.requires_grad_(), old, ref, entropy.requires_grad_(), advantages, mask)
-
-
-def _is_close(values: Tensor, others: Tensor) -> bool:
-    tolerance = 1e-4 * float(values.detach().abs().max()) + 1e-7 if values.numel() else 0
-    return torch.allclose(values, others, rtol=0, atol=tolerance)

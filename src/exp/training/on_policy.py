@@ -31,6 +31,13 @@ from exp.training.resumable import Resumable
 
 
 class OnPolicyBase(Resumable):
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        if cls.is_built_in():
+            return super().__new__(cls)
+        from exp.compat.group_trainer import adapted
+
+        return super().__new__(adapted(cls))
+
     def __init__(
         self, model: PreTrainedModel, args: GRPOConfig, task: Task, objective: UserObjective | None = None
     ) -> None:
@@ -52,6 +59,11 @@ class OnPolicyBase(Resumable):
         self.micro_steps = self.generations = 0
         self._places: list[int] = []
         self._order: tuple[int, Tensor] | None = None
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        """Of a user's subclass, nothing may be assumed."""
+        return cls.__module__.startswith("exp.")
 
     @property
     def batch_uses(self) -> int:

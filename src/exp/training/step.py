@@ -17,6 +17,7 @@ from exp.environments.collector import Draw
 from exp.rollout.record import Rollout
 from exp.rollout.settings import derive_seed
 from exp.training.batch import Batch
+from exp.training.objective import check_is_sum_over_replies
 from exp.training.on_policy import OnPolicyBase
 from exp.training.passes import ScoredRows
 
@@ -126,7 +127,8 @@ class OnPolicyTrainer(OnPolicyBase):
         scores |= self.backward(batch.rows, sorted(set(range(len(batch))) - set(idle)), loss_of)
         batch = batch.scored({reply: scores.get(reply, self.passes.no_scores) for reply in range(len(batch))})
         losses = self.reply_losses(batch)
-        self.objective.check_is_sum_over_replies(in_passes, losses, list(scores))
+        if self.objective.loss or not self.is_built_in():
+            check_is_sum_over_replies(in_passes, losses, str(self.objective.loss or type(self).__name__))
         self.record_update(batch)
         return losses.sum()
 

@@ -1,6 +1,8 @@
 """Every private name of another library that we rely on, with the reason. Check these when a pin moves."""
 
+import atexit
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from exp.patching import replaced
@@ -18,9 +20,48 @@ def vocabulary_chunks(size: int) -> AbstractContextManager[None]:
     return replaced(utils, "_CHUNKED_LOGPROB_CHUNK_SIZE", size)
 
 
-def attention_kernel(config: Any) -> str:
+def own_attention_kernel(config: Any) -> Any:
     """A config has no public name for the kernel that its model was given."""
-    return str(config.get_text_config()._attn_implementation)
+    return config._attn_implementation
+
+
+def attention_kernel(config: Any) -> str:
+    """That of the text model, where there are several."""
+    return str(own_attention_kernel(config.get_text_config()))
+
+
+def set_attention_kernel(config: Any, kernel: str | None) -> None:
+    """`set_attn_implementation` needs a model, walks all of it, and may choose another kernel."""
+    config._attn_implementation = kernel
+
+
+def has_flash_attention(model: Any) -> bool:
+    """The public way to ask is to load the model with that kernel, on a GPU."""
+    return bool(model._supports_flash_attn)
+
+
+def flash_kernels(model: Any) -> list[str] | None:
+    """The only ones that suit it, if it says. Given another, transformers takes one of these in its place."""
+    return getattr(model, "_compatible_flash_implementations", None)
+
+
+def without_deepspeed_config() -> AbstractContextManager[None]:
+    """transformers can be told to forget its DeepSpeed config, but doesn't hand it out to be put back."""
+    from transformers.integrations import deepspeed
+
+    return replaced(deepspeed, "_hf_deepspeed_config_weak_ref", None)
+
+
+def sbatch_script(python: str, logs: Path, parameters: dict[str, Any]) -> str:
+    """submitit writes a script only when it submits one. This one, with its command, is never run."""
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    return _make_sbatch_string(f"{python} -u -m submitit.core._submit {logs}", logs, **parameters)
+
+
+def run_exit_handlers() -> None:
+    """Otherwise Python runs them only on the way to its teardown."""
+    atexit._run_exitfuncs()
 
 
 class SupervisedHooks:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import chdir, closing
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 from exp.config.compose import compose_saved
 from exp.config.overrides import check_overrides, group_choices, overridden_keys
@@ -17,6 +16,7 @@ from exp.launch.job import Invocation
 from exp.launch.slurm.queue import read_queue
 from exp.launch.status import ACTIVE, runs_of, true_status
 from exp.launch.sweep import SWEEP_FILE, Sweep
+from exp.patching import environment
 from exp.runs.files import Row, read_json
 from exp.runs.folder import TYPED_IN, RunFolder
 from exp.terminal.text import inert, override
@@ -26,7 +26,7 @@ def resume(run: Path, overrides: Sequence[str]) -> Exit:
     folders, path = runs_of(run), run.expanduser().resolve()
     is_sweep = folders != [RunFolder(path)]
     origin = read_json(path / SWEEP_FILE) if is_sweep else folders[0].read_record()
-    with mock.patch.dict(os.environ, {TYPED_IN: str(Path.cwd())}), chdir(_working_directory(origin)):
+    with environment({**os.environ, TYPED_IN: str(Path.cwd())}), chdir(_working_directory(origin)):
         if not is_sweep:
             return run_alone(_config(folders[0], overrides), Invocation(overrides, (), resumes=True))
         if origin and not origin["all_started"]:  # only the command knows the jobs that have no folder yet

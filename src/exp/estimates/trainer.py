@@ -3,7 +3,6 @@
 import importlib.util
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from accelerate import Accelerator
@@ -11,6 +10,7 @@ from transformers import Trainer, get_scheduler
 
 from exp.errors import UserError, first_line
 from exp.job import Job
+from exp.patching import replaced
 from exp.training.arguments import try_arguments
 
 
@@ -23,8 +23,8 @@ def try_trainer(job: Job, argument_class: type, build: Callable[[Any], Any], **m
         arguments.use_vllm = False  # it would start an engine, or wait for a server
     try:
         with (
-            mock.patch.object(Trainer, "_move_model_to_device"),
-            mock.patch.object(Accelerator, "prepare_model", lambda _, model, *__, **___: model),
+            replaced(type(arguments), "place_model_on_device", False),
+            replaced(Accelerator, "prepare_model", lambda _, model, *__, **___: model),
         ):
             trainer = build(arguments)
     except (ValueError, ImportError, NotImplementedError, RuntimeError) as error:

@@ -22,6 +22,7 @@ from exp.evaluation.evaluator import Evaluation, Evaluator
 from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.models.tokenizer import declared_end_ids
+from exp.private import own_attention_kernel
 from exp.rewards.combined import Rewards, prompt_readers
 from exp.rewards.episode import EpisodeReward
 from exp.rewards.model import RewardModel
@@ -114,7 +115,7 @@ class Task:
         return Evaluator(self.job.config.eval, self.collector, self.sampler, self.eval_sampling, self.rewards)
 
     def plan(self, model: PreTrainedModel, weights: str) -> list[tuple[str, str]]:
-        kernel = model.config._attn_implementation
+        kernel = own_attention_kernel(model.config)
         if self.sampler.speed.fast and kernel != "sdpa":
             kernel = f"sdpa on the fast path, else {kernel}"
         env = self.job.config.env

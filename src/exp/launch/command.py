@@ -2,15 +2,12 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import cast
-from unittest import mock
 
-from hydra import version
-
-# `hydra.main` would parse the arguments itself, and refuse an option that stands between two overrides.
-from hydra._internal.utils import _run_hydra, get_args_parser
+import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -26,10 +23,12 @@ from exp.errors import Exit, UserError
 from exp.launch.dry_run import dry_run
 from exp.launch.help import help_text
 from exp.launch.job import Invocation, run_job
+from exp.launch.options import hydra_arguments, parse_options
 from exp.launch.plugins import check_plugins
 from exp.launch.slurm.follow import after_queueing
 from exp.launch.slurm.submit import Submission
 from exp.launch.sweep import Sweep
+from exp.patching import environment, replaced
 from exp.runs.folder import RunFolder
 from exp.terminal.console import new_console
 from exp.terminal.results import print_run
@@ -44,8 +43,7 @@ class Command:
         self._exit = Exit.DONE
 
     def execute(self) -> Exit:
-        parser = get_args_parser()
-        options = parser.parse_intermixed_args(self._arguments)
+        options = parse_options(self._arguments)
         choices = group_choices(Path(options.config_dir) if options.config_dir else None)
         if options.help:
             print(help_text(choices))
@@ -53,35 +51,44 @@ class Command:
         sweeping = options.multirun or "hydra.mode=MULTIRUN" in options.overrides
         chosen = set() if options.shell_completion else check_overrides(options.overrides, choices, sweeping)
         try:
-            self._run_hydra(parser, options, _primary_config(options, chosen))
+            self._hand_to_hydra(options, _primary_config(options, chosen))
         except BaseException:
             self._sweep.submission.close()
             self._sweep.conclude()
             raise
         return self._exit or self._sweep.conclude(all_started=True)
 
-    def _run_hydra(self, parser: argparse.ArgumentParser, options: argparse.Namespace, primary: str) -> None:
-        version.setbase("1.3")
+    def _hand_to_hydra(self, options: argparse.Namespace, primary: str) -> None:
+        as_typed = sys.argv
+
+        @hydra.main(str(CONF_DIR), primary, version_base="1.3")
+        def main(composed: DictConfig) -> float | None:
+            with replaced(sys, "argv", as_typed):
+                return self._task(composed)
+
         register_base()
         OmegaConf.register_new_resolver("sweep_dir", self._sweep.choose_folder, replace=True)
         try:
-            with mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):  # errors come to us, not to Hydra's printer
-                _run_hydra(options, parser, self._task, str(CONF_DIR), primary)
+            with (
+                environment({**os.environ, "HYDRA_FULL_ERROR": "1"}),  # errors come to us, not to Hydra's printer
+                replaced(sys, "argv", [sys.argv[0], *hydra_arguments(options)]),
+            ):
+                main()
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
             raise _as_user_error(error) from error
 
     def _task(self, composed: DictConfig) -> float | None:
-        hydra = HydraConfig.get()
-        as_typed = cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
-        invocation = Invocation(self._arguments, as_typed, hydra.mode == RunMode.MULTIRUN)
+        settings = HydraConfig.get()
+        as_typed = cast(list[str], OmegaConf.to_container(settings.overrides.task, resolve=False))
+        invocation = Invocation(self._arguments, as_typed, settings.mode == RunMode.MULTIRUN)
 
         def make_config() -> RunConfig:
             config = to_run_config(composed)
-            check_plugins(hydra, config.launcher.name)
+            check_plugins(settings, config.launcher.name)
             return config
 
         if invocation.in_sweep:
-            return self._sweep.run(make_config, Path(hydra.runtime.output_dir), invocation)
+            return self._sweep.run(make_config, Path(settings.runtime.output_dir), invocation)
         try:
             self._exit = run_alone(make_config(), invocation, self._instead_of_running)
         except UserError as error:  # here, or Hydra prints a line of its own first

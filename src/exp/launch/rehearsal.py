@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
-from unittest import mock
 
 from exp.config.components import build
 from exp.config.deepspeed import check_deepspeed, overruled_note
@@ -16,6 +15,7 @@ from exp.config.schema import LauncherConfig, RunConfig
 from exp.errors import UserError
 from exp.estimates.needs import Needs, shortfalls
 from exp.launch.slurm.chain import awaited_run, config_to_check
+from exp.patching import environment, replaced
 from exp.runs.folder import RunFolder
 from exp.terminal.console import new_console, print_labelled
 from exp.worker.output import output_to
@@ -37,7 +37,7 @@ def rehearse(config: RunConfig, trial: "Trial") -> tuple[Needs, str]:
         trial = "functions"  # a reward model that has yet to be trained can't be tried
     plan = io.StringIO()
     with (
-        mock.patch.dict(os.environ),  # what libraries write there would be passed on to the job
+        environment(os.environ),  # what libraries write there would be passed on to the job
         tempfile.TemporaryDirectory() as scratch,
         output_to(Path(scratch) / "log"),
         _hub(config.launcher.offline),
@@ -72,10 +72,13 @@ def _hub(offline: bool) -> Iterator[None]:
     if not offline:
         yield
         return
+    import datasets.config
+    import huggingface_hub.constants
+
     try:
         with (
-            mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
-            mock.patch("datasets.config.HF_HUB_OFFLINE", True),
+            replaced(huggingface_hub.constants, "HF_HUB_OFFLINE", True),
+            replaced(datasets.config, "HF_HUB_OFFLINE", True),
         ):
             yield
     except (UserError, ConnectionError) as error:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
@@ -17,6 +16,7 @@ from exp.config.suggest import did_you_mean
 from exp.errors import UserError, first_line
 from exp.models.adapter import has_tied_head
 from exp.models.towers import anything_under, tower_names
+from exp.patching import replaced
 
 
 def lora_config(lora: Lora, model: PreTrainedModel, left_out: list[str], token_ids: list[int]) -> LoraConfig:
@@ -84,8 +84,8 @@ def without_reference_adapter(model: nn.Module) -> Iterator[None]:
         return
     find = model.get_parameter
     with (
-        mock.patch.object(model, "add_adapter", lambda *_: None),
-        mock.patch.object(model, "get_parameter", lambda name: find(name.replace(".ref.", ".default."))),
+        replaced(model, "add_adapter", lambda *_: None),
+        replaced(model, "get_parameter", lambda name: find(name.replace(".ref.", ".default."))),
     ):
         yield
 

@@ -30,6 +30,7 @@ from exp.models.sharding import unsharded
 from exp.models.source import find_source
 from exp.models.tokenizer import load_tokenizer
 from exp.models.towers import anything_under, language_model_class, tower_names
+from exp.private import has_flash_attention, set_attention_kernel
 
 # Formats that models are released in, and whose kernels have no backward pass.
 _FOR_INFERENCE_ONLY = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
@@ -174,7 +175,7 @@ class PolicyLoader:
     def _bare_skeleton(self) -> PreTrainedModel:
         config, _ = self._configured()
         if self.config.attention in ("eager", "sdpa", "flex_attention"):  # the others can't be built without a GPU
-            config._attn_implementation = self.config.attention
+            set_attention_kernel(config, self.config.attention)
         with unsharded():
             return self.source.skeleton(self._model_class(), self.precision.weights, config)
 
@@ -189,7 +190,7 @@ class PolicyLoader:
             return
         self._is_checked, model = True, self._bare_skeleton()
         dry_load.check_arguments(model, self._configured()[1].keys() & kwargs.keys())
-        if self.config.attention.startswith("flash") and not model._supports_flash_attn:
+        if self.config.attention.startswith("flash") and not has_flash_attention(model):
             raise UserError(f"A {type(model).__name__} has no {self.config.attention}. Use model.attention=auto.")
         if kwargs.keys() & dry_load.OTHER_FILES or hasattr(self._whole_config, "transformers_weights"):
             return

@@ -8,6 +8,7 @@ from transformers.utils import is_flash_attn_2_available
 
 from exp.config.schema import HardwareConfig, ModelConfig
 from exp.errors import UserError
+from exp.private import flash_kernels, has_flash_attention
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,6 @@ def choose_attention(model: ModelConfig, hardware: HardwareConfig, precision: Pr
 
 def takes_flash_attention(model: PreTrainedModel) -> bool:
     """FlashAttention 2 has no attention sinks (gpt-oss), and no heads wider than 256 (Gemma 4)."""
-    kernels = getattr(model, "_compatible_flash_implementations", None) or ["flash_attention_2"]
+    kernels = flash_kernels(model) or ["flash_attention_2"]
     widths = [width for layer in model.modules() if isinstance(width := getattr(layer, "head_dim", None), int)]
-    return bool(model._supports_flash_attn) and "flash_attention_2" in kernels and max(widths, default=0) <= 256
+    return has_flash_attention(model) and "flash_attention_2" in kernels and max(widths, default=0) <= 256

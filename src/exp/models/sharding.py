@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 
-from transformers.integrations import deepspeed
+from exp.private import without_deepspeed_config
 
 
 @contextmanager
 def unsharded() -> Iterator[None]:
     """Under ZeRO-3, `from_pretrained` shards every model, even one that no engine will ever gather."""
-    with mock.patch.object(deepspeed, "_hf_deepspeed_config_weak_ref", None):
+    with without_deepspeed_config():
         yield

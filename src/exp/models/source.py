@@ -8,8 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import local_torch_dtype
 from transformers.utils import cached_file
 
 from exp.errors import UserError, first_line
@@ -25,14 +32,12 @@ class Location:
     revision: str | None = None
 
     def file(self, name: str, download: bool = True) -> Path | None:
-        found = cached_file(
-            self.path,
-            name,
-            revision=self.revision,
-            local_files_only=not download,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
+        try:
+            found = cached_file(self.path, name, revision=self.revision, local_files_only=not download)
+        except OSError as error:
+            if _is_out_of_reach(error):
+                return None
+            raise
         return Path(found) if found else None
 
     def weight_files(self, download: bool = True, names: Sequence[str] = _MODEL_FILES) -> list[Path]:
@@ -75,8 +80,8 @@ class Source:
             )
         dtype = config.dtype or torch.float32 if dtype == "auto" else dtype
         with self.explaining_errors(), torch.device("meta"):
-            if hasattr(model_class, "_from_config"):
-                return model_class._from_config(config, dtype=dtype)
+            if isinstance(model_class, type) and issubclass(model_class, PreTrainedModel):
+                return _built_in(dtype, model_class, config)
             return model_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
 
     def fetch_weights(self) -> str:
@@ -113,6 +118,23 @@ def find_source(setting: str, path: str, revision: str | None = None, trust_remo
     return replace(
         source, base=Location(adapter["base_model_name_or_path"], adapter.get("revision")), adapter=source.base
     )
+
+
+def _is_out_of_reach(error: OSError) -> bool:
+    """Whether the file is absent or the hub is down, as opposed to a model that is unknown or closed to us."""
+    cause = error.__cause__
+    if isinstance(cause, RepositoryNotFoundError | RevisionNotFoundError | ValueError):
+        return False
+    return isinstance(cause, LocalEntryNotFoundError | HfHubHTTPError) or "does not appear to have" in str(error)
+
+
+def _built_in(dtype: torch.dtype, model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """Only the Auto classes have `from_config`."""
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    with local_torch_dtype(dtype, model_class.__name__):
+        return model_class(config)
 
 
 def _final_model_of(setting: str, path: str) -> str:

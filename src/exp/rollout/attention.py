@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from exp.private import own_attention_kernel, set_attention_kernel
+
 _NAME = "exp_layout"
 # Arguments with which a model asks for more than softmax(QK)V.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
@@ -23,12 +25,12 @@ def layout_attention(model: PreTrainedModel) -> Iterator[None]:
 
     With gradient checkpointing the backward pass attends again, so it must happen inside too.
     """
-    original = model.config._attn_implementation
-    model.config._attn_implementation = _NAME
+    original = own_attention_kernel(model.config)
+    set_attention_kernel(model.config, _NAME)
     try:
         yield
     finally:
-        model.config._attn_implementation = original
+        set_attention_kernel(model.config, original)
 
 
 def _attend(

@@ -4,17 +4,18 @@ gloo's threads outlive their process group. One that frees a tensor while Python
 which would turn a finished run into a failed one.
 """
 
-import atexit
 import gc
 import io
 import os
 from contextlib import suppress
 from typing import NoReturn
 
+from exp.private import run_exit_handlers
+
 
 def exit_without_teardown(status: int) -> NoReturn:
     """Exit handlers still run, and files that the user's code left open are still written."""
-    atexit._run_exitfuncs()
+    run_exit_handlers()
     gc.unfreeze()
     for thing in gc.get_objects():
         if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):

@@ -6,11 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from submitit.slurm.slurm import _make_sbatch_string
-
 from exp.config.schema import LauncherConfig, RunConfig, seconds_of
 from exp.errors import UserError
 from exp.launch.status import SETUP_FAILED
+from exp.private import sbatch_script
 from exp.runs.frozen import FROZEN_VARIABLE
 
 _USUAL_GRACE = 300
@@ -103,8 +102,7 @@ def environment(config: RunConfig) -> dict[str, str]:
 def preview(config: RunConfig, after: list[str]) -> str:
     """The script for a run whose folder doesn't exist."""
     logs = Path("/RUN/logs/slurm")
-    command = f"{PYTHON} -u -m submitit.core._submit {logs}"
-    return _make_sbatch_string(command, logs, **parameters(config, "RUN", logs / "code", after))
+    return sbatch_script(PYTHON, logs, parameters(config, "RUN", logs / "code", after))
 
 
 def _options(launcher: LauncherConfig) -> dict[str, Any]:

@@ -1,14 +1,12 @@
 """Check runs, freeze their code, and hand them to SLURM: one as a job, several as a job array."""
 
 import getpass
-import os
 import shutil
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from unittest import mock
 
 import submitit
 
@@ -22,6 +20,7 @@ from exp.launch.rehearsal import check_before_queue
 from exp.launch.slurm import script
 from exp.launch.slurm.chain import awaited_jobs
 from exp.launch.slurm.node import cancel_file, run_node
+from exp.patching import environment
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 from exp.runs.frozen import freeze
@@ -87,7 +86,7 @@ def _submit(runs: list[_Run], home: RunFolder) -> None:
     executor = submitit.SlurmExecutor(files, python=script.PYTHON)
     executor.update_parameters(**parameters)
     try:
-        with mock.patch.dict(os.environ, script.environment(runs[0].config), clear=True):
+        with environment(script.environment(runs[0].config)):
             jobs = executor.map_array(run_node, [str(run.folder.path) for run in runs])
     except submitit.core.utils.FailedJobError as error:
         shutil.rmtree(files)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 from datasets import Dataset, DatasetDict, load_dataset, load_from_disk
+from datasets.fingerprint import Hasher
 from huggingface_hub import snapshot_download
 from pydantic import AfterValidator
 
@@ -99,7 +100,8 @@ def _arrow_tables(name: str, loaded: Dataset | DatasetDict) -> Tables:
 
 def _arrow_table(name: str, dataset: Dataset) -> Table:
     def identity() -> str:
-        return " ".join([dataset._fingerprint, *(content_digest(Path(f["filename"])) for f in dataset.cache_files)])
+        files = (content_digest(Path(file["filename"])) for file in dataset.cache_files)
+        return " ".join([Hasher.hash([dataset.features, dataset.data]), *files])
 
     return Table(name, partial(_arrow_rows, name, dataset), identity, is_arrow=True)
 

@@ -10,9 +10,9 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from exp.compat.moved import ATTRIBUTES, MODULES, NAMES
+from exp.compat.moved import ATTRIBUTES, MODULES, NAMES, REMOVED
 
-_CHANGED = {name.partition(":")[0] for name in (*NAMES, *ATTRIBUTES)}
+_CHANGED = {name.partition(":")[0] for name in (*NAMES, *REMOVED, *ATTRIBUTES)}
 
 
 def install() -> None:
@@ -49,6 +49,8 @@ class _WithOldNames(SourceFileLoader):
 def _find(module: str, name: str) -> Any:
     if place := NAMES.get(f"{module}:{name}"):
         return pkgutil.resolve_name(place)
+    if advice := REMOVED.get(f"{module}:{name}"):
+        raise ImportError(f"{module}.{name} is gone. {advice}")  # `from ... import` would hide an AttributeError's text
     homes = [importlib.import_module(home) for home in MODULES.get(module, ()) if not name.startswith("__")]
     for home in (home for home in homes if hasattr(home, name)):
         return getattr(home, name)

@@ -23,7 +23,8 @@ MODULES: dict[str, tuple[str, ...]] = {
     "exp.algos.trl_bridge.online": ("exp.training.engines",),
     "exp.algos.trl_bridge.passes": ("exp.training.passes",),
     "exp.algos.trl_bridge.resumable": ("exp.training.resumable",),
-    "exp.algos.trl_bridge.scoring": ("exp.compat.slices", "exp.training.batch"),
+    "exp.algos.trl_bridge.scoring": ("exp.compat.slices", "exp.training.batch", "exp.compat.left_padding"),
+    "exp.algos.trl_bridge.update": (),
     "exp.environments.player": ("exp.environments.collector",),
     "exp.report": (),
     "exp.report.intervals": ("exp.evaluation.intervals",),
@@ -45,6 +46,11 @@ NAMES: dict[str, str] = {
     "exp.environments.loading:load_player": "exp.environments.loading:load_collector",
     "exp.environments.player:Sample": "exp.environments.collector:SampleFunction",
     "exp.environments.player:Player": "exp.environments.collector:RolloutCollector",
+}
+
+# An old name with no successor, and what to do instead.
+REMOVED: dict[str, str] = {
+    "exp.algos.trl_bridge.update:PackedUpdate": "Give your loss as a function in algo.loss, and the step packs for it.",
 }
 
 # A class, and its attributes' old and new names.

@@ -9,6 +9,7 @@ from exp.comparison.runs import Run
 from exp.comparison.tables import Comparison, fronts_caption, fronts_table
 from exp.errors import Exit, UserError
 from exp.launch.status import read_statuses, runs_under
+from exp.run_paths import owning_run
 from exp.runs.files import write_atomically, write_json
 from exp.terminal.console import new_console, print_labelled
 from exp.terminal.results import print_table
@@ -63,7 +64,7 @@ def _print(comparison: Comparison) -> None:
 def _check_output(option: str, file: Path) -> None:
     if file.suffix.lower() not in _SUFFIXES[option] or not file.parent.is_dir() or file.is_dir():
         raise UserError(f"{option} {file}: give a {_SUFFIXES[option][0]} file in a folder that exists.")
-    in_a_run = any((folder / "run.json").exists() for folder in file.resolve().parents)
+    in_a_run = owning_run(file.resolve().parent)
     if option == "--json" and in_a_run and file.exists() and b'"baseline"' not in file.read_bytes()[:20]:
         raise UserError(f"{option} {file} would replace a file of that run. Give another name.")
 

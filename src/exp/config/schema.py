@@ -16,6 +16,8 @@ from pydantic import (
     StrictBool,
 )
 
+from exp.run_paths import FINAL_MODEL, owning_run
+
 FORMAT_VERSION = 1
 
 
@@ -23,7 +25,7 @@ def _anchor_if_local(name: str) -> str:
     path = Path(name).expanduser()
     if path.is_dir():
         return str(path.resolve())
-    if path.name == "final_model" and (path.parent / "run.json").exists():  # of a run that has yet to finish
+    if path.name == FINAL_MODEL and owning_run(path) == path.parent:  # of a run that has yet to finish
         return str(path.resolve())
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists():
         raise ValueError("no such folder; give a model's folder or a hub id such as owner/name")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from exp.errors import UserError
 from exp.launch.slurm.queue import FAILED, Queue, has_live_job, job_state, read_queue
+from exp.run_paths import is_run
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 
@@ -16,7 +17,7 @@ _DEEPEST = 3  # levels below a folder in which runs are looked for
 
 def _find_runs(path: Path, depth: int) -> list[RunFolder]:
     """The run at `path`, or those under it, with a sweep's jobs in order."""
-    if (path / "run.json").is_file():
+    if is_run(path):
         return [RunFolder(path)]
     children = [child for child in path.iterdir() if child.is_dir()] if depth and path.is_dir() else []
     children.sort(key=lambda child: child.name.zfill(9) if child.name.isdigit() else child.name)
@@ -35,7 +36,7 @@ def runs_under(paths: Iterable[Path]) -> list[RunFolder]:
 def runs_of(path: Path) -> list[RunFolder]:
     """Of a run's or a sweep's folder, as opposed to one that merely has runs in it."""
     path = path.expanduser().resolve()
-    if not any((path / name).is_file() for name in ("run.json", "sweep.json")):
+    if not (is_run(path) or (path / "sweep.json").is_file()):
         raise UserError(f"{RunFolder(path)} is not the folder of a run or a sweep. `exp ls` lists them.")
     return _find_runs(path, depth=1)
 

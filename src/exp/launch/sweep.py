@@ -14,6 +14,7 @@ from exp.launch.hardware import under_torchrun
 from exp.launch.job import Invocation, run_job
 from exp.launch.slurm.follow import after_queueing
 from exp.launch.slurm.submit import Submission
+from exp.run_paths import is_run
 from exp.runs.files import write_json
 from exp.runs.folder import RunFolder, new_folder
 from exp.runs.outcome import Outcome, record_outcome
@@ -47,7 +48,7 @@ class Sweep:
             self.folder, self._is_scratch = Path(tempfile.mkdtemp()), True
         elif run_dir is None:
             self.folder = new_folder(Path(str(output_root)), str(name or "sweep"))
-        elif (Path(str(run_dir)).expanduser() / "run.json").exists():
+        elif is_run(Path(str(run_dir)).expanduser()):
             raise UserError(f"run_dir={run_dir} is a single run. With -m, give a folder for the sweep.")
         else:
             self.folder = Path(str(run_dir)).expanduser().resolve()

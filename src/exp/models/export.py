@@ -15,11 +15,13 @@ from exp.models.adapter import merged, with_adapter
 from exp.models.policy import PolicyLoader
 from exp.models.sharding import unsharded
 from exp.models.source import Location
+from exp.run_paths import owning_run
 
 
 def saves_adapter(policy: PolicyLoader, export: ExportConfig) -> bool:
     """An adapter is merged if it has no base to name: on top of another one, or on a run's model, which may change."""
-    has_base = policy.source.adapter is None and not (Path(policy.source.base.path).parent / "run.json").exists()
+    base = Path(policy.source.base.path)
+    has_base = policy.source.adapter is None and owning_run(base) != base.parent
     return policy.saves_adapters and policy.config.lora is not None and not export.merge and has_base
 
 

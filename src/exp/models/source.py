@@ -20,6 +20,7 @@ from transformers.modeling_utils import local_torch_dtype
 from transformers.utils import cached_file
 
 from exp.errors import UserError, first_line
+from exp.run_paths import FINAL_MODEL, is_run
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -138,9 +139,9 @@ def _built_in(dtype: torch.dtype, model_class: type[PreTrainedModel], config: Pr
 
 
 def _final_model_of(setting: str, path: str) -> str:
-    if not (Path(path) / "run.json").exists():
+    if not is_run(Path(path)):
         return path
-    if not (final_model := Path(path) / "final_model").is_dir():
+    if not (final_model := Path(path) / FINAL_MODEL).is_dir():
         raise UserError(
             f"{setting}.path={path} is a run with no final_model/. Finish it, or name one of its checkpoints."
         )

@@ -13,6 +13,7 @@ from exp.compat.settings import migrated
 from exp.config.parse import parse
 from exp.config.schema import FORMAT_VERSION, RunConfig
 from exp.errors import UserError, first_line
+from exp.run_paths import FINAL_MODEL, RUN_FILE
 from exp.runs.files import Row, read_json, read_rows, write_atomically, write_json, write_rows
 
 Status = Literal["queued", "running", "finished", "failed", "interrupted"]
@@ -70,7 +71,7 @@ class RunFolder:
 
     @property
     def final_model(self) -> Path:
-        return self.path / "final_model"
+        return self.path / FINAL_MODEL
 
     @property
     def checkpoints(self) -> Path:
@@ -109,11 +110,11 @@ class RunFolder:
         return parse(RunConfig, self.read_config_values())
 
     def read_record(self) -> Row:
-        return read_json(self.path / "run.json")
+        return read_json(self.path / RUN_FILE)
 
     def update_record(self, status: Status, **fields: Any) -> None:
         record = {"format_version": FORMAT_VERSION, **self.read_record(), "status": status, **fields}
-        write_json(self.path / "run.json", record)
+        write_json(self.path / RUN_FILE, record)
 
     def read_evaluation(self) -> Row:
         return read_json(self.path / "eval.json")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from exp.config.schema import RunConfig
+from exp.run_paths import is_run
 from exp.runs.files import read_json, write_json
 
 FROZEN_VARIABLE = "EXP_FROZEN"  # in a job, names the folder of copies, which is also first on its PYTHONPATH
@@ -119,7 +120,7 @@ def _copy(source: Path, copy: Path) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
     if source.is_file() and source.stat().st_size <= _LARGEST_COPY:
         shutil.copy2(source, copy)
-    elif not source.is_dir() or (source / "run.json").exists():
+    elif not source.is_dir() or is_run(source):
         copy.symlink_to(source.absolute())
     else:
         for child in source.iterdir():

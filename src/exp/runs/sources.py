@@ -4,19 +4,23 @@ from pathlib import Path
 
 from exp.config.schema import RunConfig
 from exp.errors import UserError
+from exp.run_paths import FINAL_MODEL, owning_run
 from exp.runs.folder import RunFolder
 
 
 def run_behind(path: object) -> RunFolder | None:
     """The run whose final model this setting names."""
-    folder = Path(path.removesuffix("/final_model")) if isinstance(path, str) else None
-    return RunFolder(folder) if folder and folder.is_absolute() and (folder / "run.json").exists() else None
+    if not (isinstance(path, str) and Path(path).is_absolute()):
+        return None
+    run = owning_run(Path(path))
+    return RunFolder(run) if run and Path(path) in (run, run / FINAL_MODEL) else None
 
 
 def run_that_trained(path: str) -> RunFolder | None:
     """The run whose final model or checkpoint this is."""
-    parent = Path(path).parent
-    return run_behind(str(parent.parent) if parent == RunFolder(parent.parent).checkpoints else path)
+    run = owning_run(Path(path))
+    is_checkpoint = run and Path(path).parent == RunFolder(run).checkpoints
+    return run_behind(str(run) if is_checkpoint else path)
 
 
 def source_steps(config: RunConfig) -> dict[str, int | None]:

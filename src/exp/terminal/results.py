@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from exp.run_paths import RUN_FILE
 from exp.runs.files import Row, read_rows
 from exp.runs.folder import RunFolder
 from exp.terminal.console import print_labelled
@@ -95,7 +96,7 @@ def print_sweep(console: Console, sweep: Path, jobs: Sequence[SweepJob]) -> None
 
 
 def sweep_jobs(sweep: Path) -> list[SweepJob]:
-    paths = sorted((file.parent for file in sweep.glob("*/run.json")), key=lambda path: (len(path.name), path.name))
+    paths = sorted((file.parent for file in sweep.glob(f"*/{RUN_FILE}")), key=lambda path: (len(path.name), path.name))
     records = [(folder, folder.read_record()) for folder in map(RunFolder, paths)]
     return [SweepJob(f.path.name, r.get("overrides", []), r["status"], f.read_evaluation()) for f, r in records]
 

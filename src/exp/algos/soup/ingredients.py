@@ -10,6 +10,7 @@ from exp.config.preferences import objectives
 from exp.config.schema import RunConfig
 from exp.data.steering import STEERING_FILE
 from exp.errors import UserError, first_line
+from exp.run_paths import FINAL_MODEL, owning_run
 from exp.runs.folder import RunFolder
 from exp.terminal.text import override
 
@@ -18,8 +19,9 @@ _BEYOND_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "target_param
 
 def run_of(path: Path) -> RunFolder | None:
     """The run that this is, or is the final model or a checkpoint of."""
-    above = {"final_model": [path.parent], "checkpoint": [path.parent.parent]}.get(path.name.partition("-")[0], [])
-    return next((RunFolder(folder) for folder in (path, *above) if (folder / "run.json").exists()), None)
+    above = {FINAL_MODEL: [path.parent], "checkpoint": [path.parent.parent]}.get(path.name.partition("-")[0], [])
+    run = owning_run(path)
+    return RunFolder(run) if run and run in (path, *above) else None
 
 
 def check_order(paths: Sequence[Path], config: RunConfig) -> None:
@@ -98,7 +100,7 @@ def _check_start(path: Path, model: Weights, config: RunConfig) -> None:
 
 
 def _model_named(name: str) -> str:
-    return str(Path(name).resolve()).removesuffix("/final_model") if Path(name).is_dir() else name
+    return str(Path(name).resolve()).removesuffix(f"/{FINAL_MODEL}") if Path(name).is_dir() else name
 
 
 def _favourite_reward(run: RunFolder) -> str | None:

@@ -1,12 +1,11 @@
 """`launcher.after`: a job that starts once another run has finished."""
 
-from pathlib import Path
-
 from exp.config.schema import LauncherConfig, ModelConfig, RewardConfig, RunConfig
 from exp.errors import UserError
 from exp.launch.slurm.queue import has_live_job, read_queue
 from exp.launch.status import runs_of, true_status
 from exp.runs.folder import RunFolder
+from exp.runs.sources import run_behind
 from exp.terminal.text import command_for
 
 
@@ -31,9 +30,8 @@ def config_to_check(config: RunConfig) -> RunConfig:
 
 def awaited_run(path: object, config: RunConfig) -> RunFolder | None:
     """The unfinished run at `path`, if this one waits for it, directly or through others."""
-    if not (isinstance(path, str) and config.launcher.after):
+    if not (config.launcher.after and (source := run_behind(path))):
         return None
-    source = RunFolder(Path(path.removesuffix("/final_model")))
     for folder in runs_of(config.launcher.after):
         if folder.read_record()["status"] != "finished" and (
             folder == source or awaited_run(path, folder.read_config())

@@ -15,6 +15,7 @@ from pydantic import AfterValidator
 from exp.data.readers.files import READABLE, SUFFIXES, content_digest, file_table, files_by_split, suffix_of
 from exp.data.rows import Row, Table, numbered
 from exp.errors import UserError, first_line
+from exp.run_paths import is_run
 
 Tables = Mapping[str, Sequence[Table]]  # by split
 
@@ -38,7 +39,7 @@ def is_local(path: str) -> bool:
 def open_local(path: Path, known_columns: Collection[str], encoding: str | None = None) -> Tables:
     if not path.is_dir():
         return {"train": [file_table(path, known_columns, encoding)]}
-    if (path / "run.json").exists():
+    if is_run(path):
         if not (path / "pairs.jsonl").exists():
             raise UserError(f"{path} is a run with no pairs.jsonl. Give a finished run of algo=pairs.")
         return {"train": [file_table(path / "pairs.jsonl", known_columns)]}

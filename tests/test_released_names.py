@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from exp.comparison.runs import Run
+from exp.launch import torchrun
+from exp.runs.folder import RunFolder
+
 GONE = {"exp.algos.trl_bridge.update:PackedUpdate"}
 
 
@@ -20,3 +24,18 @@ def test_every_public_name_is_where_it_was():
 def test_a_name_without_a_successor_says_what_to_use():
     with pytest.raises(ImportError, match=r"PackedUpdate is gone.*algo\.loss"):
         from exp.algos.trl_bridge.update import PackedUpdate  # noqa: F401
+
+
+def test_a_renamed_method_keeps_its_old_name():
+    run = Run.__new__(Run)
+    run.rewards = {"length": {"weight": 2, "scale": 10}}
+    assert run.yardstick("length") == {"scale": 10}
+
+
+def test_a_renamed_argument_keeps_its_old_name(tmp_path, monkeypatch):
+    def stop(**settings):
+        raise InterruptedError(settings["rdzv_endpoint"])
+
+    monkeypatch.setattr(torchrun, "LaunchConfig", stop)
+    with pytest.raises(InterruptedError, match="localhost:1234"):
+        torchrun.run_ranks(RunFolder(tmp_path), 1, meeting=torchrun.Meeting(2, 0, "localhost", 1234))

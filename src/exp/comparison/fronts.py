@@ -65,7 +65,7 @@ def find_fronts(groups: Sequence[Group], reference: Mapping[str, float] | None) 
 
 
 def _task(run: Run) -> object:
-    return run.evaluation.get("fingerprint"), {name: run.yardstick(name) for name in run.rewards}
+    return run.evaluation.get("fingerprint"), {name: run.score_definition(name) for name in run.rewards}
 
 
 def _by_signs(groups: Sequence[Group]) -> list[list[Group]]:

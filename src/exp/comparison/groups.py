@@ -64,7 +64,7 @@ class Group:
         if not (self.scored and baseline.scored):
             return Difference(None, "not evaluated yet")
         runs = [*self.scored, *baseline.scored]
-        if any(run.yardstick(name) != runs[0].yardstick(name) for run in runs):
+        if any(run.score_definition(name) != runs[0].score_definition(name) for run in runs):
             return Difference(None, "another measure")
         by_text = len({run.evaluation.get("fingerprint") for run in runs}) > 1
         mine, theirs = ([run.scores(name, by_text) for run in group.scored] for group in (self, baseline))

@@ -17,7 +17,7 @@ _LONGEST_TEXT = 1500
 
 
 @dataclass(frozen=True)
-class Sample:
+class Example:
     why: str
     prompt: str
     replies: list[tuple[str, str]]  # before and after, each with its scores
@@ -40,7 +40,7 @@ def _embedded(pictures: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(title, f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}") for title, svg in pictures]
 
 
-def _samples(group: Group) -> list[Sample]:
+def _samples(group: Group) -> list[Example]:
     """The first prompts, which nobody chose, and the reply that scored highest, where a hacked reward shows."""
     run = group.scored[0] if group.scored else None
     if not (run and "stop" in run.latest[0]):
@@ -51,7 +51,7 @@ def _samples(group: Group) -> list[Sample]:
     chosen = [("", row) for row in firsts] + [("Highest reward", row) for row in filter(None, [best])]
     trained = run.evaluated_at != "before"
     return [
-        Sample(why, _prompt(row), [_reply(before.get(row["prompt_id"])), _reply(row if trained else None)])
+        Example(why, _prompt(row), [_reply(before.get(row["prompt_id"])), _reply(row if trained else None)])
         for why, row in chosen
     ]
 

@@ -87,7 +87,7 @@ class Run:
                 values.setdefault(json.dumps(row["prompt"]) if alike else row["prompt_id"], []).append(value)
         return {prompt: statistics.fmean(each) for prompt, each in values.items()}
 
-    def yardstick(self, name: str) -> Any:
+    def score_definition(self, name: str) -> Any:
         """Two runs' scores of this name can be compared if this is equal."""
         if name != TOTAL:
             return {key: value for key, value in self.rewards.get(name, {}).items() if key != "weight"}

@@ -10,9 +10,9 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from exp.compat.moved import ATTRIBUTES, MODULES, NAMES, REMOVED
+from exp.compat.moved import ARGUMENTS, ATTRIBUTES, MODULES, NAMES, REMOVED
 
-_CHANGED = {name.partition(":")[0] for name in (*NAMES, *REMOVED, *ATTRIBUTES)}
+_CHANGED = {name.partition(":")[0] for name in (*NAMES, *REMOVED, *ATTRIBUTES, *ARGUMENTS)}
 
 
 def install() -> None:
@@ -44,6 +44,10 @@ class _WithOldNames(SourceFileLoader):
         for place, renamed in ATTRIBUTES.items():
             if place.startswith(f"{module.__name__}:"):
                 _add_old_attributes(getattr(module, place.partition(":")[2]), renamed)
+        for place, renamed in ARGUMENTS.items():
+            home, _, name = place.partition(":")
+            if home == module.__name__:
+                setattr(module, name, _taking_old_arguments(getattr(module, name), renamed))
 
 
 def _find(module: str, name: str) -> Any:
@@ -63,9 +67,9 @@ def _add_old_attributes(owner: Any, renamed: dict[str, str]) -> None:
     owner.__init__ = _taking_old_arguments(owner.__init__, renamed)
 
 
-def _taking_old_arguments(init: Callable[..., None], renamed: dict[str, str]) -> Callable[..., None]:
-    @functools.wraps(init)
-    def wrapper(*arguments: Any, **named: Any) -> None:
-        init(*arguments, **{renamed.get(name, name): value for name, value in named.items()})
+def _taking_old_arguments(function: Callable[..., Any], renamed: dict[str, str]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **named: Any) -> Any:
+        return function(*arguments, **{renamed.get(name, name): value for name, value in named.items()})
 
     return wrapper

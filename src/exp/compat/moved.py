@@ -46,6 +46,10 @@ NAMES: dict[str, str] = {
     "exp.environments.loading:load_player": "exp.environments.loading:load_collector",
     "exp.environments.player:Sample": "exp.environments.collector:SampleFunction",
     "exp.environments.player:Player": "exp.environments.collector:RolloutCollector",
+    "exp.comparison.page:Sample": "exp.comparison.page:Example",
+    "exp.evaluation.front:Sample": "exp.evaluation.front:PreferenceSampler",
+    "exp.launch.torchrun:Meeting": "exp.launch.torchrun:Rendezvous",
+    "exp.rollout.decode:Row": "exp.rollout.decode:ActiveSequence",
 }
 
 # An old name with no successor, and what to do instead.
@@ -55,7 +59,13 @@ REMOVED: dict[str, str] = {
 
 # A class, and its attributes' old and new names.
 ATTRIBUTES: dict[str, dict[str, str]] = {
+    "exp.comparison.runs:Run": {"yardstick": "score_definition"},
     "exp.environments.collector:RolloutCollector": {"play": "collect", "cue": "policy_prompt"},
     "exp.evaluation.evaluator:Evaluator": {"player": "collector"},
     "exp.evaluation.task:Task": {"player": "collector", "posed": "current_record"},
+}
+
+# A function, and its arguments' old and new names.
+ARGUMENTS: dict[str, dict[str, str]] = {
+    "exp.launch.torchrun:run_ranks": {"meeting": "rendezvous"},
 }

@@ -13,7 +13,7 @@ from exp.evaluation.journal import in_pieces
 from exp.evaluation.task import Task
 from exp.runs.files import Row
 
-Sample = Callable[[Preference], list[Row]]
+PreferenceSampler = Callable[[Preference], list[Row]]
 
 
 def main_preference(task: Task) -> Preference:
@@ -35,7 +35,7 @@ def sample_at(
     return [{"preference": preference, **row, **desired} for row in rows]
 
 
-def evaluate_front(task: Task, sample: Sample) -> Evaluation:
+def evaluate_front(task: Task, sample: PreferenceSampler) -> Evaluation:
     """The evaluation at the main preference, with the grid's unless the run has a preference. For every rank."""
     job, main = task.job, main_preference(task)
     grid = [] if preference_of(job.config) else grid_of(job.config)

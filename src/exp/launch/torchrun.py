@@ -27,7 +27,7 @@ _ASKED_TO_STOP = (signal.SIGTERM, signal.SIGINT, TIME_LIMIT_WARNING)
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where the nodes of a run find each other, and which of them this is."""
 
     nodes: int
@@ -36,9 +36,9 @@ class Meeting:
     port: int
 
 
-def run_ranks(folder: RunFolder, processes: int, meeting: Meeting | None = None) -> Outcome:
+def run_ranks(folder: RunFolder, processes: int, rendezvous: Rendezvous | None = None) -> Outcome:
     config = LaunchConfig(
-        **_rendezvous(meeting),
+        **_rendezvous_options(rendezvous),
         nproc_per_node=processes,
         max_restarts=0,
         signals_to_handle="SIGQUIT",  # on which the agent ends the ranks at once. For the others, they save first.
@@ -60,16 +60,16 @@ def run_ranks(folder: RunFolder, processes: int, meeting: Meeting | None = None)
     return replace(outcome, signal=stop.received)
 
 
-def _rendezvous(meeting: Meeting | None) -> dict[str, Any]:
-    if meeting is None:
+def _rendezvous_options(rendezvous: Rendezvous | None) -> dict[str, Any]:
+    if rendezvous is None:
         on_any_free_port = {"rdzv_backend": "c10d", "rdzv_endpoint": "localhost:0", "local_addr": "127.0.0.1"}
         return {"min_nodes": 1, "max_nodes": 1, "run_id": uuid.uuid4().hex, **on_any_free_port}
     return {
-        **dict.fromkeys(("min_nodes", "max_nodes"), meeting.nodes),
-        "run_id": str(meeting.port),
+        **dict.fromkeys(("min_nodes", "max_nodes"), rendezvous.nodes),
+        "run_id": str(rendezvous.port),
         "rdzv_backend": "static",
-        "rdzv_endpoint": f"{meeting.address}:{meeting.port}",
-        "rdzv_configs": {"rank": meeting.node},
+        "rdzv_endpoint": f"{rendezvous.address}:{rendezvous.port}",
+        "rdzv_configs": {"rank": rendezvous.node},
     }
 
 

@@ -21,7 +21,7 @@ _MOST_PLACES = 8
 
 
 @dataclass
-class Row:
+class ActiveSequence:
     """A completion in flight."""
 
     prompt: tuple[int, ...]
@@ -42,8 +42,8 @@ def decode(
 ) -> list[Rollout]:
     stopper = Stopper(tokenizer, sampling)
     cache, waiting = _plan(requests, sampling.max_new_tokens, max_rows, model.device)
-    rows: dict[int, Row] = {}
-    live: list[Row] = []
+    rows: dict[int, ActiveSequence] = {}
+    live: list[ActiveSequence] = []
     with layout_attention(model):
         while live or waiting:
             logits = [step(model, cache, live)] if live else []
@@ -60,7 +60,7 @@ def decode(
     ]
 
 
-def prefill(model: PreTrainedModel, cache: Cache, groups: Sequence[Sequence[Row]]) -> Tensor:
+def prefill(model: PreTrainedModel, cache: Cache, groups: Sequence[Sequence[ActiveSequence]]) -> Tensor:
     """Store each group's prompt, and return the logits of every row's first token."""
     prompts = [group[0].prompt for group in groups]
     ids = [token for prompt in prompts for token in prompt]
@@ -71,7 +71,7 @@ def prefill(model: PreTrainedModel, cache: Cache, groups: Sequence[Sequence[Row]
     return logits[[index for index, group in enumerate(groups) for _ in group]]
 
 
-def step(model: PreTrainedModel, cache: Cache, rows: Sequence[Row]) -> Tensor:
+def step(model: PreTrainedModel, cache: Cache, rows: Sequence[ActiveSequence]) -> Tensor:
     """Feed each row its newest token, and return the logits of the next."""
     positions = [len(row.prompt) + len(row.tokens) - 1 for row in rows]
     layout = StepLayout(cache, [row.seat for row in rows])
@@ -106,19 +106,19 @@ def _plan(
 
 
 def _admit(
-    requests: Sequence[Request], waiting: deque[list[int]], cache: Cache, rows: dict[int, Row]
-) -> list[list[Row]]:
+    requests: Sequence[Request], waiting: deque[list[int]], cache: Cache, rows: dict[int, ActiveSequence]
+) -> list[list[ActiveSequence]]:
     groups = []
     while waiting and cache.has_room(len(waiting[0])):
         indices = waiting.popleft()
         prompt = requests[indices[0]].prompt_ids
         for index, seat in zip(indices, cache.admit(len(prompt), len(indices)), strict=True):
-            rows[index] = Row(prompt, seat, random.Random(requests[index].seed))
+            rows[index] = ActiveSequence(prompt, seat, random.Random(requests[index].seed))
         groups.append([rows[index] for index in indices])
     return groups
 
 
-def _append_tokens(rows: Sequence[Row], logits: Tensor, sampling: Sampling) -> None:
+def _append_tokens(rows: Sequence[ActiveSequence], logits: Tensor, sampling: Sampling) -> None:
     penalised = logits
     if sampling.repetition_penalty != 1:
         penalised = penalise_repeats(logits, [(*row.prompt, *row.tokens) for row in rows], sampling.repetition_penalty)

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from exp.errors import first_line
 from exp.rollout.attention import layout_attention
 from exp.rollout.cache import Cache
-from exp.rollout.decode import Row, prefill, step
+from exp.rollout.decode import ActiveSequence, prefill, step
 from exp.rollout.packing import Pack, Tokens
 from exp.rollout.scorer import packed, score_packed
 
@@ -35,7 +35,10 @@ def check_decoding(model: PreTrainedModel) -> str | None:
     def decoded(examples: list[Tokens]) -> Tensor:
         cache = Cache(2, 2, 32, model.device)
         groups = [
-            [Row(pair[0].prompt_ids, seat, random.Random()) for seat in cache.admit(len(pair[0].prompt_ids), 2)]
+            [
+                ActiveSequence(pair[0].prompt_ids, seat, random.Random())
+                for seat in cache.admit(len(pair[0].prompt_ids), 2)
+            ]
             for pair in (examples[:2], examples[2:])
         ]
         rows = groups[0] + groups[1]

@@ -50,8 +50,8 @@ def run_node(path: str) -> None:
             _await_record(folder, job.job_id)
             if status := _lead(folder, job.job_id, stop):
                 sys.exit(status)
-        elif meeting := _await_meeting(folder, job.job_id, stop):
-            _run_ranks(folder, job.node, meeting, stop)
+        elif rendezvous := _await_rendezvous(folder, job.job_id, stop):
+            _run_ranks(folder, job.node, rendezvous, stop)
 
 
 def _await_record(folder: RunFolder, job_id: str) -> None:
@@ -76,7 +76,7 @@ def _lead(folder: RunFolder, job_id: str, stop: Stop) -> Exit:
         record["slurm"]["requeues"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         record["hardware"]["host"] = os.environ.get("SLURM_JOB_NODELIST")
         folder.update_record("running", slurm=record["slurm"], hardware=record["hardware"], ended=None, error=None)
-        outcome = _run_ranks(folder, 0, _call_meeting(folder), stop)
+        outcome = _run_ranks(folder, 0, _announce_rendezvous(folder), stop)
         if outcome.exit == Exit.INTERRUPTED and _requeue(folder, record):
             return outcome.exit
         conclude(folder, outcome)
@@ -85,11 +85,13 @@ def _lead(folder: RunFolder, job_id: str, stop: Stop) -> Exit:
     return outcome.exit
 
 
-def _run_ranks(folder: RunFolder, node: int, meeting: Row, stop: Stop) -> Outcome:
+def _run_ranks(folder: RunFolder, node: int, rendezvous: Row, stop: Stop) -> Outcome:
     launcher = LauncherConfig(**folder.read_config_values()["launcher"])
     python = [*launcher.wrapper, launcher.python or sys.executable, "-P", "-m", "exp.launch.slurm.ranks"]
     try:
-        process = subprocess.Popen([*python, str(folder.path), str(node), meeting["address"], str(meeting["port"])])
+        process = subprocess.Popen(
+            [*python, str(folder.path), str(node), rendezvous["address"], str(rendezvous["port"])]
+        )
     except OSError as error:
         outcome = Outcome(Exit.BAD_INPUT, f"launcher.wrapper or launcher.python: can't start {python[0]} ({error}).")
     else:
@@ -150,16 +152,16 @@ def _why_not_requeue(folder: RunFolder, record: Row) -> str | None:
     return None if job_state(record, queue) == "RUNNING" else "SLURM has already ended the job, or requeues it itself"
 
 
-def _meeting_file(folder: RunFolder) -> Path:
+def _rendezvous_file(folder: RunFolder) -> Path:
     return folder.logs / f"rendezvous-{os.environ['SLURM_JOB_ID']}-{os.environ.get('SLURM_RESTART_COUNT', 0)}.json"
 
 
-def _call_meeting(folder: RunFolder) -> Row:
+def _announce_rendezvous(folder: RunFolder) -> Row:
     with socket.socket() as probe:
         probe.bind(("", 0))
-        meeting = {"address": _own_address(), "port": probe.getsockname()[1]}
-    write_json(_meeting_file(folder), meeting)
-    return meeting
+        rendezvous = {"address": _own_address(), "port": probe.getsockname()[1]}
+    write_json(_rendezvous_file(folder), rendezvous)
+    return rendezvous
 
 
 def _own_address() -> str:
@@ -170,9 +172,9 @@ def _own_address() -> str:
     return socket.gethostname()
 
 
-def _await_meeting(folder: RunFolder, job_id: str, stop: Stop) -> Row | None:
+def _await_rendezvous(folder: RunFolder, job_id: str, stop: Stop) -> Row | None:
     """None if there is nothing left to meet for."""
-    file, deadline = _meeting_file(folder), time.monotonic() + _PATIENCE
+    file, deadline = _rendezvous_file(folder), time.monotonic() + _PATIENCE
     while file not in folder.logs.iterdir():  # NFS would remember for a minute that the name wasn't there
         record = folder.read_record()
         if stop.received or (record.get("job_id"), record.get("status")) == (job_id, "finished"):

@@ -7,7 +7,7 @@ from pathlib import Path
 from exp.config.schema import HardwareConfig
 from exp.errors import Exit
 from exp.launch.hardware import this_machine
-from exp.launch.torchrun import Meeting, run_ranks
+from exp.launch.torchrun import Rendezvous, run_ranks
 from exp.runs.folder import RunFolder
 from exp.runs.outcome import Outcome, claim_failure, correct_failure
 
@@ -18,8 +18,8 @@ def main(path: str, node: str, address: str, port: str) -> Exit:
     if lack := _what_is_lacking(hardware):
         claim_failure(folder, Outcome(Exit.BAD_INPUT, f"On {platform.node()}, {lack}"))
         return Exit.BAD_INPUT
-    meeting = Meeting(hardware.nodes, int(node), address, int(port)) if hardware.nodes > 1 else None
-    outcome = run_ranks(folder, hardware.processes or 1, meeting)
+    rendezvous = Rendezvous(hardware.nodes, int(node), address, int(port)) if hardware.nodes > 1 else None
+    outcome = run_ranks(folder, hardware.processes or 1, rendezvous)
     if outcome.exit == Exit.FAILED:
         correct_failure(folder, outcome)
     return outcome.exit

@@ -153,4 +153,6 @@ def _control(points: Sequence[Point], name: str, means: Sequence[float]) -> Cont
 def _method_names(families: Sequence[Sequence[Group]]) -> list[str]:
     algorithms = [family[0].runs[0].algorithm for family in families]
     names = [_NAMES.get(algorithm, f"MORLHF ({algorithm})") for algorithm in algorithms]
-    return [name + f" #{f[0].number}" * (names.count(name) > 1) for name, f in zip(names, families, strict=True)]
+    return [
+        f"{name} #{f[0].number}" if names.count(name) > 1 else name for name, f in zip(names, families, strict=True)
+    ]

@@ -50,7 +50,9 @@ class Comparison:
     def runs_table(self) -> Table:
         table = [["#", "runs", "status", "device time", "settings that differ"]]
         for group in self.groups:
-            names = str(group.runs[0].folder) + f" and {len(group.runs) - 1} more" * (len(group.runs) > 1)
+            names = str(group.runs[0].folder)
+            if len(group.runs) > 1:
+                names += f" and {len(group.runs) - 1} more"
             table.append([str(group.number), names, group.status, duration(group.device_seconds), group.label])
         return table
 

@@ -27,7 +27,7 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
     config, shape = task.job.config, _Shape(task)
     hardware, stage = config.hardware, config.hardware.deepspeed.stage
     reward_models = [r.function.model for r in task.rewards.each if isinstance(r.function, RewardModel)]
-    runtime = _RUNTIME[hardware.device] + _DEEPSPEED_RUNTIME * bool(stage)
+    runtime = _RUNTIME[hardware.device] + (_DEEPSPEED_RUNTIME if stage else 0)
     weights = _weight_bytes(policy, task)
     in_float32 = hardware.device == "cpu" or not hardware.bf16
     rewards = sum(p.numel() * 4 if in_float32 else p.nbytes for model in reward_models for p in model.parameters())
@@ -44,8 +44,8 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
     trained = sum(p.numel() for model in models for p in model.parameters() if p.requires_grad)
     trained_bytes = 4 if config.model.lora and not stage else task.policy.precision.weights.itemsize
     # DeepSpeed steps a float32 copy of the weights, with a float32 gradient.
-    optimizer = trained * (_ADAM_BYTES + 8 * bool(stage)) * share(1)
-    frozen = {"weights": weights, "critic": critic, "reference": weights * training.has_reference}
+    optimizer = trained * (_ADAM_BYTES + (8 if stage else 0)) * share(1)
+    frozen = {"weights": weights, "critic": critic, "reference": weights if training.has_reference else 0}
     sharded = {name: size * share(3) for name, size in frozen.items()}
     states = {"optimizer": optimizer, "gradients": trained * trained_bytes * share(2)}
     offloaded = 0.0
@@ -56,11 +56,11 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
             resident |= parts
     per_device = training.batch.per_generation // hardware.world_size
     sampling = {
-        "gathered weights": weights * (stage == 3),
+        "gathered weights": weights if stage == 3 else 0,
         "copy for merging the adapter": weights * _merged_share(task),
         "cache": max(shape.cache(rows, config.eval.samples), shape.cache(per_device, training.batch.group_size)),
     }
-    saved = trained * (trained_bytes + _ADAM_BYTES + (4 + trained_bytes) * bool(stage))
+    saved = trained * (trained_bytes + _ADAM_BYTES + (4 + trained_bytes if stage else 0))
     final = trained * trained_bytes if config.model.lora and not config.export.merge else weights
     return Needs(resident, sampling, {"activations": shape.activations(training)}, offloaded, saved, final)
 

@@ -52,9 +52,10 @@ def _as_bad_input(task: Task) -> Iterator[None]:
     try:
         yield
     except UserCodeError as error:
-        advice = "If it can work only on a compute node, set launcher.try_rewards=false."
-        slurm = task.job.config.launcher.name == "slurm"
-        raise UserError(f"On the first training row, {error}" + f"\n{advice}" * slurm) from error
+        message = f"On the first training row, {error}"
+        if task.job.config.launcher.name == "slurm":
+            message += "\nIf it can work only on a compute node, set launcher.try_rewards=false."
+        raise UserError(message) from error
 
 
 def _to_try(task: Task, trial: Trial) -> list[Reward]:

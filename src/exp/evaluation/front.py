@@ -39,7 +39,8 @@ def evaluate_front(task: Task, sample: PreferenceSampler) -> Evaluation:
     """The evaluation at the main preference, with the grid's unless the run has a preference. For every rank."""
     job, main = task.job, main_preference(task)
     grid = [] if preference_of(job.config) else grid_of(job.config)
-    points, file = grid + [main] * (main not in grid), job.folder.unfinished_front
+    points = grid if main in grid else [*grid, main]
+    file = job.folder.unfinished_front
     rows = in_pieces(task, file, len(points), lambda number: sample(points[number]), "evaluating the preferences")
     size = len(rows) // len(points)
     evaluations = [Evaluation.of(rows[start : start + size]) for start in range(0, len(rows), size)]

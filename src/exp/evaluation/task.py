@@ -121,13 +121,18 @@ class Task:
         env = self.job.config.env
         measured = [name for name, reward in self.job.config.reward.items() if reward.normalize == "measured"]
         stops = ", ".join(map(repr, self.eval_sampling.stop_strings))
+        stopping = f"; a reply stops at {stops}" if stops else ""
+        turns = "turns" if env and env.max_turns > 1 else "turn"
         return [
             ("policy", f"{self.job.config.model.path} in {self.policy.precision.describe()}, {kernel}; {weights}"),
             ("data", self.splits.origin),
             ("", self.splits.describe()),
-            ("", f"prompts go in {self.encoder.describe()}" + f"; a reply stops at {stops}" * bool(stops)),
-            *([("env", f"{env.target}, for at most {env.max_turns} turn{'s' * (env.max_turns > 1)}")] if env else []),
-            *(("reward", reward.describe() + _AS_MEASURED * (reward.name in measured)) for reward in self.rewards.each),
+            ("", f"prompts go in {self.encoder.describe()}{stopping}"),
+            *([("env", f"{env.target}, for at most {env.max_turns} {turns}")] if env else []),
+            *(
+                ("reward", each.describe() + (_AS_MEASURED if each.name in measured else ""))
+                for each in self.rewards.each
+            ),
             *(("warning", text) for text in self.warnings),
             *prompting_changes(self.job.config),
         ]

@@ -45,7 +45,8 @@ def run_ranks(folder: RunFolder, processes: int, rendezvous: Rendezvous | None =
         shutdown_timeout=3,
         logs_specs=DefaultLogsSpecs(str(folder.logs / "torchrun")),
     )
-    worker = [*["-P"] * sys.flags.safe_path, "-m", "exp.worker", str(folder.path), str(os.getpid())]
+    flags = ["-P"] if sys.flags.safe_path else []
+    worker = [*flags, "-m", "exp.worker", str(folder.path), str(os.getpid())]
     stop = Stop(_pass_stop_on)
     stop.defer()
     try:

@@ -93,7 +93,9 @@ def _template_copy(path: str, frozen: Path) -> Path:
 def _freeze_module(name: str, frozen: Path) -> Iterator[str]:
     """Copy a top-level module or package unless it is installed, and yield what it imports, inside functions too."""
     spec = None if name in ("__main__", *sys.stdlib_module_names) else importlib.util.find_spec(name)
-    places = [] if spec is None else spec.submodule_search_locations or [str(spec.origin)] * spec.has_location
+    if spec is None:
+        return
+    places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
     for place in (Path(place) for place in places if _INSTALLED.isdisjoint(Path(place).parts)):
         _copy(place, frozen / place.name)
         if name == "exp":
@@ -107,7 +109,9 @@ def _freeze_module(name: str, frozen: Path) -> Iterator[str]:
 
 
 def _syntax(place: Path) -> Iterator[ast.AST]:
-    for file in [*place.rglob("*.py")] if place.is_dir() else [place] * (place.suffix == ".py"):
+    if not place.is_dir() and place.suffix != ".py":
+        return
+    for file in [*place.rglob("*.py")] if place.is_dir() else [place]:
         try:
             yield from ast.walk(ast.parse(file.read_bytes()))
         except (SyntaxError, ValueError):

@@ -129,9 +129,8 @@ def _one_line(text: str, limit: int = 240) -> str:
 def _next_commands(folder: RunFolder) -> list[str]:
     again = shlex.join(["python", "-m", "exp.run", "--config-path", str(folder)])
     commands = [f"{shlex.join(['tensorboard', '--logdir', str(folder)])}  # curves and samples"]
-    commands += [f"{command_for('report', folder)}  # a page; add runs to compare with"] * bool(
-        folder.read_evaluation()
-    )
+    if folder.read_evaluation():
+        commands.append(f"{command_for('report', folder)}  # a page; add runs to compare with")
     model, data, reward = (
         shlex.quote(override(key, str(folder))) for key in ("model.path", "dataset.path", "reward.rm.path")
     )

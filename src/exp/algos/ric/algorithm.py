@@ -109,8 +109,10 @@ class RewardsInContext(Settings, SamplingAlgorithm):
         warnings = check_tokens(task.policy, task.encoder) + warn_of_unlearnt_end(task.policy, task.encoder)
         model = load_trainable(task.job, task.policy)
         model.generation_config.eos_token_id = sorted(task.eval_sampling.end_ids)
-        rounds = f", then {self.rounds} x ({self.round_samples} samples and {self.round_steps} steps)"
+        rounds = (
+            f", then {self.rounds} x ({self.round_samples} samples and {self.round_steps} steps)" if self.rounds else ""
+        )
         first, *rest = task.plan(model, describe_parameters(model))
         task.job.say([first, *describe_trainable(task.policy, model), *rest, *warnings])
-        task.job.say([("stages", f"{self.offline_steps} steps on the dataset's replies" + rounds * bool(self.rounds))])
+        task.job.say([("stages", f"{self.offline_steps} steps on the dataset's replies{rounds}")])
         return model

@@ -90,9 +90,9 @@ def _check_start(path: Path, model: Weights, config: RunConfig) -> None:
     else:
         return
     if (_model_named(start), revision) != (_model_named(config.model.path), config.model.revision):
-        fix = override("model.path", start) + f" model.revision={revision or 'null'}" * (
-            revision != config.model.revision
-        )
+        fix = override("model.path", start)
+        if revision != config.model.revision:
+            fix += f" model.revision={revision or 'null'}"
         raise UserError(
             f"algo.runs: {path} was trained from {start}, but the soup's base is {config.model.path}. "
             f"All must share one base. If it is this one, set {fix}"

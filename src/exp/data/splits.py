@@ -173,7 +173,7 @@ class _Division:
             size = asked or max(2, min(_MOST_HELD_OUT_BY_DEFAULT, available // 5))
         if size > available:
             bounds = [f"dataset.{name}={value}" for name, value in config if name.endswith("_tokens") and value]
-            within = f" within {', '.join(bounds)}" * bool(bounds)
+            within = f" within {', '.join(bounds)}" if bounds else ""
             raise UserError(
                 f"The {'evaluation data' if takes_all else 'dataset'} has {available} different prompts{within}, "
                 f"too few to hold out {size}. Add prompts, or lower dataset.eval_size (2 at least)."
@@ -200,7 +200,7 @@ def _longest(data: Prepared, rows: Rows, room: int | None) -> int:
 
 def _origin(source: Source, data: Prepared, is_given: bool | None) -> str:
     def names(tables: Sequence[Table]) -> str:
-        return tables[0].name + f" and {len(tables) - 1} more" * (len(tables) > 1)
+        return tables[0].name + (f" and {len(tables) - 1} more" if len(tables) > 1 else "")
 
     given = f"from {names(source.held_out)}" if source.held_out else "as the rows say"
     held_out = "" if is_given is None else f"; held out {given if is_given else 'from the same rows'}"

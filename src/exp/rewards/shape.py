@@ -17,7 +17,7 @@ class Length:
         unit: Literal["tokens", "words", "characters"] = "tokens",
     ) -> None:
         self._target, self._scale, self._unit = target, scale, unit
-        self.description = f"-1 for every {scale:g} {unit}" + f" away from {target}" * bool(target)
+        self.description = f"-1 for every {scale:g} {unit}" + (f" away from {target}" if target else "")
 
     def __call__(self, completions: list[Text], completion_ids: list[list[int]], **_: Any) -> list[float]:
         texts = [final_reply(completion) for completion in completions]

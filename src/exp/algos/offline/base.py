@@ -161,7 +161,7 @@ class OfflineAlgorithm(Algorithm):
                 ),
                 *describe_trainable(parts.loader, model),
                 ("data", splits.origin),
-                ("", splits.describe() + f"; {cut} are cut to {parts.tokenize.max_length} tokens" * bool(cut)),
+                ("", splits.describe() + (f"; {cut} are cut to {parts.tokenize.max_length} tokens" if cut else "")),
                 ("", parts.tokenize.describe()),
                 ("batch", f"{sizes[0]} per device x {sizes[1]} accumulation x {config.hardware.world_size}"),
                 *(prompting_changes(config) if isinstance(parts.tokenize, ReplyTokenizer) else []),

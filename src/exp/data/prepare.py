@@ -169,7 +169,9 @@ class _Pass:
 
     def _skip(self, place: str, problem: BadRow) -> None:
         if not self._config.skip_bad_rows:
-            advice = "\nTo leave out such rows, set dataset.skip_bad_rows=true." if self._prompt_type is not None else ""
+            advice = (
+                "\nTo leave out such rows, set dataset.skip_bad_rows=true." if self._prompt_type is not None else ""
+            )
             raise UserError(f"{place}: {problem}{advice}") from None
         self._first_bad = (
             self._first_bad or f"bad rows, the first at {place}: {str(problem).split('. ')[0].rstrip('.')}"

@@ -1,5 +1,7 @@
+import gc
 import json
 import os
+import signal
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,6 +18,17 @@ from harness import PYTHONPATH
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
+gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Every trainer starts with a full collection, which would walk all that earlier tests and imports have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -181,7 +181,7 @@ def test_modules_what_they_import_and_templates_are_frozen(small, tmp_path, monk
         ("model.kwargs.num_hidden_layers=3", "no weights for model.layers.2"),
         ("trainer.optim=lomo", "trainer.optim=lomo"),
         ("trainer.lr_scheduler_type=cosine_with_min_lr", "trainer.lr_scheduler_kwargs"),
-        ("trainer.router_aux_loss_coef=0.1", "not a Mixture-of-Experts"),
+        ("trainer.router_aux_loss_coef=0.1", "is for a mixture of experts"),
         ("trainer.use_vllm=true", "vllm"),
     ],
 )

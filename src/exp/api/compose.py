@@ -50,10 +50,10 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], Path | None]:
 
 def compose(overrides: Sequence[str], config_dir: Path | None, functions: Collection[str]) -> RunConfig:
     """`functions` names the rewards that were given as Python functions."""
-    chosen = check_overrides(overrides, group_choices(config_dir), sweep=False)
     search_path = [f"hydra.searchpath=[{_quoted(config_dir)}]"] if config_dir else []
     try:
         with _own_hydra():
+            chosen = check_overrides(overrides, group_choices(config_dir), sweep=False)
             composed = hydra.compose("config", [*overrides, *search_path], return_hydra_config=True)
             HydraConfig.instance().set_config(composed)  # for ${hydra:...}
             settings, composed = cast(HydraConf, composed.hydra), copy.deepcopy(composed)

@@ -10,7 +10,9 @@ from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-from exp.patching import environment
+from hydra.version import VersionBase
+
+from exp.patching import environment, replaced
 from exp.quiet import quieten_libraries
 
 
@@ -20,6 +22,8 @@ def left_as_found() -> Iterator[None]:
         quieten_libraries()
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         undo.callback(logging.disable, logging.root.manager.disable)
+        hydra = VersionBase.instance()  # which Hydra sets to 1.1 when it is first asked
+        undo.enter_context(replaced(hydra, "version_base", hydra.version_base))
         if not gc.get_freeze_count():
             undo.callback(gc.unfreeze)  # or the caller's objects would never be collected
         _keep_random_state(undo)

@@ -75,9 +75,11 @@ class Monitor:
         return samples
 
     def observe_rollouts(self, rollouts: Sequence[Rollout], state: TrainerState) -> None:
-        sizes = gather_object([(len(r.prompt_ids), sum(r.own_tokens), r.stop == "length") for r in rollouts])
-        prompts, lengths, cuts = zip(*sizes, strict=True)
-        state.num_input_tokens_seen += sum(prompts) + sum(lengths)
+        sizes = gather_object(
+            [(len(r.prompt_ids) + len(r.completion_ids), sum(r.own_tokens), r.stop == "length") for r in rollouts]
+        )
+        tokens, lengths, cuts = zip(*sizes, strict=True)
+        state.num_input_tokens_seen += sum(tokens)
         self._metrics.unlogged["num_tokens"] = [state.num_input_tokens_seen]
         whole = [length for length, cut in zip(lengths, cuts, strict=True) if not cut] or [0]
         for name, summary in {"mean": statistics.fmean, "min": min, "max": max}.items():

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import families
 import parity
 import tiny
 import user_rewards
@@ -87,9 +88,24 @@ def test_the_experts_balancing_loss(settings, tmp_path, overrides):
     overrides = [*settings, f"model.path={policy}", "model.lora=null", *overrides.split()]
     actual = ours(tmp_path, *overrides)
     expected = stock(tmp_path, actual["start"], *overrides)
-    assert actual["logs"][0]["aux_loss"] > 1
+    assert actual["packs"] and actual["logs"][0]["aux_loss"] > 1
     assert_same_update(actual, expected)
     assert_same_logs(actual, expected)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text"])
+def test_sinks_and_linear_attention(settings, policy, tmp_path, family):
+    model = tiny.causal_lm(
+        family, **{**families.FAMILIES[family][1], **({"sliding_window": 4} if "oss" in family else {})}
+    )
+    model.save_pretrained(tmp_path / "policy")
+    overrides = [*settings, f"model.path={tmp_path / 'policy'}", f"model.tokenizer={policy}", "model.lora=null"]
+    passes = []
+    actual = ours(tmp_path, *overrides, inspect=lambda trainer: passes.append(trainer.passes))
+    assert (passes[0].packs, passes[0].micro_batch is None) == (family == "gpt_oss", family != "gpt_oss")
+    padded = ours(tmp_path, *overrides, "algo.fast=false")
+    assert_same_update(actual, padded)
+    assert_same_logs(actual, padded)
 
 
 @pytest.mark.slow

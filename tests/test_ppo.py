@@ -81,7 +81,7 @@ def test_other_models(settings, tmp_path, kind, model_class):
 
 
 def test_a_critic_that_cannot_take_packs_gets_padded_batches(settings, tmp_path):
-    folder = tiny.save(tmp_path / "rm", tiny.classifier("mistral", sliding_window=4))
+    folder = tiny.save(tmp_path / "rm", tiny.classifier("phimoe", sliding_window=4, num_local_experts=2))
     overrides = ["reward=[custom,rm]", f"reward.rm.path={folder}", "algo.critic=rm"]
     trainer = build_trainer(tmp_path, *settings, *overrides, completions=parity.completion)
     assert_equals_textbook(trainer)

@@ -9,10 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from scipy import stats
+from trl.trainer.utils import add_fused_lm_head
 
+import families
 import tiny
+from exp.rollout.own_cache import decode_on_own_cache
 from exp.rollout.record import Request
 from exp.rollout.sampler import Sampler, Speed
+from exp.rollout.scorer import packed, score_packed
 from exp.rollout.settings import Sampling, derive_seed
 from harness import DEVICE
 
@@ -152,10 +156,53 @@ def test_nan_logits_stop_the_run():
         fitted.sample(model, requests(), Sampling(4, ENDS))
 
 
+def of_family(family, **changes):
+    text_kind, text, _ = families.FAMILIES[family]
+    return lively(text_kind or family, **{**text, "pad_token_id": 0, **changes})
+
+
+def with_sinks():
+    model = of_family("gpt_oss", sliding_window=5)
+    for layer in model.model.layers:
+        layer.self_attn.sinks.data = torch.tensor([-1.0, 3.0, 0.5, 2.0], device=DEVICE)
+    return model
+
+
+VARIANTS = {  # each with a window that the prompts and the replies exceed
+    "mistral": lambda: lively("mistral", sliding_window=5),
+    "gemma2": lambda: lively("gemma2", sliding_window=5, query_pre_attn_scalar=8, attn_logit_softcapping=2.0),
+    "gemma4": lambda: of_family("gemma4", sliding_window=5),
+    "gpt_oss": with_sinks,
+}
+
+
+def log_probs_by_transformers(model, rollout):
+    ids = torch.tensor([rollout.prompt_ids + rollout.completion_ids], device=DEVICE)
+    logits = model(ids[:, :-1]).logits[0, len(rollout.prompt_ids) - 1 :]
+    return logits.log_softmax(-1).gather(1, ids[0, len(rollout.prompt_ids) :, None])[:, 0]
+
+
+@pytest.mark.parametrize("kind", VARIANTS)
+def test_windows_soft_caps_and_sinks_get_the_fast_path(kind):
+    model = VARIANTS[kind]()
+    rollouts = sampler(model).sample(model, requests(each=2), Sampling(12, frozenset({999})))
+    expected = torch.cat([log_probs_by_transformers(model, rollout) for rollout in rollouts])
+    sampled = expected.new_tensor([log_prob for rollout in rollouts for log_prob in rollout.log_probs])
+    torch.testing.assert_close(sampled, expected, atol=1e-3, rtol=0)
+    gradients = torch.autograd.grad(expected.sum(), model.parameters(), materialize_grads=True)
+    add_fused_lm_head(model, 1.0, False, ("log_probs",))
+    with packed(model):
+        scores = torch.cat([one.log_probs for one in score_packed(model, rollouts, DEVICE)])
+        actual = torch.autograd.grad(scores.sum(), model.parameters(), materialize_grads=True)
+    torch.testing.assert_close(scores, expected, atol=1e-3, rtol=0)
+    for ours, theirs in zip(actual, gradients, strict=True):
+        assert (ours - theirs).norm() <= 1e-3 * theirs.norm() + 1e-5
+
+
 UNSERVED = {
-    "sliding window of 24": lambda: lively("mistral", sliding_window=24),
-    "softcap": lambda: lively("gemma2", sliding_window=128, query_pre_attn_scalar=8),
+    "sliding window of 24": lambda: lively("phimoe", sliding_window=24, num_local_experts=2),
     "conv layers": lambda: lively("lfm2", layer_types=["conv", "full_attention"]),
+    "linear_attention layers": lambda: of_family("qwen3_5_text"),
     "keyword arguments": lambda: tiny.MasklessLlama(tiny.config(initializer_range=0.3)).to(DEVICE),
     "differed from the model's own": lambda: tiny.PositionlessGPT2(tiny.config("gpt2")).to(DEVICE).eval(),
 }
@@ -164,12 +211,25 @@ UNSERVED = {
 @pytest.mark.parametrize("reason", UNSERVED)
 def test_a_model_that_the_fast_path_cannot_serve_is_detected_and_still_sampled_right(reason):
     model = UNSERVED[reason]()
-    if reason == "softcap":
-        model.set_attn_implementation("eager")
-    fitted = Sampler(TOKENIZER, Speed(True, 64, 64))
+    fitted = Sampler(TOKENIZER, Speed(True, 5, 64))
     assert reason in fitted.fit(model, longest_sequence=50)
-    for rollout in fitted.sample(model, requests(each=1), Sampling(6, ENDS, temperature=0)):
+    assert fitted.on_own_cache
+    for rollout in fitted.sample(model, requests(each=2), Sampling(6, ENDS, temperature=0)):
         assert rollout.completion_ids == greedy_by_transformers(model, rollout.prompt_ids, max_new_tokens=6)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_linear_attention_computes_each_prompt_once_and_drops_finished_rows(steps):
+    model, fed = of_family("qwen3_next"), []
+    with model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].shape)):
+        rollouts = decode_on_own_cache(model, TOKENIZER, requests(each=4), Sampling(17, ENDS), 64, steps)
+    lengths = [len(rollout.completion_ids) for rollout in rollouts]
+    assert len(set(lengths)) > 3
+    assert fed[0] == (4, 40)
+    assert sum(rows for rows, _ in fed[1:]) == sum(math.ceil((length - 1) / steps) * steps for length in lengths)
+    for rollout in rollouts:
+        expected = log_probs_by_transformers(model, rollout)
+        torch.testing.assert_close(expected.new_tensor(rollout.log_probs), expected, atol=1e-3, rtol=0)
 
 
 def test_a_recurrent_model_is_detected():
@@ -177,5 +237,5 @@ def test_a_recurrent_model_is_detected():
     assert Sampler(TOKENIZER, Speed(True, 64, 64)).fit(model.to(DEVICE), longest_sequence=50)
 
 
-def test_a_window_that_is_never_reached_keeps_the_fast_path():
-    assert sampler(lively("mistral", sliding_window=100)).fast
+def test_a_window_in_a_mask_that_is_never_reached_keeps_the_fast_path():
+    assert sampler(lively("phimoe", sliding_window=100, num_local_experts=2)).fast

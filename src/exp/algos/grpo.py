@@ -113,7 +113,8 @@ class GRPOTrainer(OnPolicyTrainer):
     def replies_without_gradient(self, batch: Batch) -> list[int]:
         """Every built-in policy loss is a multiple of the advantage. A group shares its prompt, so it goes whole."""
         is_known = self.is_built_in() and not self.objective.loss
-        if not is_known or self.args.beta or self.entropy_bonus.is_on or not self.passes.packs:
+        has_other_terms = self.args.beta or self.entropy_bonus.is_on or self.balancing_coef
+        if not is_known or has_other_terms or not self.passes.packs:
             return []
         moves = batch.advantages.any(-1).tolist()
         groups = by_prompt(row.prompt_ids for row in batch.rows)

@@ -49,7 +49,11 @@ NAMES: dict[str, str] = {
     "exp.comparison.page:Sample": "exp.comparison.page:Example",
     "exp.evaluation.front:Sample": "exp.evaluation.front:PreferenceSampler",
     "exp.launch.torchrun:Meeting": "exp.launch.torchrun:Rendezvous",
-    "exp.rollout.decode:Row": "exp.rollout.decode:ActiveSequence",
+    "exp.rollout.decode:Row": "exp.rollout.burst:ActiveSequence",
+    "exp.rollout.decode:step": "exp.compat.sampling:step",
+    "exp.rollout.cache:StepLayout": "exp.compat.sampling:StepLayout",
+    "exp.rollout.choice:choose": "exp.compat.sampling:choose",
+    "exp.rollout.choice:penalise_repeats": "exp.compat.sampling:penalise_repeats",
 }
 
 # An old name with no successor, and what to do instead.

@@ -2,20 +2,43 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from exp.private import own_attention_kernel, set_attention_kernel
 
 _NAME = "exp_layout"
-# Arguments with which a model asks for more than softmax(QK)V.
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
+_UNSUPPORTED = ("position_bias", "alibi")
+# All but cuDNN's, which torch prefers on recent GPUs, and which plans anew for every shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a layer asks for beyond causal softmax(QK)V."""
+
+    window: int | None = None  # how many tokens a query sees, its own included
+    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+    sinks: Tensor | None = None  # [heads]: a further score in the softmax, whose value is zero
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.softcap is not None or self.sinks is not None
+
+
+PLAIN = Variant()
 
 
 class Layout(Protocol):
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None, variant: Variant
+    ) -> Tensor:
         """Takes [tokens, heads, dim] each, with fewer heads for keys and values if they are shared; returns as many."""
 
 
@@ -28,9 +51,41 @@ def layout_attention(model: PreTrainedModel) -> Iterator[None]:
     original = own_attention_kernel(model.config)
     set_attention_kernel(model.config, _NAME)
     try:
-        yield
+        with sdpa_kernel(_KERNELS):
+            yield
     finally:
         set_attention_kernel(model.config, original)
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling: float | None, variant: Variant
+) -> Tensor:
+    """On [batch, heads, tokens, dim]; causal if there is no bias. The bias holds the window already."""
+    sharers = query.shape[1] // key.shape[1]
+    # On a GPU, the only fused kernel that takes any mask and dtype takes no shared heads.
+    if sharers > 1 and (query.is_cuda or variant.changes_scores):
+        key, value, sharers = key.repeat_interleave(sharers, 1), value.repeat_interleave(sharers, 1), 1
+    if not variant.changes_scores:
+        options: dict[str, Any] = {"is_causal": bias is None, "scale": scaling, "enable_gqa": sharers > 1}
+        return scaled_dot_product_attention(query, key, value, bias, **options)
+    assert bias is not None
+    scores = (query @ key.mT).float() * (scaling or query.shape[-1] ** -0.5)
+    if variant.softcap is not None:
+        scores = variant.softcap * torch.tanh(scores / variant.softcap)
+    scores = scores + bias
+    if variant.sinks is not None:  # a head's may differ from query to query
+        sinks = variant.sinks.view(1, scores.shape[1], -1, 1).expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sinks.float()], -1)
+    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
+
+
+def bias_from(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def on_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """`torch.tensor(values, device=...)` would wait until the device has finished all its work."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 def _attend(
@@ -51,7 +106,8 @@ def _attend(
         if options.get(name) is not None:
             raise NotImplementedError(f"the model's attention uses {name}")
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return layout.attend(layer, query, key, value, scaling)[None], None
+    variant = Variant(options.get("sliding_window") or None, options.get("softcap"), options.get("s_aux"))
+    return layout.attend(layer, query, key, value, scaling, variant)[None], None
 
 
 AttentionInterface.register(_NAME, _attend)

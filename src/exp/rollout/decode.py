@@ -4,15 +4,19 @@ import math
 import random
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from exp.rollout.attention import Layout, layout_attention
-from exp.rollout.cache import Cache, PrefillLayout, Seat, StepLayout
-from exp.rollout.choice import choose, log_probs_of, penalise_repeats
+from exp.rollout.attention import Layout, layout_attention, on_device
+from exp.rollout.burst import ActiveSequence, Burst
+from exp.rollout.cache import Cache, NextTokenLayout, PrefillLayout, Seat
+from exp.rollout.pace import STEP_BY_STEP, Pace, Step
 from exp.rollout.packing import by_prompt, fill_bins
 from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Sampling, Stopper
@@ -20,18 +24,6 @@ from exp.rollout.settings import Sampling, Stopper
 _MOST_PLACES = 8
 
 
-@dataclass
-class ActiveSequence:
-    """A completion in flight."""
-
-    prompt: tuple[int, ...]
-    seat: Seat
-    random: random.Random
-    tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-
-
-@torch.inference_mode()
 def decode(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -39,93 +31,139 @@ def decode(
     sampling: Sampling,
     max_rows: int,
     token_budget: int,
+    pace: Pace = STEP_BY_STEP,
 ) -> list[Rollout]:
     stopper = Stopper(tokenizer, sampling)
-    cache, waiting = _plan(requests, sampling.max_new_tokens, max_rows, model.device)
-    rows: dict[int, ActiveSequence] = {}
+    rows = [ActiveSequence(request.prompt_ids, None, random.Random(request.seed)) for request in requests]
+    cache, waiting = _plan(rows, sampling.max_new_tokens, max_rows, model.device)
     live: list[ActiveSequence] = []
-    with layout_attention(model):
+    with without_gradients(model.device), layout_attention(model):
+        steps = _Steps(model, cache, sampling, stopper, pace)
         while live or waiting:
-            logits = [step(model, cache, live)] if live else []
-            groups = _admit(requests, waiting, cache, rows)
-            for pack in fill_bins([len(group[0].prompt) for group in groups], token_budget):
-                logits.append(prefill(model, cache, [groups[index] for index in pack]))
-                live += [row for index in pack for row in groups[index]]
-            _append_tokens(live, torch.cat(logits) if len(logits) > 1 else logits[0], sampling)
-            finished = [stopper.reason(row.tokens) is not None for row in live]
-            cache.release([row.seat for row, done in zip(live, finished, strict=True) if done])
-            live = [row for row, done in zip(live, finished, strict=True) if not done]
-    return [
-        stopper.finish(request, rows[index].tokens, rows[index].log_probs) for index, request in enumerate(requests)
-    ]
+            if groups := _admit(waiting, cache):
+                live += _unfinished(steps.first(groups, token_budget), cache)
+            if live:
+                live = _unfinished(steps.further(live, may_shrink=not waiting), cache)
+    return [stopper.finish(request, row.tokens, row.log_probs) for request, row in zip(requests, rows, strict=True)]
+
+
+def without_gradients(device: torch.device) -> AbstractContextManager[Any]:
+    """Inference mode is quicker, but there autocast would cast every float32 weight again for every token."""
+    return torch.no_grad() if torch.is_autocast_enabled(device.type) else torch.inference_mode()
 
 
 def prefill(model: PreTrainedModel, cache: Cache, groups: Sequence[Sequence[ActiveSequence]]) -> Tensor:
     """Store each group's prompt, and return the logits of every row's first token."""
-    prompts = [group[0].prompt for group in groups]
-    ids = [token for prompt in prompts for token in prompt]
-    positions = [position for prompt in prompts for position in range(len(prompt))]
-    last_tokens = torch.tensor([len(prompt) for prompt in prompts], device=model.device).cumsum(0) - 1
-    layout = PrefillLayout(cache, [[row.seat for row in group] for group in groups])
-    logits = _forward(model, ids, positions, layout, keep=last_tokens)
-    return logits[[index for index, group in enumerate(groups) for _ in group]]
+    prompts, device = [group[0].prompt for group in groups], model.device
+    ids = on_device([token for prompt in prompts for token in prompt], device)
+    positions = on_device([position for prompt in prompts for position in range(len(prompt))], device)
+    last_tokens = on_device([end - 1 for end in accumulate(map(len, prompts))], device)
+    layout = PrefillLayout(cache, [_seats(group) for group in groups])
+    logits = layout_logits(model, ids, positions, layout, keep=last_tokens)
+    return logits[on_device([index for index, group in enumerate(groups) for _ in group], device)]
 
 
-def step(model: PreTrainedModel, cache: Cache, rows: Sequence[ActiveSequence]) -> Tensor:
-    """Feed each row its newest token, and return the logits of the next."""
-    positions = [len(row.prompt) + len(row.tokens) - 1 for row in rows]
-    layout = StepLayout(cache, [row.seat for row in rows])
-    return _forward(model, [row.tokens[-1] for row in rows], positions, layout, keep=0)
-
-
-def _forward(
-    model: PreTrainedModel, ids: list[int], positions: list[int], layout: Layout, keep: Tensor | int
+def layout_logits(
+    model: PreTrainedModel, ids: Tensor, positions: Tensor, layout: Layout, keep: Tensor | int = 0
 ) -> Tensor:
-    input_ids, position_ids = torch.tensor([[ids], [positions]], device=model.device)
     # Not `model(...)`: ZeRO-3 hooks a collective onto that, and ranks take different numbers of steps.
     output = model.forward(
-        input_ids=input_ids, position_ids=position_ids, layout=layout, use_cache=False, logits_to_keep=keep
+        input_ids=ids[None], position_ids=positions[None], layout=layout, use_cache=False, logits_to_keep=keep
     )
     return output.logits[0].float()
 
 
+def take_step(model: PreTrainedModel, cache: Cache, shape: tuple[int, int], seats: Tensor, burst: Burst) -> None:
+    """Feed each row its newest token, and choose the next. `seats` has each row's cell and prompt length: [2, rows]."""
+    layout = NextTokenLayout(cache, shape, seats[0], seats[1], burst.positions)
+    burst.advance(layout_logits(model, burst.tokens, burst.positions, layout))
+
+
+class _Steps:
+    def __init__(self, model: PreTrainedModel, cache: Cache, sampling: Sampling, stopper: Stopper, pace: Pace) -> None:
+        self._model, self._cache, self._stopper, self._pace = model, cache, stopper, pace
+        self._burst_of = partial(Burst, sampling=sampling, ends=on_device(sorted(sampling.end_ids), model.device))
+        self._recorded: dict[tuple[int, int], tuple[Step, Tensor, Burst]] = {}  # for the cache's present shape
+
+    def first(self, groups: Sequence[Sequence[ActiveSequence]], token_budget: int) -> list[ActiveSequence]:
+        packs = fill_bins([len(group[0].prompt) for group in groups], token_budget)
+        rows = [row for pack in packs for index in pack for row in groups[index]]
+        burst = self._burst_of(rows, 1)
+        burst.advance(torch.cat([prefill(self._model, self._cache, [groups[n] for n in pack]) for pack in packs]))
+        burst.hand_back(rows, self._stopper)
+        return rows
+
+    def further(self, rows: list[ActiveSequence], may_shrink: bool) -> list[ActiveSequence]:
+        in_use = self._cache.reserve(self._pace.steps, may_shrink)
+        burst = self._replayed(rows) if self._pace.record else self._launched(rows, in_use)
+        burst.hand_back(rows, self._stopper)
+        return rows
+
+    def _launched(self, rows: list[ActiveSequence], shape: tuple[int, int]) -> Burst:
+        seats, burst = on_device(self._seat_table(rows), self._model.device), self._burst_of(rows, self._pace.steps)
+        for _ in range(burst.steps):
+            take_step(self._model, self._cache, shape, seats, burst)
+        return burst
+
+    def _replayed(self, rows: list[ActiveSequence]) -> Burst:
+        assert self._pace.record
+        shape, (cells, prompts) = self._cache.shape, self._seat_table(rows)
+        idle = self._idle_cells(set(cells))
+        fillers = [ActiveSequence((0,) * prompt, None, random.Random(0), [0], is_over=True) for prompt in idle.values()]
+        seats = on_device([[*cells, *idle], [*prompts, *idle.values()]], self._model.device)
+        burst = self._burst_of(rows + fillers, self._pace.steps, longest=shape[1])
+        steps = burst.steps
+        if shape in self._recorded:
+            self._recorded[shape][1].copy_(seats)
+            self._recorded[shape][2].take_over(burst)
+        else:
+            self._recorded.clear()
+            replay = self._pace.record(partial(take_step, self._model, self._cache, shape, seats, burst))
+            self._recorded[shape], steps = (replay, seats, burst), steps - 1
+        replay, _, burst = self._recorded[shape]
+        for _ in range(steps):
+            replay()
+        return burst
+
+    def _seat_table(self, rows: Sequence[ActiveSequence]) -> list[list[int]]:
+        return [[seat.cell(self._cache.places) for seat in _seats(rows)], [len(row.prompt) for row in rows]]
+
+    def _idle_cells(self, taken: set[int]) -> dict[int, int]:
+        """With the length of the prompt in each, after which a filler writes where no live row looks."""
+        prompts, places = {slot.index: slot.prompt for slot in self._cache.slots}, self._cache.places
+        cells = range(self._cache.shape[0] * places)
+        return {cell: prompts.get(cell // places, 0) for cell in cells if cell not in taken}
+
+
 def _plan(
-    requests: Sequence[Request], new_tokens: int, max_rows: int, device: torch.device
-) -> tuple[Cache, deque[list[int]]]:
-    """An empty cache, and the requests in groups that each fit into it."""
-    groups = by_prompt(request.prompt_ids for request in requests)
-    longest = max(len(request.prompt_ids) for request in requests)
+    rows: Sequence[ActiveSequence], new_tokens: int, max_rows: int, device: torch.device
+) -> tuple[Cache, deque[list[ActiveSequence]]]:
+    """An empty cache, and the rows in groups that each fit into it."""
+    groups = [[rows[index] for index in group] for group in by_prompt(row.prompt for row in rows)]
+    longest = max(len(row.prompt) for row in rows)
     # Sharing a slot saves reading the prompt again, but has each row skip over the others' tokens.
     largest = min(max(map(len, groups)), max_rows)
     worth_sharing = min(math.ceil(longest / new_tokens), _MOST_PLACES)
     places = max(count for count in range(1, worth_sharing + 1) if largest % count == 0)
     slots = min(max_rows // places, sum(math.ceil(len(group) / places) for group in groups))
     pieces = [group[start : start + largest] for group in groups for start in range(0, len(group), largest)]
-    pieces.sort(key=lambda piece: len(requests[piece[0]].prompt_ids))
+    pieces.sort(key=lambda piece: len(piece[0].prompt))
     return Cache(slots, places, longest + places * new_tokens, device), deque(pieces)
 
 
-def _admit(
-    requests: Sequence[Request], waiting: deque[list[int]], cache: Cache, rows: dict[int, ActiveSequence]
-) -> list[list[ActiveSequence]]:
+def _admit(waiting: deque[list[ActiveSequence]], cache: Cache) -> list[list[ActiveSequence]]:
     groups = []
     while waiting and cache.has_room(len(waiting[0])):
-        indices = waiting.popleft()
-        prompt = requests[indices[0]].prompt_ids
-        for index, seat in zip(indices, cache.admit(len(prompt), len(indices)), strict=True):
-            rows[index] = ActiveSequence(prompt, seat, random.Random(requests[index].seed))
-        groups.append([rows[index] for index in indices])
+        groups.append(group := waiting.popleft())
+        for row, seat in zip(group, cache.admit(len(group[0].prompt), len(group)), strict=True):
+            row.seat = seat
     return groups
 
 
-def _append_tokens(rows: Sequence[ActiveSequence], logits: Tensor, sampling: Sampling) -> None:
-    penalised = logits
-    if sampling.repetition_penalty != 1:
-        penalised = penalise_repeats(logits, [(*row.prompt, *row.tokens) for row in rows], sampling.repetition_penalty)
-    tokens, log_probs = choose(penalised, [row.random.random() for row in rows], sampling)
-    if not sampling.is_unfiltered:
-        chosen = torch.tensor(tokens, device=logits.device)[:, None]
-        log_probs = log_probs_of(chosen, logits, sampling.temperature)[:, 0].tolist()
-    for row, token, log_prob in zip(rows, tokens, log_probs, strict=True):
-        row.tokens.append(token)
-        row.log_probs.append(log_prob)
+def _unfinished(rows: Sequence[ActiveSequence], cache: Cache) -> list[ActiveSequence]:
+    cache.release(_seats([row for row in rows if row.is_over]))
+    return [row for row in rows if not row.is_over]
+
+
+def _seats(rows: Sequence[ActiveSequence]) -> list[Seat]:
+    return [row.seat for row in rows if row.seat]

@@ -17,12 +17,12 @@ def lean_layers(model: nn.Module) -> AbstractContextManager[None]:
     # ZeRO-3 gathers a weight when its own module is called, so there every call must stay as it is.
     if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
         return replaced_forwards({})
-    adapters = {layer: partial(_lora, parts) for layer, parts in lora_linears(model).items()}
+    adapters = {layer: partial(lora_forward, parts) for layer, parts in lora_linears(model).items()}
     mlps = {layer: partial(_gated_mlp, layer) for layer in model.modules() if type(layer).__name__ in _GATED_MLPS}
     return replaced_forwards({**adapters, **mlps})
 
 
-def _lora(parts: LoraLinear, x: Tensor) -> Tensor:
+def lora_forward(parts: LoraLinear, x: Tensor) -> Tensor:
     """peft makes four tensors of the output's size; this makes one."""
     dtype = parts.weight.dtype
     rows = x.flatten(0, -2).to(dtype)

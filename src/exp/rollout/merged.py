@@ -1,13 +1,15 @@
 """Linear layers made cheap for sampling.
 
-LoRA is folded into the base weights, which afterwards are restored from an exact copy. Subtracting the adapter
-again would round them a little more each time.
+In float32 on a CPU, LoRA is folded into the base weights, which afterwards are restored from an exact copy. Subtracting
+the adapter again would round them a little more each time. In 16 bits, or in a GPU's TF32, folding would round most of
+a small adapter away, so there it stays beside the weights, as it is in the update.
 """
 
 import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import psutil
@@ -15,25 +17,23 @@ import torch
 from torch import Tensor, nn
 
 from exp.rollout.layers import LoraLinear, lora_linears, replaced_forwards
+from exp.rollout.lean import lora_forward
 
 _FEW_ROWS = 64
 
 
 @contextmanager
 def merged_linears(model: nn.Module) -> Iterator[None]:
-    # Folding into an output layer that is tied to the embeddings would change those too.
-    uses = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
-    adapted = {layer: parts for layer, parts in lora_linears(model).items() if uses[parts.weight.data_ptr()] == 1}
-    if not _fits([parts.weight for parts in adapted.values()]):
-        logging.getLogger(__name__).warning("No room for a copy of the weights: sampling through the adapter.")
-        adapted = {}
+    adapted = lora_linears(model)
+    folded = _foldable(model, adapted)
     plain = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
     forwards: dict[nn.Module, partial[Tensor]] = {layer: partial(_linear, layer.weight, layer.bias) for layer in plain}
-    forwards |= {layer: partial(_linear, parts.weight, parts.bias) for layer, parts in adapted.items()}
-    originals = [(parts.weight, _exact_copy(parts.weight)) for parts in adapted.values()]
+    forwards |= {layer: partial(_linear, parts.weight, parts.bias) for layer, parts in folded.items()}
+    forwards |= {layer: _beside(parts) for layer, parts in adapted.items() if parts.weight.element_size() == 2}
+    originals = [(parts.weight, _exact_copy(parts.weight)) for parts in folded.values()]
     try:
-        for parts in adapted.values():
-            _fold(parts)
+        for parts in folded.values():
+            parts.weight.addmm_(parts.up.float(), parts.down.float(), alpha=parts.scale)
         with replaced_forwards(forwards):
             yield
     finally:
@@ -41,24 +41,32 @@ def merged_linears(model: nn.Module) -> Iterator[None]:
             weight.copy_(original)
 
 
+def _foldable(model: nn.Module, adapted: dict[nn.Module, LoraLinear]) -> dict[nn.Module, LoraLinear]:
+    if torch.is_autocast_enabled("cpu"):
+        return {}
+    # Folding into an output layer that is tied to the embeddings would change those too.
+    uses = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
+    found = {
+        layer: parts
+        for layer, parts in adapted.items()
+        if parts.weight.is_cpu and parts.weight.dtype == torch.float32 and uses[parts.weight.data_ptr()] == 1
+    }
+    # This leaves as much again for the cache and the activations.
+    if 2 * sum(parts.weight.nbytes for parts in found.values()) > psutil.virtual_memory().available:
+        logging.getLogger(__name__).warning("No room for a copy of the weights: sampling through the adapter.")
+        return {}
+    return found
+
+
+def _beside(parts: LoraLinear) -> partial[Tensor]:
+    dtype = parts.weight.dtype
+    return partial(lora_forward, replace(parts, down=parts.down.to(dtype), up=parts.up.to(dtype)))
+
+
 def _exact_copy(weight: Tensor) -> Tensor:
     """Most models are released in bfloat16, so even loaded in float32 half the bytes hold all of them."""
     compact = weight.to(torch.bfloat16, copy=True)
     return compact if torch.equal(compact.to(weight.dtype), weight) else weight.clone()
-
-
-def _fold(parts: LoraLinear) -> None:
-    total = parts.weight.float().addmm_(parts.up.float(), parts.down.float(), alpha=parts.scale)
-    parts.weight.copy_(total)
-
-
-def _fits(weights: list[Tensor]) -> bool:
-    """Leaves as much again for the cache and the activations."""
-    needed = 2 * sum(weight.nbytes for weight in weights)
-    if weights and (device := weights[0].device).type == "cuda":
-        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return needed < torch.cuda.mem_get_info(device)[0] + reusable
-    return needed < psutil.virtual_memory().available
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

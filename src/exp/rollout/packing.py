@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from exp.rollout.flex import FlexLayout
 from exp.rollout.record import Candidates
 from exp.rollout.tiles import TiledLayout
 
@@ -73,24 +74,30 @@ class Pack:
 
     A branch is the prompt's last token and the completion without its own last. So each of its positions
     predicts exactly one completion token, and no position before the branches predicts any.
+
+    `whole` keeps each completion's last token too. It predicts nothing, but the experts' balancing loss counts it.
     """
 
-    def __init__(self, rows: Sequence[Scorable], device: torch.device) -> None:
+    def __init__(self, rows: Sequence[Scorable], device: torch.device, whole: bool = False) -> None:
         groups = by_prompt(row.prompt_ids for row in rows)
         self.order = [index for group in groups for index in group]  # of the branches
         prefixes = [rows[group[0]].prompt_ids[:-1] for group in groups]
         ids = [token for prefix in prefixes for token in prefix]
         positions = [position for prefix in prefixes for position in range(len(prefix))]
         labels: list[int] = []
-        for row in (rows[index] for index in self.order):
-            ids += (row.prompt_ids[-1], *row.completion_ids)[:-1]
-            positions += range(len(row.prompt_ids) - 1, len(row.prompt_ids) - 1 + len(row.completion_ids))
-            labels += row.completion_ids
-        self.input_ids, self.position_ids, self.labels = (
-            torch.tensor([values], device=device) for values in (ids, positions, labels)
+        lengths = [len(row.completion_ids) + int(whole) for row in rows]
+        for row, length in ((rows[index], lengths[index]) for index in self.order):
+            ids += (row.prompt_ids[-1], *row.completion_ids)[:length]
+            positions += range(len(row.prompt_ids) - 1, len(row.prompt_ids) - 1 + length)
+            labels += (*row.completion_ids, UNSCORED)[:length]
+        uses = [len(group) for group, prefix in zip(groups, prefixes, strict=True) for _ in prefix] + [1] * len(labels)
+        # `uses` says how many rows each token stands for.
+        self.input_ids, self.position_ids, self.labels, self.uses = (
+            torch.tensor([values], device=device) for values in (ids, positions, labels, uses)
         )
-        branches = [[len(rows[index].completion_ids) for index in group] for group in groups]
-        self.layout = TiledLayout([len(prefix) for prefix in prefixes], branches, device)
+        branches = [[lengths[index] for index in group] for group in groups]
+        layout = FlexLayout if device.type == "cuda" else TiledLayout
+        self.layout = layout([len(prefix) for prefix in prefixes], branches, device)
 
 
 def plan_padded(rows: Sequence[Scorable], budget: int) -> list[list[int]]:

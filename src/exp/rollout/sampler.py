@@ -1,8 +1,10 @@
 """The one sampler, for training and evaluation."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -11,10 +13,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from exp.rollout.decode import decode
 from exp.rollout.generate import generate
 from exp.rollout.merged import merged_linears
+from exp.rollout.own_cache import decode_on_own_cache
+from exp.rollout.pace import STEP_BY_STEP, paces_on
 from exp.rollout.record import Request, Rollout
 from exp.rollout.scorer import language_model
-from exp.rollout.self_check import check_architecture, check_decoding, check_left_padding
+from exp.rollout.self_check import check_decoding, check_layers, check_left_padding
 from exp.rollout.settings import Sampling
+from exp.rollout.survey import Survey, free_memory
 
 
 @dataclass(frozen=True)
@@ -24,21 +29,24 @@ class Speed:
     fast: bool
     max_rows: int  # completions in flight at once
     token_budget: int  # tokens in one forward pass
+    fills_memory: bool = False  # the fast sampler then takes as many rows as fit, in place of `max_rows`
 
     @classmethod
     def on(cls, device: torch.device, fast: bool, max_rows: int | None, token_budget: int | None) -> "Speed":
         usual_rows, usual_budget = (32, 512) if device.type == "cpu" else (64, 4096)
-        return cls(fast, max_rows or usual_rows, token_budget or usual_budget)
+        return cls(fast, max_rows or usual_rows, token_budget or usual_budget, device.type == "cuda" and not max_rows)
 
 
 class Sampler:
-    """Samples through transformers' `generate` until `fit` has shown that the fast path serves the model."""
+    """Samples through transformers' `generate` until `fit` has shown that a quicker way serves the model."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, speed: Speed, compute_dtype: torch.dtype = torch.float32
     ) -> None:
         self.tokenizer, self.speed, self.compute_dtype = tokenizer, speed, compute_dtype
         self.fast = False
+        self.on_own_cache = False
+        self.pace = STEP_BY_STEP
         self._may_pad = True
 
     def fit(self, model: nn.Module, longest_sequence: int) -> str | None:
@@ -46,9 +54,10 @@ class Sampler:
         reason = None
         with self.inference(model) as inner:
             if self.speed.fast:
-                reason = check_architecture(inner.config, longest_sequence) or check_decoding(inner)
+                reason = check_layers(inner, longest_sequence) or self._choose_pace(inner)
             self.fast = self.speed.fast and reason is None
             self._may_pad = self.fast or check_left_padding(inner) is None
+            self.on_own_cache = bool(reason) and not check_decoding(inner, partial(self._decode_on_own_cache, inner))
         return reason
 
     def sample(
@@ -57,12 +66,39 @@ class Sampler:
         """One rollout for each request, in order. Leaves the model and the global random state as they were."""
         if not requests:
             return []
-        rows = self.speed.max_rows
         with self.inference(model) as inner:
-            if not self.fast or sampling.extra or sharded:
+            if sampling.extra or sharded or not (self.fast or self.on_own_cache):
+                rows = self.speed.max_rows
                 return generate(inner, self.tokenizer, requests, sampling, rows, self._may_pad, synced=sharded)
-            with merged_linears(inner):
-                return decode(inner, self.tokenizer, requests, sampling, rows, self.speed.token_budget)
+            return (self._decode if self.fast else self._decode_on_own_cache)(inner, requests, sampling)
+
+    def _choose_pace(self, model: PreTrainedModel) -> str | None:
+        problems: list[str] = []
+        for pace in paces_on(model.device):
+            self.pace = pace
+            if problem := check_decoding(model, partial(self._decode, model)):
+                problems.append(problem)
+                continue
+            if problems:
+                logging.getLogger(__name__).warning("CUDA graphs are not used, so sampling is slower: %s", problems[0])
+            return None
+        return problems[-1]
+
+    def _decode(self, model: PreTrainedModel, requests: Sequence[Request], sampling: Sampling) -> list[Rollout]:
+        rows = self.speed.max_rows
+        if self.speed.fills_memory:
+            tokens = max(len(request.prompt_ids) for request in requests) + sampling.max_new_tokens
+            vocabulary = model.config.get_text_config().vocab_size
+            rows = Survey.of(model).rows_in(free_memory(model.device), tokens, vocabulary)
+        with merged_linears(model):
+            return decode(model, self.tokenizer, requests, sampling, rows, self.speed.token_budget, self.pace)
+
+    def _decode_on_own_cache(
+        self, model: PreTrainedModel, requests: Sequence[Request], sampling: Sampling
+    ) -> list[Rollout]:
+        rows, steps = self.speed.max_rows, paces_on(model.device)[0].steps
+        with merged_linears(model):
+            return decode_on_own_cache(model, self.tokenizer, requests, sampling, rows, steps, self._may_pad)
 
     @contextmanager
     def inference(self, model: nn.Module) -> Iterator[PreTrainedModel]:

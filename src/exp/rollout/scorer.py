@@ -56,23 +56,31 @@ def packed(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def score_packed(model: Callable[..., Any], rows: Sequence[Scorable], device: torch.device) -> list[TokenScores]:
+def score_packed(
+    model: Callable[..., Any], rows: Sequence[Scorable], device: torch.device, balances_experts: bool = False
+) -> list[TokenScores]:
     """Score `rows` in one forward pass.
 
     `model` has TRL's fused head, which works through the vocabulary in chunks, and is called with all its
     wrappers on, since they reduce the gradients.
     """
-    pack = Pack(rows, device)
+    pack = Pack(rows, device, whole=balances_experts)
+    ordered = [rows[row] for row in pack.order]
+    # The layout's attention takes no mask, so this one reaches only the balancing loss, which weighs tokens by it.
+    balancing = {"output_router_logits": True, "attention_mask": pack.uses} if balances_experts else {}
     output = model(
         input_ids=pack.input_ids,
         position_ids=pack.position_ids,
         layout=pack.layout,
         shift_labels=pack.labels,
         fused_lm_head=True,
-        **_support([rows[row] for row in pack.order], pack.labels),
+        **_support(ordered, pack.labels),
+        **balancing,
     )
-    scores = dict(zip(pack.order, _by_row(output, 0, [rows[row] for row in pack.order]), strict=True))
-    return [scores[row] for row in range(len(rows))]
+    scored = pack.labels != UNSCORED if balances_experts else 0
+    scores = dict(zip(pack.order, _by_row(output, scored, ordered), strict=True))
+    balancing_loss = output.get("aux_loss") if balances_experts else None
+    return [replace(scores[row], balancing_loss=balancing_loss) for row in range(len(rows))]
 
 
 def score_padded(

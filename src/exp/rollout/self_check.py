@@ -1,8 +1,9 @@
 """Whether the fast paths give a model's own results. Each check returns why not, or None."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,49 +11,65 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from exp.errors import first_line
-from exp.rollout.attention import layout_attention
-from exp.rollout.cache import Cache
-from exp.rollout.decode import ActiveSequence, prefill, step
+from exp.rollout.decode import decode
 from exp.rollout.packing import Pack, Tokens
+from exp.rollout.record import Request, Rollout
 from exp.rollout.scorer import packed, score_packed
+from exp.rollout.settings import Sampling
+from exp.rollout.survey import Survey
+
+SampleFunction = Callable[[Sequence[Request], Sampling], list[Rollout]]
 
 _STEPS = 3
+_TEMPERATURE = 2.0  # an error shows more in an unlikely token's log-probability
+_NO_TEXT: Any = SimpleNamespace(decode=lambda *_, **__: "")  # in place of a tokenizer
 
 
-def check_architecture(config: PreTrainedConfig, longest_sequence: int) -> str | None:
-    """What a short numerical check can't show, because short sequences never reach it."""
+def check_architecture(
+    config: PreTrainedConfig, longest_sequence: int, windows: Sequence[int | None] = ()
+) -> str | None:
+    """What a short numerical check can't show, because short sequences never reach it.
+
+    `windows` are those that the layers ask attention for. Some models put theirs only into a mask, which we don't use.
+    """
     config = config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or [])
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    kinds = list(getattr(config, "layer_types", None) or [])
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
         return f"the model has {min(others)} layers"
     window = getattr(config, "sliding_window", None)
-    if window and window < longest_sequence and (not kinds or "sliding_attention" in kinds):
-        return f"sequences of up to {longest_sequence} tokens exceed the model's sliding window of {window}"
+    if not window or window >= longest_sequence:
+        return None
+    sliding = kinds.count("sliding_attention") if kinds else config.num_hidden_layers
+    if list(windows).count(window) != sliding:
+        return f"sequences of up to {longest_sequence} tokens exceed a sliding window of {window} that only a mask has"
     return None
 
 
-def check_decoding(model: PreTrainedModel) -> str | None:
-    def decoded(examples: list[Tokens]) -> Tensor:
-        cache = Cache(2, 2, 32, model.device)
-        groups = [
-            [
-                ActiveSequence(pair[0].prompt_ids, seat, random.Random())
-                for seat in cache.admit(len(pair[0].prompt_ids), 2)
-            ]
-            for pair in (examples[:2], examples[2:])
-        ]
-        rows = groups[0] + groups[1]
-        with layout_attention(model):
-            logits = [prefill(model, cache, groups)]
-            for position in range(_STEPS - 1):
-                for row, example in zip(rows, examples, strict=True):
-                    row.tokens.append(example.completion_ids[position])
-                logits.append(step(model, cache, rows))
-        if cache.layer_count < model.config.get_text_config().num_hidden_layers:
-            raise NotImplementedError("not all of the model's layers use transformers' attention interface")
-        return _pick(torch.stack(logits, dim=1), examples)
+def check_layers(model: PreTrainedModel, longest_sequence: int) -> str | None:
+    """Whether each layer is attention that a layout can stand in for."""
+    if problem := check_architecture(model.config, 0):
+        return problem
+    try:
+        windows = Survey.of(model).windows
+    except Exception as error:
+        return _reason(error)
+    if len(windows) < model.config.get_text_config().num_hidden_layers:
+        return "not all of the model's layers use transformers' attention interface"
+    return check_architecture(model.config, longest_sequence, windows)
 
-    return _compare(model, decoded)
+
+def check_decoding(model: PreTrainedModel, sample: SampleFunction | None = None) -> str | None:
+    """`sample` draws a few tokens, and the log-probabilities that it reports must be the model's own."""
+    sample = sample or partial(decode, model, _NO_TEXT, max_rows=4, token_budget=64)
+    prompts = [example.prompt_ids for example in _examples(model.config.get_text_config().vocab_size)]
+    try:
+        requests = [Request(prompt, 0, seed) for seed, prompt in enumerate(prompts)]
+        rollouts = sample(requests, Sampling(_STEPS, frozenset(), _TEMPERATURE))
+    except Exception as error:
+        return _reason(error)
+    reported = torch.tensor([rollout.log_probs for rollout in rollouts], device=model.device)
+    examples = [Tokens(rollout.prompt_ids, rollout.completion_ids) for rollout in rollouts]
+    return _compare(model, lambda _: reported, _TEMPERATURE, examples)
 
 
 def check_left_padding(model: PreTrainedModel) -> str | None:
@@ -106,9 +123,14 @@ def check_packed_states(trunk: PreTrainedModel) -> str | None:
     return _verdict(trunk, own, fast, "hidden states")
 
 
-def _compare(model: PreTrainedModel, fast: Callable[[list[Tokens]], Tensor], temperature: float = 1.0) -> str | None:
+def _compare(
+    model: PreTrainedModel,
+    fast: Callable[[list[Tokens]], Tensor],
+    temperature: float = 1.0,
+    given: list[Tokens] | None = None,
+) -> str | None:
     """`fast` gives the last log-probabilities of each example. Compare with one unpadded pass for each."""
-    examples = _examples(model.config.get_text_config().vocab_size)
+    examples = given or _examples(model.config.get_text_config().vocab_size)
 
     def own() -> Tensor:
         outputs = (model.forward(input_ids=ids, use_cache=False) for ids in _unpadded(examples, model))
@@ -125,13 +147,17 @@ def _verdict(model: PreTrainedModel, own: Callable[[], Tensor], fast: Callable[[
     try:
         actual = fast()
         difference = (actual - expected[:, -actual.shape[1] :]).abs().mean()
-    except NotImplementedError as error:
-        return str(error)
     except Exception as error:
-        return f"the self-check raised {type(error).__name__}: {first_line(error)}"
+        return _reason(error)
     if difference <= 4 * noise + 5e-4:
         return None
     return f"in the self-check, {what} differed from the model's own by {difference:.2g}"
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, NotImplementedError):
+        return str(error)
+    return f"the self-check raised {type(error).__name__}: {first_line(error)}"
 
 
 def _jitter(size: float, _: nn.Module, __: Any, embeddings: Tensor) -> Tensor:

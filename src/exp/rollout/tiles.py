@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+
+from exp.rollout.attention import PLAIN, Variant, attention, bias_from, on_device
+from exp.rollout.visibility import Visibility
 
 _TILE_TOKENS = 128  # branches join a tile up to this length; a longer one is a tile by itself
 _MOST_PADDING = 1.3  # of a batch of tiles, as its area over theirs
@@ -33,36 +35,27 @@ class _Tile:
 class _Batch:
     """Tiles padded to one shape."""
 
-    def __init__(self, tiles: list[_Tile], device: torch.device) -> None:
-        self.tiles = tiles
+    def __init__(self, tiles: list[_Tile], visibility: Visibility) -> None:
+        self.tiles, self._visibility, device = tiles, visibility, visibility.device
         self.queries = _padded([tile.queries for tile in tiles], device)  # [tiles, q]
         self.keys = _padded([[*tile.prefix, *tile.queries] for tile in tiles], device)  # [tiles, k]
         self._plainly_causal = all(not tile.prefix and len(tile.spans) == 1 for tile in tiles)
-        self._bias: Tensor | None = None  # made once, for all layers
+        self._biases: dict[int | None, Tensor] = {}  # by window: made once, for all layers
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float | None, variant: Variant) -> Tensor:
         query, key, value = _take(query, self.queries), _take(key, self.keys), _take(value, self.keys)
-        if self._bias is None and not self._plainly_causal:
-            self._bias = self._make_bias(value.dtype)
-        bias = self._bias
-        if query.is_cuda:  # where the only fused kernel that takes any mask, dtype and GPU takes no shared heads
-            key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-        output = scaled_dot_product_attention(
-            query, key, value, bias, is_causal=bias is None, scale=scaling, enable_gqa=query.shape[1] != key.shape[1]
-        )
-        return output.transpose(1, 2).flatten(0, 1)
+        window = variant.window if variant.window and variant.window < self.keys.shape[1] else None
+        needs_bias = window or variant.changes_scores or not self._plainly_causal
+        bias = self._bias(window, value.dtype) if needs_bias else None
+        return attention(query, key, value, bias, scaling, variant).transpose(1, 2).flatten(0, 1)
 
-    def _make_bias(self, dtype: torch.dtype) -> Tensor:
-        shape = (len(self.tiles), 1, self.queries.shape[1], self.keys.shape[1])
-        bias = torch.full(shape, -torch.inf, dtype=dtype, device=self.keys.device)
-        for square, tile in zip(bias[:, 0], self.tiles, strict=True):
-            square[:, : len(tile.prefix)] = 0
-            square[tile.shape[0] :, 0] = 0  # padding must see something, or its NaN reaches the gradients
-            own, start = square[:, len(tile.prefix) :], 0
-            for span in tile.spans:
-                own[start : start + len(span), start : start + len(span)].triu_(1)
-                start += len(span)
-        return bias
+    def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        if window not in self._biases:
+            visible = self._visibility.within(window).sees(self.queries[:, :, None], self.keys[:, None, :])
+            widths = on_device([tile.shape[1] for tile in self.tiles], self.keys.device)
+            is_real = torch.arange(self.keys.shape[1], device=self.keys.device) < widths[:, None, None]
+            self._biases[window] = bias_from(visible & is_real, dtype)[:, None]
+        return self._biases[window]
 
 
 class TiledLayout:
@@ -76,11 +69,21 @@ class TiledLayout:
         for prefix, lengths in zip(prefix_spans, branches, strict=True):
             branch_tiles += _cut(prefix, _spans(lengths, start))
             start += sum(lengths)
-        self._batches = [_Batch(tiles, device) for kind in (prefix_tiles, branch_tiles) for tiles in _by_shape(kind)]
-        self._output_rows = self._find_outputs(start).to(device)
+        visibility = Visibility.of(prefixes, branches, device)
+        kinds = prefix_tiles, branch_tiles
+        self._batches = [_Batch(tiles, visibility) for kind in kinds for tiles in _by_shape(kind)]
+        self._output_rows = on_device(self._find_outputs(start), device)
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
-        outputs = torch.cat([batch.attend(query, key, value, scaling) for batch in self._batches])
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scaling: float | None,
+        variant: Variant = PLAIN,
+    ) -> Tensor:
+        outputs = torch.cat([batch.attend(query, key, value, scaling, variant) for batch in self._batches])
         return outputs.index_select(0, self._output_rows)
 
     def _find_outputs(self, tokens: int) -> Tensor:
@@ -124,8 +127,9 @@ def _padding(tiles: list[_Tile]) -> float:
 
 
 def _padded(rows: list[list[int]], device: torch.device) -> Tensor:
+    """By repeating the last token: a query must see something, or its NaN reaches the gradients."""
     width = max(map(len, rows))
-    return torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
+    return on_device([row + row[-1:] * (width - len(row)) for row in rows], device)
 
 
 def _take(states: Tensor, tokens: Tensor) -> Tensor:

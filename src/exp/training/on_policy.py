@@ -166,6 +166,8 @@ class OnPolicyBase(Resumable):
                 packs = sampler.speed.fast and not update_problem
                 fused_head = packs or check_fused_head(model, temperature) is None
         self.passes = replace(self.passes, packs=packs, plain_head_temperature=None if fused_head else temperature)
+        if sampler.speed.fast and not packs and fused_head and not (self._unpackable_option() or self.balancing_coef):
+            self.passes = replace(self.passes, micro_batch=None)  # padded, but by the token budget
         if sampler.speed.fast and update_problem:
             self.task.job.note(f"the stock {'path' if model_problem else 'update'} is used: {update_problem}")
         if sampler.speed.fast and not model_problem and (problem := self.engine.why_not_fast()):
@@ -175,7 +177,6 @@ class OnPolicyBase(Resumable):
         args = self.args
         problems = {
             "trainer.top_entropy_quantile ranks all of a micro-batch's tokens at once": args.top_entropy_quantile < 1,
-            "the experts' balancing loss counts the prompt once for each completion": self.balancing_coef,
             "trainer.neftune_noise_alpha gives each copy of a prompt its own noise": args.neftune_noise_alpha,
             "trainer.torch_compile would compile again for every pack": args.torch_compile,
             "LOMO updates the weights in every backward pass": "lomo" in args.optim.value,

@@ -92,7 +92,7 @@ class Passes:
         chunks = vocabulary_chunks(_CPU_VOCABULARY_CHUNK) if device.type == "cpu" else nullcontext()
         with self.accelerator.autocast(), chunks:
             if self.packs:
-                return score_packed(model, rows or [_FILLER], device)
+                return score_packed(model, rows or [_FILLER], device, self.balances_experts)
             head = self.plain_head_temperature
             return score_padded(model, rows or [_FILLER], device, head, self.pad_to, self.balances_experts)
 
@@ -105,7 +105,7 @@ class Passes:
         Every pass is a collective under ZeRO, so a rank that made fewer would leave the others waiting.
         """
         chosen = list(chosen)
-        if self.micro_batch and not self.packs:
+        if self.micro_batch and (self.balances_experts or not self.packs):  # that loss is a micro-batch's
             plan = [chosen[start : start + self.micro_batch] for start in range(0, len(chosen), self.micro_batch)]
         else:
             chosen = [index for index in chosen if rows[index].completion_ids]

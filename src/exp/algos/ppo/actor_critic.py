@@ -14,7 +14,7 @@ from trl import GRPOConfig
 from exp.evaluation.task import Task
 from exp.models.critic import ActorCritic, Critic
 from exp.patching import replaced
-from exp.rollout.self_check import check_architecture, check_packed_states
+from exp.rollout.self_check import check_layers, check_packed_states
 from exp.training.batch import Batch
 from exp.training.objective import UserObjective
 from exp.training.step import OnPolicyTrainer
@@ -40,7 +40,7 @@ class ActorCriticTrainer(OnPolicyTrainer):
         models = 1 if critic.trunk is None else 2  # whose activations a pass keeps
         self.passes = replace(self.passes, budget=max(1, self.passes.budget // models), micro_batch=None, pad_to=1)
         if critic.trunk is not None and task.sampler.speed.fast:  # now, while ZeRO-3 has not yet sharded it
-            problem = check_architecture(critic.trunk.config, task.sequence_bound)
+            problem = check_layers(critic.trunk, task.sequence_bound)
             self._critic_problem = problem or check_packed_states(critic.trunk)
 
     @property

@@ -1,0 +1,87 @@
+"""Completions in flight, and their state on the device for the few steps between two looks of the host."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from exp.rollout.attention import on_device
+from exp.rollout.cache import Seat
+from exp.rollout.choice import next_tokens
+from exp.rollout.settings import Sampling, Stopper
+
+
+@dataclass(eq=False)
+class ActiveSequence:
+    """A completion in flight."""
+
+    prompt: tuple[int, ...]
+    seat: Seat | None  # in our cache, if that is the one used
+    random: random.Random
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    is_over: bool = False
+
+    @property
+    def position(self) -> int:
+        """That of its newest token."""
+        return len(self.prompt) + len(self.tokens) - 1
+
+
+class Burst:
+    """Up to `steps` more tokens for each row. A row that is over, or was from the start, stays at its position."""
+
+    def __init__(
+        self, rows: Sequence[ActiveSequence], steps: int, sampling: Sampling, ends: Tensor, longest: int | None = None
+    ) -> None:
+        """`ends` holds the end tokens. `longest` fixes the size of the history that a repetition penalty needs."""
+        self._sampling, self._ends, device = sampling, ends, ends.device
+        left = [0 if row.is_over else sampling.max_new_tokens - len(row.tokens) for row in rows]
+        self.steps = min(steps, max(left))
+        newest = [(row.tokens or row.prompt)[-1] for row in rows]
+        self.tokens, self.positions, self._left = (
+            on_device(values, device) for values in (newest, [row.position for row in rows], left)
+        )
+        self._draws = on_device([[row.random.random() for _ in range(steps)] for row in rows], device, torch.float64)
+        self._results = self._draws.new_zeros(2, len(rows), steps)  # tokens and log-probabilities, to read as one
+        self._step = self.tokens.new_zeros(1)
+        self._history = None
+        if sampling.repetition_penalty != 1:
+            width = (longest or max(row.position for row in rows)) + 2 + steps
+            seen = [[*row.prompt, *row.tokens] for row in rows]
+            self._history = on_device([ids[:1] * (width - len(ids)) + ids for ids in seen], device)
+
+    def advance(self, logits: Tensor) -> None:
+        """Choose each row's next token. All changes are in place, so that a recording of this can be replayed."""
+        tokens, log_probs = next_tokens(logits, self._draws.index_select(1, self._step), self._history, self._sampling)
+        self._results.index_copy_(2, self._step, torch.stack([tokens.double(), log_probs.double()]))
+        if self._history is not None:  # whose first columns are spare
+            self._history.index_copy_(1, self._step, tokens)
+        self._left.sub_(1).masked_fill_((tokens == self._ends).any(-1), 0)
+        self.tokens.copy_(tokens[:, 0])
+        self.positions.add_(self._left > 0)
+        self._step.add_(1)
+
+    def take_over(self, other: "Burst") -> None:
+        """Hold the state of another of the same shape, in the memory that a recording reads."""
+        self.steps = other.steps
+        for name, tensor in vars(other).items():
+            if isinstance(tensor, Tensor):
+                getattr(self, name).copy_(tensor)
+
+    def hand_back(self, rows: Sequence[ActiveSequence], stopper: Stopper) -> None:
+        """Append the tokens to the rows, up to where each stops. Only here does the host wait for the device."""
+        for row, tokens, log_probs in zip(rows, *self._results[:, :, : self.steps].tolist(), strict=False):
+            for token, log_prob in zip(tokens, log_probs, strict=True):
+                if math.isnan(log_prob):
+                    raise FloatingPointError(
+                        "the policy's logits are NaN: training has diverged, so lower the learning rate"
+                    )
+                row.tokens.append(int(token))
+                row.log_probs.append(log_prob)
+                row.is_over = stopper.reason(row.tokens) is not None
+                if row.is_over:
+                    break

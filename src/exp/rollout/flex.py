@@ -1,0 +1,142 @@
+"""A pack's attention on a GPU: one fused kernel, which reads a prefix where it lies and skips hidden blocks."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.nn.functional import pad
+
+from exp.errors import first_line
+from exp.rollout.attention import PLAIN, Variant
+from exp.rollout.tiles import TiledLayout
+from exp.rollout.visibility import Visibility
+
+BLOCK = 128
+
+
+@cache
+def kernel() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True)
+
+
+class FlexLayout:
+    """Takes what `TiledLayout` takes. A layer for which the kernel fails its check is attended in tiles."""
+
+    def __init__(self, prefixes: Sequence[int], branches: Sequence[Sequence[int]], device: torch.device) -> None:
+        self.prefix_tokens, self._shape = sum(prefixes), (prefixes, branches, device)
+        tokens = sum(prefixes) + sum(map(sum, branches))
+        self._padding = max(-tokens % BLOCK, 2 * BLOCK - tokens)  # a single block would be compiled for by itself
+        self._visibility = Visibility.of([*prefixes, 0], [*branches, [self._padding]], device)
+        self._masks: dict[int | None, BlockMask] = {}  # by window
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scaling: float | None,
+        variant: Variant = PLAIN,
+    ) -> Tensor:
+        shapes = tuple(states.shape[1:] for states in (query, key, value))
+        if _kernel_is_right(shapes, value.dtype, value.device, scaling, variant.softcap, variant.sinks is not None):
+            return self.fused(query, key, value, scaling, variant)
+        return self._tiles.attend(layer, query, key, value, scaling, variant)
+
+    @cached_property
+    def _tiles(self) -> TiledLayout:
+        return TiledLayout(*self._shape)
+
+    def fused(self, query: Tensor, key: Tensor, value: Tensor, scaling: float | None, variant: Variant) -> Tensor:
+        if variant.window not in self._masks:
+            self._masks[variant.window] = block_mask(self._visibility.within(variant.window))
+        # Strides, autocast and which inputs have gradients are made alike, or each combination would be compiled.
+        inputs = [pad(part.to(value.dtype), (0, 0, 0, 0, 0, self._padding)) for part in (query, key, value)]
+        inputs = [part.contiguous()[None].transpose(1, 2).requires_grad_(torch.is_grad_enabled()) for part in inputs]
+        with torch.autocast(value.device.type, enabled=False):
+            output, extra = kernel()(
+                *inputs,
+                score_mod=None if variant.softcap is None else _capped(variant.softcap),
+                block_mask=self._masks[variant.window],
+                scale=scaling,
+                enable_gqa=True,
+                return_aux=AuxRequest(lse=variant.sinks is not None),
+            )
+        if variant.sinks is not None:  # the share of the softmax that the sink leaves
+            output = (output * torch.sigmoid(extra.lse - variant.sinks[:, None])[..., None]).to(value.dtype)
+        return output[0].transpose(0, 1)[: len(query)]
+
+
+def block_mask(visibility: Visibility) -> BlockMask:
+    """From each token's ranges. `create_block_mask` would look at every pair of tokens."""
+    tokens = len(visibility.own_start)
+    queries = torch.arange(tokens, device=visibility.device)
+    firsts = queries[::BLOCK]
+    ranges = (visibility.prefix_start, visibility.prefix_stop), (visibility.own_start, queries + 1)
+    overlaps = sum(
+        (torch.minimum(stop[:, None], firsts + BLOCK) - torch.maximum(start[:, None], firsts)).clamp(min=0)
+        for start, stop in ranges
+    )
+    seen = torch.as_tensor(overlaps).unflatten(0, (-1, BLOCK)).sum(1)[None, None]  # pairs in each square of blocks
+    is_full = seen == BLOCK**2
+    prefix_start, prefix_stop, own_start = visibility.prefix_start, visibility.prefix_stop, visibility.own_start
+
+    def sees(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return Visibility(prefix_start, prefix_stop, own_start).sees(query, key)
+
+    lists = *_listed((seen > 0) & ~is_full), *_listed(is_full)
+    return BlockMask.from_kv_blocks(*lists, BLOCK, sees, seq_lengths=(tokens, tokens))
+
+
+def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+    return chosen.sum(-1).int(), chosen.int().argsort(dim=-1, descending=True, stable=True).int().contiguous()
+
+
+def _capped(softcap: float) -> Callable[..., Tensor]:
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return softcap * torch.tanh(score / softcap)
+
+    return capped
+
+
+@cache
+def _kernel_is_right(*layer: Any) -> bool:
+    """It is compiled on first use, which takes Triton and a C compiler, and a GPU on which its blocks fit."""
+    try:
+        # The hooks hide this backward pass from a gradient checkpoint that we may be inside of.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            error = error_against_tiles(*layer)
+        problem = None if error < 0.03 else f"its results were off by {error:.0%}"
+    except Exception as raised:
+        problem = first_line(raised)
+    if problem:
+        logging.getLogger(__name__).warning("Flex attention is not used, so the update is slower: %s", problem)
+    return problem is None
+
+
+def error_against_tiles(
+    shapes: Sequence[torch.Size],
+    dtype: torch.dtype,
+    device: torch.device,
+    scaling: float | None,
+    softcap: float | None,
+    has_sinks: bool,
+) -> float:
+    """The largest relative error of the output and of the gradients, on a made-up pack."""
+    pack, tokens = ([300, 40], [[90, 150], [7]], device), 587
+    generator = torch.Generator().manual_seed(0)
+    parts = [torch.randn(tokens, *shape, generator=generator) for shape in (*shapes, (shapes[0][0], shapes[2][1]))]
+    parts[0] /= (scaling or shapes[0][1] ** -0.5) * shapes[0][1] ** 0.5  # so that the scores are about 1
+    query, key, value, weights = (part.to(device, dtype).requires_grad_() for part in parts)
+    sinks = torch.linspace(0, 5, shapes[0][0], device=device, dtype=dtype) if has_sinks else None
+    variant = replace(PLAIN, window=350, softcap=softcap, sinks=sinks)
+    fused = FlexLayout(*pack).fused(query, key, value, scaling, variant)
+    tiled = TiledLayout(*pack).attend(nn.Identity(), query, key, value, scaling, variant)
+    actual, expected = ((out, *torch.autograd.grad(out, (query, key, value), weights)) for out in (fused, tiled))
+    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(actual, expected, strict=True)]
+    return torch.stack(errors).max().item()

@@ -1,0 +1,48 @@
+"""How decoding steps are run. A GPU is quick only if the host neither waits for it nor launches every kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+Step = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Pace:
+    steps: int = 1  # between two looks of the host
+    # Takes a step once, and returns a function that takes it again. Shapes are then padded to a few sizes.
+    record: Callable[[Step], Step] | None = None
+
+
+STEP_BY_STEP = Pace()
+GPU_STEPS = 8
+
+
+def paces_on(device: torch.device) -> list[Pace]:
+    """The quickest first. A CPU waits for nothing, and would pay for every padded row."""
+    return [Pace(GPU_STEPS, cuda_graph), Pace(GPU_STEPS)] if device.type == "cuda" else [STEP_BY_STEP]
+
+
+def cuda_graph(step: Step) -> Step:
+    """Recorded anew in each generation, since ZeRO-3's gathered weights and the cache have new addresses then."""
+    stream, graph = _side_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    before = torch.cuda.get_sync_debug_mode()
+    try:
+        torch.cuda.set_sync_debug_mode("error")  # a step that waits must fail here: a failed recording can't be undone
+        with torch.cuda.stream(stream):
+            step()
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+        torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # NCCL's threads go on meanwhile
+        step()
+    return graph.replay
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)

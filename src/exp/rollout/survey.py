@@ -1,0 +1,44 @@
+"""What a model's layers ask of attention, seen in a pass over one token, and how many rows' keys fit into memory."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from exp.rollout.attention import Variant, layout_attention
+
+_MOST_ROWS = 1024
+_BYTES_FOR_A_LOGIT = 40  # with the copies that filtering, the softmax and its float64 sums make
+_SHARE_OF_FREE_MEMORY = 0.7
+
+
+@dataclass
+class Survey:
+    windows: list[int | None] = field(default_factory=list)  # of each layer
+    token_bytes: int = 0  # in the cache, for all layers
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: PreTrainedModel) -> "Survey":
+        survey, zero = cls(), torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        with layout_attention(model):
+            model.forward(input_ids=zero, position_ids=zero, layout=survey, use_cache=False)
+        return survey
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None, variant: Variant
+    ) -> Tensor:
+        self.windows.append(variant.window)
+        self.token_bytes += (key.numel() + value.numel()) * value.element_size()
+        return value.new_zeros(*query.shape[:2], value.shape[-1])
+
+    def rows_in(self, free_bytes: int, tokens: int, vocabulary: int) -> int:
+        """A power of two, so that a resumed run, with a little more or less memory free, samples the same batches."""
+        rows = int(_SHARE_OF_FREE_MEMORY * free_bytes / (tokens * self.token_bytes + vocabulary * _BYTES_FOR_A_LOGIT))
+        return min(_MOST_ROWS, 1 << (max(rows, 1).bit_length() - 1))
+
+
+def free_memory(device: torch.device) -> int:
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + reusable)

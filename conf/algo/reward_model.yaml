@@ -7,8 +7,9 @@ algo:
 
 # Any field of TRL's RewardConfig. Unless you set them: one epoch, and learning_rate 1e-3 for the head alone,
 # 1e-4 with LoRA and 1e-5 without.
+# docs/scale.md has those of scale=full.
 trainer:
-  per_device_train_batch_size: 8
+  per_device_train_batch_size: ${by_scale:8,4}
   logging_steps: 1
-  save_steps: 100
+  save_steps: ${by_scale:100,0} # 0 leaves it to checkpoint.minutes
   save_total_limit: 2

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from exp.config.scale import Sizes
 from exp.config.schema import RunConfig
 from exp.estimates.needs import Needs
 from exp.job import Job, Trial
@@ -11,6 +12,7 @@ class Algorithm(ABC):
     """The constructor's parameters are the `algo.*` settings."""
 
     name = "run"  # ends the folder's name, unless the user gives one
+    full_sizes: Sizes | None = None  # what scale=full fills in, before `complete`
 
     @abstractmethod
     def complete(self, config: RunConfig) -> RunConfig:

@@ -5,23 +5,26 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
-from transformers import TrainerState
+from transformers import PreTrainedModel, TrainerState
 
 from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.rloo import RLOOConfig
 from exp.algos.sampling import SamplingAlgorithm, with_eval_length
 from exp.config.preferences import objectives
+from exp.config.scale import Sizes
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.config.trainer import TASK_FIELDS, checked_trainer
 from exp.data.steering import Steering
 from exp.errors import UserError
 from exp.estimates.memory import estimate
 from exp.estimates.needs import Needs
+from exp.estimates.plan import describe_own_sampler
 from exp.estimates.samples import show_sample
+from exp.estimates.warnings import warn_of_quick_sizes, warn_of_task
 from exp.evaluation.evaluator import Evaluation
 from exp.evaluation.front import evaluate_front, sample_at, with_room_for_scores
 from exp.evaluation.normalization import normalize_rewards
-from exp.evaluation.task import Task
+from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH, Task
 from exp.job import Job, Trial
 from exp.runs.recorder import Recorder
 from exp.runs.sources import run_that_trained
@@ -35,6 +38,7 @@ class _AnyTraining(PPOConfig, RLOOConfig):
 
 class Evaluate(SamplingAlgorithm):
     name = "eval"
+    full_sizes = Sizes()
 
     def complete(self, config: RunConfig) -> RunConfig:
         hardware = config.hardware.model_copy(update={"deepspeed": DeepSpeedConfig()})  # ZeRO serves training only
@@ -44,6 +48,7 @@ class Evaluate(SamplingAlgorithm):
     def run(self, job: Job) -> None:
         task, steering = self._steered_task(job)
         model = task.load_for_sampling()
+        job.say(_describe_sizes(task, model))
         if unused := job.config.trainer.keys() - set(TASK_FIELDS):
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
         run = run_that_trained(job.config.model.path)
@@ -56,7 +61,7 @@ class Evaluate(SamplingAlgorithm):
     def rehearse(self, job: Job, trial: Trial) -> Needs:
         task, _ = self._steered_task(job)
         model = task.policy.load_start()
-        job.say(task.plan(model, "whole on every device"))
+        job.say([*task.plan(model, "whole on every device"), *_describe_sizes(task, model)])
         show_sample(task, trial)
         return replace(estimate(task, model), downloads=task.downloads)
 
@@ -70,6 +75,17 @@ class Evaluate(SamplingAlgorithm):
                 "List these rewards in this order, with weights of the same signs, and give any others weight 0."
             )
         return (with_room_for_scores(task) if steering else task), steering
+
+
+def _describe_sizes(task: Task, model: PreTrainedModel) -> list[tuple[str, str]]:
+    cap = task.eval_sampling.max_new_tokens
+    config = task.job.config.model_copy(update={"trainer": {"max_completion_length": cap}})  # the only size that counts
+    return [
+        ("replies", f"at most {cap} tokens"),
+        ("sampler", describe_own_sampler(task)),
+        *warn_of_quick_sizes(config, model, {"max_completion_length": DEFAULT_COMPLETION_LENGTH}),
+        *warn_of_task(task, "eval.max_new_tokens", cap),
+    ]
 
 
 def record_evaluation(task: Task, **moments: Evaluation) -> None:

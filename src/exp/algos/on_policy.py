@@ -9,14 +9,17 @@ from transformers import PreTrainedModel
 from trl import GRPOConfig
 
 from exp.algos.sampling import SamplingAlgorithm, with_eval_length
-from exp.config.batch import plan_batch
+from exp.config.batch import Batch, plan_batch
+from exp.config.scale import FULL_COMPLETION_LENGTH, Sizes
 from exp.config.schema import RunConfig
 from exp.config.trainer import checked_trainer
 from exp.errors import UserError
 from exp.estimates.memory import Training, estimate
 from exp.estimates.needs import Needs
+from exp.estimates.plan import Length, describe_cap, describe_evaluated, describe_training, describe_training_sampler
 from exp.estimates.samples import show_sample
 from exp.estimates.trainer import try_trainer
+from exp.estimates.warnings import warn_of_length, warn_of_quick_sizes, warn_of_task
 from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH, Task
 from exp.job import Job, Trial
 from exp.models.dropout import disable_dropout
@@ -36,6 +39,12 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
     argument_class: ClassVar[type[GRPOConfig]]
     lora_learning_rate: ClassVar[float] = 5e-4
     steps: ClassVar[int] = 15
+    full_sizes = Sizes(
+        learning_rates=(1e-5, 1e-6),
+        batch=512,
+        eval_every=50,
+        trainer={"max_steps": 500, "max_completion_length": FULL_COMPLETION_LENGTH, "warmup_steps": 10},
+    )
     objective = UserObjective()
 
     @abstractmethod
@@ -104,11 +113,27 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         lora = f"LoRA r{config.model.lora.r}, " if config.model.lora else ""
         batch = plan_batch(config.trainer, config.hardware.world_size)
         first, *rest = task.plan(model, lora + describe_parameters(model))
-        job.say([first, *describe_trainable(task.policy, model), *rest, ("batch", batch.describe()), *warnings])
+        job.say([first, *describe_trainable(task.policy, model), *rest, ("batch", batch.describe())])
+        job.say([*self._describe_sizes(task, model, batch), *warnings])
         job.say(self.describe_objective(config))
         if disable_dropout(model):
             job.note("dropout is off: on-policy training needs the same probabilities from every forward pass")
         return model
+
+    def _describe_sizes(self, task: Task, model: PreTrainedModel, batch: Batch) -> list[tuple[str, str]]:
+        config = task.job.config
+        length, quick = Length.on_policy(config.trainer, batch, len(task.splits.train)), self.defaults(config)
+        if not config.model.lora:
+            quick.pop("learning_rate", None)  # that for whole weights suits real work too
+        return [
+            ("length", length.describe()),
+            ("replies", describe_cap(task)),
+            ("sampler", describe_training_sampler(task)),
+            *describe_training(config, length.steps, describe_evaluated(task)),
+            *warn_of_quick_sizes(config, model, quick),
+            *warn_of_task(task, "trainer.max_completion_length", config.trainer["max_completion_length"]),
+            *warn_of_length(task, batch, length),
+        ]
 
 
 def _check_environment(trainer: dict[str, Any], config: RunConfig) -> None:

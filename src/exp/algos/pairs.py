@@ -16,6 +16,7 @@ from trl import GRPOConfig
 
 from exp.algos.sampling import SamplingAlgorithm
 from exp.algos.teachers import Local, Remote, Teacher, collectors_under
+from exp.config.scale import Sizes
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.config.trainer import TASK_FIELDS, checked_trainer
 from exp.data.encoding import PromptEncoder
@@ -25,7 +26,9 @@ from exp.endpoint import Endpoint, Url, VariableName
 from exp.errors import UserError
 from exp.estimates.memory import estimate
 from exp.estimates.needs import Needs
+from exp.estimates.plan import describe_cap, describe_own_sampler
 from exp.estimates.samples import show_sample
+from exp.estimates.warnings import warn_of_task
 from exp.evaluation.normalization import normalize_rewards
 from exp.evaluation.task import Task
 from exp.job import Job, Trial
@@ -55,6 +58,7 @@ class MakePairs(SamplingAlgorithm):
     token_budget: PositiveInt | None = None
 
     name = "pairs"
+    full_sizes = Sizes()
 
     def __post_init__(self) -> None:
         super().__init__(self.fast, self.max_rows, self.token_budget)
@@ -104,6 +108,8 @@ class MakePairs(SamplingAlgorithm):
             return Needs()
         model = task.policy.load_start()
         job.say(task.plan(model, "whole on every device"))
+        job.say([("replies", describe_cap(task)), ("sampler", describe_own_sampler(task))])
+        job.say(warn_of_task(task, "trainer.max_completion_length", task.eval_sampling.max_new_tokens))
         for collector in (
             collectors_under(task, [self.positive, self.negative]) if self.method == "teacher" else [task.collector]
         ):

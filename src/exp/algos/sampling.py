@@ -4,6 +4,7 @@ import torch
 from pydantic import PositiveInt
 
 from exp.algos.base import Algorithm
+from exp.config.scale import FULL_COMPLETION_LENGTH
 from exp.config.schema import RunConfig
 from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH, Task
 from exp.job import Job
@@ -12,7 +13,8 @@ from exp.rollout.sampler import Speed
 
 def with_eval_length(config: RunConfig) -> RunConfig:
     """Unless told otherwise, evaluate replies as long as those that are trained on."""
-    length = config.eval.max_new_tokens or config.trainer.get("max_completion_length", DEFAULT_COMPLETION_LENGTH)
+    usual = FULL_COMPLETION_LENGTH if config.scale == "full" else DEFAULT_COMPLETION_LENGTH
+    length = config.eval.max_new_tokens or config.trainer.get("max_completion_length", usual)
     return config.model_copy(update={"eval": config.eval.model_copy(update={"max_new_tokens": length})})
 
 

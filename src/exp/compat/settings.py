@@ -9,6 +9,7 @@ _ADDED_TO_REWARDS: dict[str, dict[str, Any]] = {
     "exp.rewards.function.from_function": {"messages": False, "factory": False},
 }
 _ADDED: dict[str, Any] = {
+    "scale": "quick",
     "dataset.encoding": None,
     "dataset.ignore_columns": None,
     "model.lora.tokens": [],

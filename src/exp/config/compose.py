@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from exp.config.parse import parse
+from exp.config.scale import AUTO, FOLLOW_DEVICES
 from exp.config.schema import RunConfig
 from exp.config.trainer import TASK_FIELDS
 from exp.errors import UserError, first_line
@@ -42,6 +43,28 @@ def register_base() -> None:
     for name in _SECTIONS:
         OmegaConf.set_struct(base[name], False)
     ConfigStore.instance().store(name="base", node=base)
+    OmegaConf.register_new_resolver("by_scale", _by_scale, replace=True)
+    OmegaConf.register_new_resolver("fifth_of", _fifth_of, replace=True)
+
+
+def _by_scale(quick: Any, full: Any, *, _root_: DictConfig) -> Any:
+    return full if _root_.get("scale") == "full" else quick
+
+
+def _fifth_of(length: Any) -> Any:
+    """What is no number is passed on, for the check of the setting that it came from."""
+    return max(1, length // 5) if isinstance(length, int) else length
+
+
+def check_same_scale(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    """A saved config has its sizes written out, so another scale would change only some of them."""
+    saved = values.get("scale", "quick")
+    for key, _, wanted in (line.lstrip("+").partition("=") for line in overrides):
+        if key == "scale" and wanted != saved:
+            raise UserError(
+                f"scale={wanted} can't resize a saved run, which has the sizes of scale={saved} written out. "
+                "Give it to the command that made the run, which is in its run.json, with a new run_dir."
+            )
 
 
 def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Iterable[str]) -> str:
@@ -54,6 +77,8 @@ def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Ite
         raise UserError("--config-path and experiment= each give a whole config. Use one of them.")
     for section, _, name in (key.partition(".") for key in derived):
         values[section].pop(name, None)
+        if section == "trainer" and name in FOLLOW_DEVICES and values.get("scale") == "full":
+            values[section][name] = AUTO
     groups = [group for group in GROUPS if group in chosen_groups]
     if "hardware" in groups and "hardware/deepspeed" in groups:
         groups.remove("hardware/deepspeed")
@@ -63,12 +88,13 @@ def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Ite
         values["trainer"] = {name: value for name, value in values["trainer"].items() if name in TASK_FIELDS}
     kept = {key: literal(value) for key, value in values.items() if key not in groups and value is not None}
     defaults = ["base", "_self_", *({group: None} for group in groups)]
-    node = {"name": None, "preference": None, **kept, "defaults": defaults, "run_dir": None}
+    node = {"scale": "quick", "name": None, "preference": None, **kept, "defaults": defaults, "run_dir": None}
     ConfigStore.instance().store(name="saved", node=node)
     return "saved"
 
 
 def compose_saved(values: dict[str, Any], overrides: Sequence[str], chosen_groups: set[str]) -> RunConfig:
+    check_same_scale(values, overrides)
     register_base()
     primary = register_saved(values, chosen_groups, derived=())
     with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):

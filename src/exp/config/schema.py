@@ -244,6 +244,7 @@ class LauncherConfig(Section):
 
 class RunConfig(Section):
     format_version: Literal[1] = 1
+    scale: Literal["quick", "full"] = "quick"
     seed: Seed = 0
     name: Annotated[str, Field(pattern=r"^[^/\\]+$")] | None = None
     output_root: Path = Path("outputs")

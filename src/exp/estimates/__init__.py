@@ -1,1 +1,1 @@
-"""What a dry run can tell of a run: its memory, its first sample, and whether its trainer would start."""
+"""What a dry run can tell of a run: its sizes, memory, disk and first sample, and whether its trainer starts."""

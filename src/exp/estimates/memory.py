@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from exp.config.batch import Batch
+from exp.estimates.disk import ADAM_BYTES, saved_bytes
 from exp.estimates.needs import Needs
 from exp.evaluation.task import Task
 from exp.rewards.model import RewardModel
@@ -13,7 +14,6 @@ from exp.rewards.model import RewardModel
 _RUNTIME = {"cpu": 0.85e9, "cuda": 1.5e9}  # imports and the heap's fragments; CUDA's context and NCCL's buffers
 _DEEPSPEED_RUNTIME = 0.15e9
 _QUANTIZED_BYTES = {"4bit": 0.55, "8bit": 1.0}
-_ADAM_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
     trained = sum(p.numel() for model in models for p in model.parameters() if p.requires_grad)
     trained_bytes = 4 if config.model.lora and not stage else task.policy.precision.weights.itemsize
     # DeepSpeed steps a float32 copy of the weights, with a float32 gradient.
-    optimizer = trained * (_ADAM_BYTES + (8 if stage else 0)) * share(1)
+    optimizer = trained * (ADAM_BYTES + (8 if stage else 0)) * share(1)
     frozen = {"weights": weights, "critic": critic, "reference": weights if training.has_reference else 0}
     sharded = {name: size * share(3) for name, size in frozen.items()}
     states = {"optimizer": optimizer, "gradients": trained * trained_bytes * share(2)}
@@ -60,8 +60,7 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
         "copy for merging the adapter": weights * _merged_share(task),
         "cache": max(shape.cache(rows, config.eval.samples), shape.cache(per_device, training.batch.group_size)),
     }
-    saved = trained * (trained_bytes + _ADAM_BYTES + (4 + trained_bytes if stage else 0))
-    final = trained * trained_bytes if config.model.lora and not config.export.merge else weights
+    saved, final = saved_bytes(config, trained, task.policy.precision.weights, weights)
     return Needs(resident, sampling, {"activations": shape.activations(training)}, offloaded, saved, final)
 
 

@@ -36,7 +36,7 @@ class Needs:
 
 def describe_needs(needs: Needs, config: RunConfig) -> list[tuple[str, str]]:
     if not needs.resident:
-        return [("memory", "this algorithm gives no estimate")]
+        return [("memory", "this algorithm gives no estimate"), *_describe_disk(needs, config)]
     capacity = _device_capacity(config)
     available = f", of {capacity / _GB:.1f} GB" if capacity else ""
     lines = [("memory", f"about {needs.peak / _GB:.1f} GB for each device{available}")]
@@ -46,11 +46,15 @@ def describe_needs(needs: Needs, config: RunConfig) -> list[tuple[str, str]]:
             lines.append(("", f"{phase}: {listed}"))
     if needs.offloaded:
         lines.append(("", f"offloaded: {_offloaded(needs, config) / _GB:.1f} GB of each node's RAM"))
-    if needs.checkpoint:
-        disk = f"up to {_disk(needs, config) / _GB:.2f} GB, at {needs.checkpoint / _GB:.2f} GB a checkpoint"
-        growth = "" if config.trainer.get("save_total_limit") else " and growing, without trainer.save_total_limit"
-        lines.append(("disk", f"{disk}{growth}; {_free_disk(config) / _GB:.0f} GB are free"))
-    return lines
+    return lines + _describe_disk(needs, config)
+
+
+def _describe_disk(needs: Needs, config: RunConfig) -> list[tuple[str, str]]:
+    if not needs.checkpoint:
+        return []
+    disk = f"up to {_disk(needs, config) / _GB:.2f} GB, at {needs.checkpoint / _GB:.2f} GB a checkpoint"
+    growth = "" if config.trainer.get("save_total_limit") else " and growing, without trainer.save_total_limit"
+    return [("disk", f"{disk}{growth}; {_free_disk(config) / _GB:.0f} GB are free")]
 
 
 def shortfalls(needs: Needs, config: RunConfig) -> list[str]:

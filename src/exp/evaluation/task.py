@@ -57,7 +57,8 @@ class Task:
         if len(splits.train) < fewest_training_prompts:
             raise UserError(
                 f"A batch takes {fewest_training_prompts} prompts, but the dataset has {splits.describe()}. "
-                "Add prompts, lower dataset.eval_size, or lower trainer.per_device_train_batch_size."
+                "Add prompts, lower dataset.eval_size, or lower trainer.gradient_accumulation_steps or "
+                "trainer.per_device_train_batch_size."
             )
         rewards = Rewards.load(config.reward, splits.train.column_names, job.device)
         rewards = rewards.preferring(preference_of(config) or {})

@@ -3,6 +3,7 @@
 from exp.config.components import build, checked
 from exp.config.deepspeed import with_file_read
 from exp.config.preferences import with_preference_checked
+from exp.config.scale import with_sizes
 from exp.config.schema import RunConfig
 from exp.config.trainer import RENAMED
 from exp.errors import UserError
@@ -39,6 +40,10 @@ def _checked_by_algorithm(config: RunConfig) -> RunConfig:
     algorithm = build(config.algo, "algo")
     if not isinstance(algorithm, Algorithm):
         raise UserError(f"algo._target_={config.algo.target} must be a subclass of exp.algos.base.Algorithm.")
+    if config.scale == "full":
+        if algorithm.full_sizes is None:
+            raise UserError(f"{config.algo.target} has no full_sizes for scale=full. Define them, or set scale=quick.")
+        config = with_sizes(config, algorithm.full_sizes)
     config = algorithm.complete(config)
     check_model(config.model, config.hardware)
     check_hub_access(config.export)

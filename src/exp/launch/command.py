@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from exp.config.compose import CONF_DIR, register_base, register_saved, to_run_config
+from exp.config.compose import CONF_DIR, check_same_scale, register_base, register_saved, to_run_config
 from exp.config.overrides import check_overrides, group_choices, overridden_keys
 from exp.config.schema import RunConfig
 from exp.config.trainer import RENAMED
@@ -127,7 +127,9 @@ def _primary_config(options: argparse.Namespace, chosen_groups: set[str]) -> str
     overridden = overridden_keys(options.overrides)
     under_older_names = [f"trainer.{new}" for old, (new, _) in RENAMED.items() if f"trainer.{old}" in overridden]
     left_open = [*folder.read_record().get("derived", []), *under_older_names]
-    return register_saved(folder.read_config_values(), chosen_groups, left_open)
+    values = folder.read_config_values()
+    check_same_scale(values, options.overrides)
+    return register_saved(values, chosen_groups, left_open)
 
 
 def _as_user_error(error: BaseException) -> UserError:

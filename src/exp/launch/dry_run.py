@@ -11,7 +11,7 @@ from exp.estimates.needs import describe_needs, shortfalls
 from exp.launch.checks import complete_config
 from exp.launch.claim import has_work_left
 from exp.launch.hardware import declared_machine
-from exp.launch.rehearsal import missing_program, rehearse
+from exp.launch.rehearsal import missing_program, rehearse, warnings_in
 from exp.launch.slurm import script
 from exp.launch.slurm.chain import awaited_jobs
 from exp.launch.slurm.submit import refusal
@@ -37,7 +37,9 @@ def dry_run(given: RunConfig) -> None:
         print_labelled(console, [("slurm", _ask_slurm(text, config)), *missing_program(config.launcher)])
     if problems := shortfalls(needs, config):
         raise UserError("\n".join(problems))
-    console.print("The dry run passed. Nothing was run or written.")
+    count = len(warnings_in(plan))
+    caveat = f" But see the {'warning' if count == 1 else f'{count} warnings'} above." if count else ""
+    console.print(f"The dry run passed. Nothing was run or written.{caveat}")
     console.print(f"Not checked: {'; '.join(_unchecked(config))}.")
 
 

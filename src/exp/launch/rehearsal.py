@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rich.text import Text
+
 from exp.config.components import build
 from exp.config.deepspeed import check_deepspeed, overruled_note
 from exp.config.schema import LauncherConfig, RunConfig
@@ -53,9 +55,15 @@ def rehearse(config: RunConfig, trial: "Trial") -> tuple[Needs, str]:
 
 
 def check_before_queue(config: RunConfig) -> None:
-    needs, _ = rehearse(config, "functions" if config.launcher.try_rewards else "none")
+    needs, plan = rehearse(config, "functions" if config.launcher.try_rewards else "none")
+    print_labelled(new_console(), warnings_in(plan))
     print_labelled(new_console(), [("warning", text) for text in shortfalls(needs, config)])
     print_labelled(new_console(), missing_program(config.launcher))
+
+
+def warnings_in(plan: str) -> list[tuple[str, str]]:
+    lines = (Text.from_ansi(line).plain.partition(" ") for line in plan.splitlines())  # FORCE_COLOR adds styles
+    return [(label, text.lstrip()) for label, _, text in lines if label == "warning"]
 
 
 def missing_program(launcher: LauncherConfig) -> list[tuple[str, str]]:

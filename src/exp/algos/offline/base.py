@@ -21,8 +21,11 @@ from exp.data.prompting import Prompting
 from exp.data.rows import Kind, Record
 from exp.data.splits import Splits, load_splits
 from exp.errors import UserError
+from exp.estimates.disk import disk_needs
 from exp.estimates.needs import Needs
+from exp.estimates.plan import Length, describe_training
 from exp.estimates.trainer import try_trainer
+from exp.estimates.warnings import warn_of_cut_rows, warn_of_quick_sizes
 from exp.evaluation.evaluator import Evaluation
 from exp.evaluation.intervals import summarise
 from exp.job import Job, Trial
@@ -37,7 +40,7 @@ from exp.training.loop import train
 from exp.training.stage import Stage
 from exp.training.trainable import check_tokens, describe_trainable, load_trainable, warn_of_unlearnt_end
 
-_LENGTH = 1024  # TRL's default
+_LENGTHS = {"quick": 1024, "full": 2048}  # by scale; the first is TRL's default
 
 # Fields of TRL's classes that only its own preparation of the data reads.
 TRL_DATA_FIELDS: dict[str, str | None] = {
@@ -119,6 +122,7 @@ class OfflineAlgorithm(Algorithm):
         if run_dir := job.config.run_dir:
             check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), parts.splits)
         model = self._load_model(parts)
+        needs = disk_needs(job.config, model, parts.loader.precision.weights)
         few = replace(parts, splits=replace(parts.splits, train=parts.splits.train.select([0])))  # TRL would pack all
         bare = replace(job, config=_without_template_options(job.config))
         try_trainer(
@@ -127,7 +131,7 @@ class OfflineAlgorithm(Algorithm):
         for number, sequence in enumerate(parts.splits.first_row(), 1):
             title = "sample" if number == 1 else f"sequence {number}"
             job.say(zip(itertools.chain([title], itertools.repeat("")), parts.tokenize.show(sequence), strict=False))
-        return Needs(downloads=[parts.loader.source.fetch_weights])
+        return replace(needs, downloads=[parts.loader.source.fetch_weights])
 
     def _load_parts(self, job: Job) -> Parts:
         config, loader = job.config, self.new_loader(job)
@@ -135,7 +139,8 @@ class OfflineAlgorithm(Algorithm):
         asked, context = config.trainer.get("max_length", -1), loader.context_length or 2**31
         if asked and asked > context:
             raise UserError(f"trainer.max_length={asked}, but the model's context has {context} tokens. Lower it.")
-        tokenize = self.tokenizer_of_records(encoder, min(_LENGTH, context) if asked == -1 else asked or context)
+        usual = min(_LENGTHS[config.scale], context)
+        tokenize = self.tokenizer_of_records(encoder, usual if asked == -1 else asked or context)
         splits = load_splits(config.dataset, encoder, None, self.kind, tokenize=tokenize)
         if not splits.train:
             raise UserError(f"The dataset has {splits.describe()}. Add rows, or lower dataset.eval_size.")
@@ -164,11 +169,23 @@ class OfflineAlgorithm(Algorithm):
                 ("", splits.describe() + (f"; {cut} are cut to {parts.tokenize.max_length} tokens" if cut else "")),
                 ("", parts.tokenize.describe()),
                 ("batch", f"{sizes[0]} per device x {sizes[1]} accumulation x {config.hardware.world_size}"),
+                *self._describe_sizes(parts, model, cut),
                 *(prompting_changes(config) if isinstance(parts.tokenize, ReplyTokenizer) else []),
                 *warnings,
             ]
         )
         return model
+
+    def _describe_sizes(self, parts: Parts, model: PreTrainedModel, cut: int) -> list[tuple[str, str]]:
+        config, rows, max_length = parts.job.config, len(parts.splits.train), parts.tokenize.max_length
+        length = Length.offline(config, rows)
+        packing = " before packing, which puts several rows in one" if config.trainer.get("packing") else ""
+        return [
+            ("length", f"{length.describe()}{packing}; a row has at most {max_length} tokens"),
+            *describe_training(config, length.steps, f"{len(parts.splits.held_out)} rows"),
+            *warn_of_quick_sizes(config, model, {"learning_rate": self.learning_rates[config.model.lora is None]}),
+            *warn_of_cut_rows(cut, rows, max_length, parts.loader.context_length),
+        ]
 
 
 _FOR_SAMPLING = ("max_completion_length", "generation_kwargs", "chat_template_kwargs")  # which an earlier run may bring

@@ -1,7 +1,7 @@
 """`algo=reward_model`: a Bradley-Terry model of the preferences, which `reward=rm` then reads as it was trained."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from exp.algos.offline.base import TRL_DATA_FIELDS, OfflineAlgorithm, Parts
 from exp.algos.offline.preferences import judge_pair, same_within
 from exp.algos.offline.trainers import RewardTrainer
+from exp.config.scale import Sizes
 from exp.config.schema import RunConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.records import TEMPLATE_OPTIONS, THOUGHT_FIELDS, final_message
@@ -74,6 +75,7 @@ class TrainRewardModel(OfflineAlgorithm):
     name, title, kind = "reward_model", "Bradley-Terry reward modelling", "pair"
     argument_class = RewardConfig
     learning_rates = 1e-4, 1e-5
+    full_sizes: Sizes = Sizes((5e-5, 5e-6), batch=64, eval_every=200, trainer={"warmup_steps": 0.03})
 
     def __init__(
         self,
@@ -83,6 +85,8 @@ class TrainRewardModel(OfflineAlgorithm):
         append_eos: bool = False,
     ) -> None:
         self._head_only, self._form, self._source, self._append_eos = head_only, input, source, append_eos
+        if head_only:
+            self.full_sizes = replace(self.full_sizes, learning_rates=None)  # the head's own suits any scale
 
     def complete(self, config: RunConfig) -> RunConfig:
         if config.dataset.system_prompt:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from exp.algos.offline.base import TRL_DATA_FIELDS, OfflineAlgorithm, Parts
 from exp.algos.offline.replies import ReplyTokenizer
 from exp.algos.offline.trainers import SFTTrainer
+from exp.config.scale import Sizes
 from exp.data.encoding import PromptEncoder
 from exp.data.layouts import is_empty
 from exp.data.records import TEMPLATE_OPTIONS, TURN_WEIGHTS, as_messages, as_reply, is_prefilled
@@ -85,6 +86,7 @@ class SFT(OfflineAlgorithm):
     name, title, kind = "sft", "SFT", "demonstration"
     argument_class = SFTConfig
     learning_rates = 2e-4, 2e-5
+    full_sizes = Sizes((1e-4, 1e-5), batch=64, eval_every=200, trainer={"num_train_epochs": 2, "warmup_steps": 0.03})
     turns: Turns = "last"
 
     def __init__(self, turns: Turns = "last") -> None:

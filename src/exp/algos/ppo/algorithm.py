@@ -12,6 +12,7 @@ from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.ppo.critic_choice import check_critic_name, load_critic, reward_model_for
 from exp.algos.ppo.trainer import PPOTrainer
 from exp.config.batch import plan_batch
+from exp.config.scale import FULL_COMPLETION_LENGTH, Sizes
 from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.evaluation.task import Task
@@ -24,6 +25,12 @@ class PPO(OnPolicyAlgorithm):
     argument_class = PPOConfig
     lora_learning_rate = 2e-4  # a step is several optimizer steps
     steps = 25
+    full_sizes = Sizes(
+        learning_rates=(1e-5, 1e-6),
+        batch=128,
+        eval_every=100,
+        trainer={"max_steps": 1000, "max_completion_length": FULL_COMPLETION_LENGTH, "warmup_steps": 10},
+    )
 
     def __init__(
         self,
@@ -48,9 +55,9 @@ class PPO(OnPolicyAlgorithm):
         _check_batch(trainer, episodes)
         _check_kl_control(trainer, episodes)
         if trainer.get("critic_learning_rate") is None:
-            # A critic has all to learn, and a rate that suits a policy's whole weights would leave it behind.
+            # A critic has all to learn, and the low rate of whole weights or of a long run would leave it behind.
             policy_rate = trainer.get("learning_rate", self.defaults(config)["learning_rate"])
-            trainer["critic_learning_rate"] = policy_rate * (1 if config.model.lora else 10)
+            trainer["critic_learning_rate"] = policy_rate * (1 if config.model.lora and config.scale == "quick" else 10)
         if trainer.get("total_episodes"):
             if "num_train_epochs" in trainer:
                 raise UserError(

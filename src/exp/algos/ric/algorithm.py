@@ -1,5 +1,6 @@
 """Check the settings, and put the data, the model and the trainer together."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -12,16 +13,20 @@ from exp.algos.ric.settings import Settings
 from exp.algos.ric.stage import RicStage
 from exp.algos.sampling import SamplingAlgorithm
 from exp.config.preferences import objectives, several_objectives
+from exp.config.scale import Sizes
 from exp.config.schema import RunConfig
 from exp.config.trainer import checked_trainer
 from exp.data.splits import load_splits
 from exp.data.steering import with_scores
 from exp.errors import UserError
+from exp.estimates.disk import disk_needs
 from exp.estimates.needs import Needs
+from exp.estimates.plan import Length, describe_cap, describe_evaluated, describe_own_sampler, describe_training
 from exp.estimates.samples import show_sample
 from exp.estimates.trainer import try_trainer
+from exp.estimates.warnings import warn_of_quick_sizes, warn_of_task
 from exp.evaluation.front import with_room_for_scores
-from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH
+from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH, Task
 from exp.job import Job, Trial
 from exp.models.policy import describe_parameters
 from exp.rewards.combined import prompt_readers
@@ -33,6 +38,7 @@ from exp.training.loop import train
 from exp.training.trainable import check_tokens, describe_trainable, load_trainable, warn_of_unlearnt_end
 
 _REPLIES = {"pair": ("chosen", "rejected"), "demonstration": ("completion",)}
+_LEARNING_RATES = 2e-4, 2e-5  # with LoRA, and without
 
 
 @dataclass
@@ -51,6 +57,7 @@ class RicConfig(SFTConfig):
 @dataclass
 class RewardsInContext(Settings, SamplingAlgorithm):
     name = "ric"
+    full_sizes = Sizes((1e-4, 1e-5), batch=64, eval_every=500, trainer={"warmup_steps": 50})
 
     def __post_init__(self) -> None:
         SamplingAlgorithm.__init__(self, self.fast, self.max_rows, self.token_budget)
@@ -65,7 +72,7 @@ class RewardsInContext(Settings, SamplingAlgorithm):
             raise UserError("algo=ric asks for the scores of replies of one length. Remove eval.max_new_tokens.")
         defaults = {
             "max_steps": self.steps,
-            "learning_rate": 2e-4 if config.model.lora else 2e-5,
+            "learning_rate": _LEARNING_RATES[config.model.lora is None],
             **({"pad_to_multiple_of": None} if config.hardware.device == "cpu" else {}),
         }
         evaluation = config.eval.model_copy(update={"max_new_tokens": length})
@@ -86,10 +93,11 @@ class RewardsInContext(Settings, SamplingAlgorithm):
         if run_dir := job.config.run_dir:
             check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), task.splits)
         model, tokenizer = self._model(labeller), task.policy.tokenizer
+        needs = disk_needs(job.config, model, task.policy.precision.weights)
         try_trainer(job, RicConfig, lambda given: ScheduledSFTTrainer(model, given, tokenizer), max_length=None)
         collector = replace(task.collector, policy_prompt=lambda record: with_scores(record["prompt"], scores))
         show_sample(replace(task, collector=collector), trial)
-        return Needs(downloads=task.downloads)
+        return replace(needs, downloads=task.downloads)
 
     def _labeller(self, job: Job) -> Labeller:
         """The held-out prompts are those of any other algorithm on this dataset."""
@@ -113,6 +121,26 @@ class RewardsInContext(Settings, SamplingAlgorithm):
             f", then {self.rounds} x ({self.round_samples} samples and {self.round_steps} steps)" if self.rounds else ""
         )
         first, *rest = task.plan(model, describe_parameters(model))
-        task.job.say([first, *describe_trainable(task.policy, model), *rest, *warnings])
+        task.job.say([first, *describe_trainable(task.policy, model), *rest])
         task.job.say([("stages", f"{self.offline_steps} steps on the dataset's replies{rounds}")])
+        task.job.say([*self._describe_sizes(task, model), *warnings])
         return model
+
+    def _describe_sizes(self, task: Task, model: PreTrainedModel) -> list[tuple[str, str]]:
+        config, trainer = task.job.config, task.job.config.trainer
+        sizes = trainer.get("per_device_train_batch_size", 8), trainer.get("gradient_accumulation_steps", 1)
+        per_step, replies = math.prod(sizes) * config.hardware.world_size, len(task.splits.train)
+        offline = Length(self.offline_steps, self.offline_steps * per_step / replies / len(_REPLIES[self.replies]))
+        quick = {
+            "max_completion_length": DEFAULT_COMPLETION_LENGTH,
+            "learning_rate": _LEARNING_RATES[config.model.lora is None],
+        }
+        return [
+            ("batch", f"{sizes[0]} per device x {sizes[1]} accumulation x {config.hardware.world_size}"),
+            ("length", f"{self.steps} steps in all; on the dataset's replies {offline.describe()}"),
+            ("replies", describe_cap(task)),
+            ("sampler", describe_own_sampler(task)),
+            *describe_training(config, self.steps, describe_evaluated(task)),
+            *warn_of_quick_sizes(config, model, quick),
+            *warn_of_task(task, "trainer.max_completion_length", task.eval_sampling.max_new_tokens),
+        ]

@@ -1,0 +1,26 @@
+"""The bytes that a checkpoint and the final model take."""
+
+import torch
+from torch import nn
+
+from exp.config.schema import RunConfig
+from exp.estimates.needs import Needs
+
+ADAM_BYTES = 8
+
+
+def saved_bytes(config: RunConfig, trained: int, dtype: torch.dtype, weights: float) -> tuple[float, float]:
+    """Of a checkpoint and of the final model, with `trained` parameters among `weights` bytes in `dtype`."""
+    stage = config.hardware.deepspeed.stage
+    each = 4 if config.model.lora and not stage else dtype.itemsize
+    checkpoint = trained * (each + ADAM_BYTES + (4 + each if stage else 0))
+    if not config.model.lora and not stage:
+        checkpoint = max(checkpoint, weights + trained * ADAM_BYTES)  # frozen weights are saved too
+    return checkpoint, trained * each if config.model.lora and not config.export.merge else weights
+
+
+def disk_needs(config: RunConfig, model: nn.Module, dtype: torch.dtype) -> Needs:
+    """For an algorithm that has no estimate of its memory."""
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    checkpoint, final_model = saved_bytes(config, trained, dtype, sum(weight.nbytes for weight in model.parameters()))
+    return Needs(checkpoint=checkpoint, final_model=final_model)

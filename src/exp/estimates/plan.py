@@ -1,0 +1,139 @@
+"""The plan's lines on the size of a run: its length, replies, sampler, learning rate, evaluations and saves."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainingArguments
+
+from exp.config.batch import Batch
+from exp.config.schema import RunConfig
+from exp.evaluation.task import Task
+
+Line = tuple[str, str]
+
+_LONG_REPLY = 512  # tokens
+
+
+@dataclass(frozen=True)
+class Length:
+    steps: int
+    epochs: float
+
+    @classmethod
+    def of(cls, trainer: Mapping[str, Any], micro_batches: int) -> "Length":
+        """As transformers' Trainer counts, with so many `micro_batches` in an epoch on each device."""
+        per_epoch = max(1, math.ceil(micro_batches / trainer.get("gradient_accumulation_steps", 1)))
+        if (steps := trainer.get("max_steps", -1)) < 0:
+            steps = math.ceil(trainer.get("num_train_epochs", TrainingArguments.num_train_epochs) * per_epoch)
+        return cls(steps, steps / per_epoch)
+
+    @classmethod
+    def on_policy(cls, trainer: Mapping[str, Any], batch: Batch, prompts: int) -> "Length":
+        uses = batch.per_generation // (batch.per_device * batch.processes) * trainer.get("num_iterations", 1)
+        return cls.of(trainer, prompts // batch.prompts * uses)
+
+    @classmethod
+    def offline(cls, config: RunConfig, rows: int) -> "Length":
+        at_once = config.trainer.get("per_device_train_batch_size", 8) * config.hardware.world_size
+        rounded = math.floor if config.trainer.get("dataloader_drop_last") else math.ceil
+        return cls.of(config.trainer, rounded(rows / at_once))
+
+    def describe(self) -> str:
+        epochs = f"{self.epochs:.0f}" if self.epochs >= 10 else f"{self.epochs:.2g}"
+        return f"{_counted(self.steps, 'step')}, {_counted(epochs, 'epoch')}"
+
+
+def describe_cap(task: Task) -> str:
+    config, in_evaluation = task.job.config, task.eval_sampling.max_new_tokens
+    cap = config.trainer.get("max_completion_length", in_evaluation)
+    each_turn = " in each turn" if config.env and config.env.max_turns > 1 else ""
+    other = f", and {in_evaluation} in evaluation" if in_evaluation != cap else ""
+    return f"at most {_counted(cap, 'token')}{each_turn}{other}"
+
+
+def describe_own_sampler(task: Task) -> str:
+    if task.sampler.speed.fast:
+        return "exp's fast sampler, if the model passes its self-check"
+    return "transformers' generate, since algo.fast is off"
+
+
+def describe_training_sampler(task: Task) -> str:
+    config, trainer = task.job.config, task.job.config.trainer
+    if trainer.get("use_vllm"):
+        return "vLLM's server" if trainer.get("vllm_mode") == "server" else "vLLM, on the training's devices"
+    if trainer.get("use_transformers_continuous_batching"):
+        return "transformers' continuous batching"
+    if config.hardware.deepspeed.stage == 3 and trainer.get("ds3_gather_for_generation") is False:
+        return "transformers' generate on sharded weights, since trainer.ds3_gather_for_generation is off"
+    if extra := sorted((trainer.get("generation_kwargs") or {}).keys() - {"eos_token_id", "stop_strings"}):
+        return f"transformers' generate, which alone has {', '.join(extra)}"
+    if trainer.get("cache_implementation"):
+        return "transformers' generate, which alone has cache_implementation"
+    if config.hardware.device == "cuda" and trainer["max_completion_length"] >= _LONG_REPLY:
+        return f"{describe_own_sampler(task)}. For long replies, try trainer.use_vllm=true."
+    return describe_own_sampler(task)
+
+
+def describe_training(config: RunConfig, steps: int, evaluated: str) -> list[Line]:
+    """`evaluated` says what one evaluation covers."""
+    every = f", and every {_counted(config.eval.every, 'step')}" if config.eval.every else ""
+    return [
+        ("rate", _describe_rate(config.trainer, steps)),
+        ("evals", f"{evaluated}, before and after training{every}"),
+        ("saves", _describe_saves(config, steps)),
+    ]
+
+
+def evaluated_replies(task: Task) -> int:
+    return len(task.splits.held_out) * _eval_samples(task.job.config)
+
+
+def describe_evaluated(task: Task) -> str:
+    return f"{len(task.splits.held_out)} prompts x {_counted(_eval_samples(task.job.config), 'sample')}"
+
+
+def format_rate(rate: float) -> str:
+    """As people type it: 5e-4."""
+    digits, exponent = f"{rate:.3e}".split("e")
+    return f"{float(digits):g}e{int(exponent)}" if 0 < rate < 1 else f"{rate:g}"
+
+
+def _eval_samples(config: RunConfig) -> int:
+    return config.eval.samples if config.eval.temperature else 1
+
+
+def _describe_rate(trainer: Mapping[str, Any], steps: int) -> str:
+    schedule = trainer.get("lr_scheduler_type", "linear")
+    warmup = 0 if schedule == "constant" else _in_steps(trainer.get("warmup_steps", 0), steps)
+    shape = "constant" if schedule in ("constant", "constant_with_warmup") else f"on the {schedule} schedule"
+    text = f"learning rate {format_rate(trainer['learning_rate'])}, {shape}"
+    if warmup:
+        text += f" after {_counted(warmup, 'step')} of warm-up"
+    if (critic := trainer.get("critic_learning_rate")) is not None:
+        text += f"; the critic's is {format_rate(critic)}"
+    return text
+
+
+def _describe_saves(config: RunConfig, steps: int) -> str:
+    trainer, minutes = config.trainer, config.checkpoint.minutes
+    if (strategy := trainer.get("save_strategy", "steps")) == "no":
+        return "only when the run is stopped"
+    times = [f"every {_counted(f'{minutes:g}', 'minute')}"] if minutes else []
+    if strategy == "epoch":
+        times.insert(0, "every epoch")
+    elif (interval := _in_steps(trainer.get("save_steps", TrainingArguments.save_steps), steps)) > 0:
+        times.insert(0, f"every {_counted(interval, 'step')}")
+    kept = "all"
+    if limit := trainer.get("save_total_limit"):
+        kept = f"the newest {limit}" + (" and the best" if config.checkpoint.keep_best and config.eval.every else "")
+    return f"{' and '.join(filter(None, [', '.join(times), 'at the end']))}, keeping {kept}"
+
+
+def _in_steps(count_or_share: float, steps: int) -> int:
+    return int(count_or_share) if count_or_share >= 1 else math.ceil(count_or_share * steps)
+
+
+def _counted(count: int | str, noun: str) -> str:
+    return f"{count} {noun}" if str(count) == "1" else f"{count} {noun}s"

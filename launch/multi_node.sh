@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run this once on every node, from a folder that all of them share:
-#   MASTER=first-node NODE_RANK=0 launch/multi_node.sh      (NODE_RANK=1 on the second)
+#   MASTER=first-node NODE_RANK=0 launch/multi_node.sh scale=full      (NODE_RANK=1 on the second)
 # Rank 0 composes the config and makes the run's folder; the others join it.
 set -euo pipefail
 

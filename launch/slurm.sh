@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Train on two nodes of a cluster whose compute nodes have no internet. Run it on a login node:
-#   launch/slurm.sh launcher.partition=gpu launcher.account=my_lab
+#   launch/slurm.sh scale=full launcher.partition=gpu launcher.account=my_lab
 set -euo pipefail
 
 run=(model=qwen3_4b trainer.max_completion_length=256 hardware=2x8xa100 launcher=slurm launcher.offline=true "$@")

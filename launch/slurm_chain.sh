@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Queue a training, and behind it a greedy evaluation of the model that it will produce.
-#   launch/slurm_chain.sh outputs/chain launcher.partition=gpu
+#   launch/slurm_chain.sh outputs/chain scale=full launcher.partition=gpu
 set -euo pipefail
 
 folder=${1:?give a folder for the two runs}

@@ -33,4 +33,5 @@ checkpoint: # beside trainer.save_steps and trainer.save_total_limit
 
 export:
   merge: false # save whole weights in final_model/, not a LoRA adapter
+  merge_dtype: auto # of merged weights: the dtype of training, or float32, which rounds nothing
   hub_id: null # push final_model/ to this repository, as "user/name"

@@ -8,6 +8,7 @@ from accelerate import PartialState
 from transformers import set_seed
 
 from exp.config.components import build
+from exp.config.trainer import timeout_of
 from exp.job import Job
 from exp.launch.hardware import this_machine
 from exp.runs.folder import RunFolder
@@ -20,7 +21,7 @@ from harness import complete
 def main(scenarios):
     for name, overrides in scenarios.items():
         config, folder = complete(*overrides, machine=this_machine()), RunFolder(Path(name).resolve())
-        device, ranks = devices.join(config.hardware), PartialState()
+        device, ranks = devices.join(config.hardware, timeout_of(config.trainer)), PartialState()
         if ranks.is_main_process:
             folder.path.mkdir()
             folder.write_config(config)

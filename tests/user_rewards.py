@@ -34,6 +34,11 @@ def raises_on_rank_1(completion_ids, trainer_state, **kwargs):
     return varied(completion_ids)
 
 
+def hangs_on_rank_1(completion_ids, **kwargs):
+    time.sleep(600 if os.environ["RANK"] == "1" else 0)
+    return varied(completion_ids)
+
+
 def reports_pid(completion_ids, trainer_state, folder, **kwargs):
     if trainer_state.global_step == 1:
         (Path(folder) / f"rank{os.environ.get('RANK', 0)}.pid").write_text(str(os.getpid()))

@@ -13,7 +13,7 @@ from exp.algos.sampling import SamplingAlgorithm, with_eval_length
 from exp.config.preferences import objectives
 from exp.config.scale import Sizes
 from exp.config.schema import DeepSpeedConfig, RunConfig
-from exp.config.trainer import TASK_FIELDS, checked_trainer
+from exp.config.trainer import HEEDED_WITHOUT_TRAINING, checked_trainer
 from exp.data.steering import Steering
 from exp.errors import UserError
 from exp.estimates.memory import estimate
@@ -49,7 +49,7 @@ class Evaluate(SamplingAlgorithm):
         task, steering = self._steered_task(job)
         model = task.load_for_sampling()
         job.say(_describe_sizes(task, model))
-        if unused := job.config.trainer.keys() - set(TASK_FIELDS):
+        if unused := job.config.trainer.keys() - set(HEEDED_WITHOUT_TRAINING):
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
         run = run_that_trained(job.config.model.path)
         normalize_rewards(task, model, run.path if run else None)

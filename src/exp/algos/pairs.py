@@ -18,7 +18,7 @@ from exp.algos.sampling import SamplingAlgorithm
 from exp.algos.teachers import Local, Remote, Teacher, collectors_under
 from exp.config.scale import Sizes
 from exp.config.schema import DeepSpeedConfig, RunConfig
-from exp.config.trainer import TASK_FIELDS, checked_trainer
+from exp.config.trainer import HEEDED_WITHOUT_TRAINING, checked_trainer
 from exp.data.encoding import PromptEncoder
 from exp.data.records import TEMPLATE_OPTIONS, Text
 from exp.data.rows import Record
@@ -75,7 +75,8 @@ class MakePairs(SamplingAlgorithm):
             == "teacher"
             and config.dataset.system_prompt,
         }
-        problems |= {f"algo=pairs trains nothing. Remove trainer.{k}.": k not in TASK_FIELDS for k in config.trainer}
+        for name in config.trainer:
+            problems[f"algo=pairs trains nothing. Remove trainer.{name}."] = name not in HEEDED_WITHOUT_TRAINING
         if problem := next((text for text, applies in problems.items() if applies), None):
             raise UserError(problem)
         trainer = {"max_completion_length": 256, **checked_trainer(config.trainer, GRPOConfig)}

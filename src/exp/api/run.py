@@ -9,6 +9,7 @@ import pandas as pd
 from omegaconf import DictConfig, OmegaConf
 
 from exp.config.compose import literal
+from exp.config.schema import DType
 from exp.errors import UserError
 from exp.launch.status import read_statuses
 from exp.runs.files import Row, last_row, read_rows
@@ -78,14 +79,14 @@ class Run:
         last = self._folder.read_record().get("steps") or last_row(self._folder.metrics).get("step", 0)
         return {"before": 0, **{f"step-{step}": step for step in steps}, "after": last, "front": last}
 
-    def load_model(self) -> "PreTrainedModel":
+    def load_model(self, dtype: DType = "auto") -> "PreTrainedModel":
         """The final model with any adapter merged in, in evaluation mode, on the GPU if there is one."""
         from exp.api.process import left_as_found, without_library_noise
 
         with left_as_found(), without_library_noise():
             from exp.commands.generate import load_final_model
 
-            return load_final_model(self._folder)
+            return load_final_model(self._folder, dtype)
 
     def generate(
         self,

@@ -1,15 +1,17 @@
 """`exp generate`: answer prompts with a run's model, prompted as in training."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
 import torch
 import transformers
 
 from exp.config.components import checked
 from exp.config.preferences import as_preference, even
-from exp.config.schema import DatasetConfig, HardwareConfig, ModelConfig, RunConfig
+from exp.config.schema import DatasetConfig, DType, HardwareConfig, ModelConfig, RunConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.prompting import Prompting, saved_template
 from exp.data.rows import BadRow, Record
@@ -26,6 +28,7 @@ from exp.rollout.record import Request, Rollout
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.folder import RunFolder
+from exp.runs.sources import is_merged_in_float32
 from exp.terminal.text import inert
 
 _PROMPTS_AT_ONCE = 64
@@ -60,13 +63,19 @@ def _as_flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def load_final_model(folder: RunFolder) -> transformers.PreTrainedModel:
+def load_final_model(folder: RunFolder, dtype: DType = "auto") -> transformers.PreTrainedModel:
+    if dtype not in get_args(DType):
+        raise UserError(f"dtype={dtype!r} should be one of {', '.join(map(repr, get_args(DType)))}.")
     hardware = resolve_hardware(HardwareConfig(), this_machine())
     device = torch.device(hardware.device)
     if _holds_reward_model(folder):
         trusted = folder.read_config_values()["model"]["trust_remote_code"]
-        return ClassifierLoader(find_source("model", str(folder.path), None, trusted), None, device).load("auto")
-    return PolicyLoader(_config_of(folder).model, hardware, device).load_start().to(device).eval()
+        return ClassifierLoader(find_source("model", str(folder.path), None, trusted), None, device).load(dtype)
+    loader = PolicyLoader(_config_of(folder, dtype).model, hardware, device)
+    model = loader.load_start()
+    if rounded := loader.rounding.describe():
+        logging.getLogger(__name__).warning('The adapter is merged in: %s. dtype="float32" adds none.', rounded)
+    return model.to(device).eval()
 
 
 class FinalModel:
@@ -135,7 +144,7 @@ class FinalModel:
         return tuple(ids)
 
     def load(self, longest_prompt: int) -> transformers.PreTrainedModel:
-        model = self._loader.load_start().to(self._device)
+        model = self._loader.load_for_sampling().to(self._device)
         self.sampler.fit(model, longest_prompt + self.sampling.max_new_tokens)
         return model
 
@@ -152,7 +161,7 @@ def _holds_reward_model(folder: RunFolder) -> bool:
     return (folder.final_model / "reward_usage.json").exists()
 
 
-def _config_of(folder: RunFolder) -> RunConfig:
+def _config_of(folder: RunFolder, dtype: DType = "auto") -> RunConfig:
     """Its saved model, without what lay outside the folder and may have moved."""
     if not folder.final_model.is_dir():
         raise UserError(f"{folder} has no final_model/. Give the folder of a finished training run.")
@@ -160,6 +169,7 @@ def _config_of(folder: RunFolder) -> RunConfig:
         raise UserError(f"{folder} holds a reward model, which scores text and writes none. Use it as reward.rm.path.")
     values = folder.read_config_values()
     kept = {name: values["model"][name] for name in ("model_class", "trust_remote_code", "kwargs")}
-    model = ModelConfig(path=str(folder.path), **kept).model_dump()
+    dtype = "float32" if dtype == "auto" and is_merged_in_float32(folder) else dtype
+    model = ModelConfig(path=str(folder.path), dtype=dtype, **kept).model_dump()
     dataset = {**values["dataset"], "template": saved_template(folder.final_model)}
     return RunConfig.model_validate({**values, "model": model, "dataset": dataset, "hardware": {}})

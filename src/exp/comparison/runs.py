@@ -19,6 +19,7 @@ _NUMBERS = {int, float, bool, type(None)}
 _BOOKKEEPING = (
     *("format_version", "name", "output_root", "run_dir", "dry_run", "launcher", "export", "checkpoint", "eval.every"),
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
+    "trainer.ddp_timeout",
 )
 
 

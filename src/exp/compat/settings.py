@@ -13,6 +13,7 @@ _ADDED: dict[str, Any] = {
     "dataset.encoding": None,
     "dataset.ignore_columns": None,
     "model.lora.tokens": [],
+    "export.merge_dtype": "auto",
     "algo.turns": "last",
     **dict.fromkeys(("algo.advantage", "algo.advantage_kwargs", "algo.loss", "algo.loss_kwargs")),
     **{f"reward.*.{name}": default for added in _ADDED_TO_REWARDS.values() for name, default in added.items()},

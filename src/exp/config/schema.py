@@ -180,6 +180,7 @@ class EvalConfig(Section):
 
 class ExportConfig(Section):
     merge: bool = False
+    merge_dtype: Literal["auto", "float32"] = "auto"
     hub_id: str | None = None
     private: bool = True
 

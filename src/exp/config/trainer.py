@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import importlib.util
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model
@@ -34,6 +35,9 @@ RENAMED: dict[str, tuple[str, Callable[[Any], Any] | None]] = {
 
 # What a prompt looks like and what ends a reply: part of the task, whichever algorithm works on it.
 TASK_FIELDS = ("max_completion_length", "chat_template_kwargs", "generation_kwargs")
+HEEDED_WITHOUT_TRAINING = (*TASK_FIELDS, "ddp_timeout")
+
+USUAL_TIMEOUT = timedelta(minutes=30)  # transformers' default for ddp_timeout
 
 # What to use -> the fields that follow from it.
 _OWNERS = {
@@ -105,6 +109,7 @@ _NARROWER: dict[str, Any] = {
     "vllm_mode": Literal["colocate", "server"],
     "save_strategy": Literal["steps", "epoch", "no"],
     "max_length": PositiveInt | None,
+    "ddp_timeout": PositiveInt,
 }
 _OFFLINE_LOSSES = Literal["nll", "dft"], list[str] | str
 
@@ -134,6 +139,11 @@ def checked_trainer(values: Mapping[str, Any], argument_class: type) -> dict[str
     _check_generation_kwargs(checked)
     _check_packages(checked)
     return checked
+
+
+def timeout_of(trainer: Mapping[str, Any]) -> timedelta:
+    """How long one rank or node waits for another."""
+    return timedelta(seconds=trainer["ddp_timeout"]) if "ddp_timeout" in trainer else USUAL_TIMEOUT
 
 
 def _check_generation_kwargs(trainer: Mapping[str, Any]) -> None:

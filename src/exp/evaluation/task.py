@@ -29,7 +29,7 @@ from exp.rewards.model import RewardModel
 from exp.rewards.verifiable import Accuracy
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
-from exp.runs.sources import prompting_changes
+from exp.runs.sources import precision_changes, prompting_changes
 
 DEFAULT_COMPLETION_LENGTH = 20
 _AS_MEASURED = ", normalized as measured"
@@ -136,10 +136,11 @@ class Task:
             ),
             *(("warning", text) for text in self.warnings),
             *prompting_changes(self.job.config),
+            *precision_changes(self.job.config, self.policy.precision.compute.itemsize),
         ]
 
     def load_whole(self) -> PreTrainedModel:
-        model = self.policy.load_start()
+        model = self.policy.load_for_sampling()
         return model if self.job.config.model.quantization else model.to(self.job.device)
 
     def load_for_sampling(self) -> PreTrainedModel:

@@ -22,6 +22,7 @@ _HARMLESS = (
     *(f"hardware.{name}" for name in ("gpu", "threads", "cpus", "memory_gb", "gpu_memory_gb")),
     *("algo.max_rows", "algo.token_budget"),  # the cure for running out of memory; they change only the rounding
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
+    "trainer.ddp_timeout",
 )
 
 

@@ -1,10 +1,13 @@
 """Match the configured hardware with what this machine has."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from exp.config.schema import HardwareConfig
 from exp.errors import UserError
+
+_CUDA_TARGET = re.compile(r"(?P<kind>sm|compute)_(?P<major>\d+)(?P<minor>\d)(?P<suffix>[af]?)")
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,32 @@ class Machine:
     gpus: int
     bf16: bool
     started_as: tuple[int, int] | None = None  # (nodes, processes on each), when the user's torchrun started us
+    capabilities: tuple[tuple[int, int], ...] = ()  # of each GPU, where they can be looked at
+    built_for: tuple[str, ...] = ()  # torch's kernels, such as sm_80
+
+    def has_bf16(self, processes: int) -> bool:
+        return self.bf16 and all(major >= 8 for major, _ in self.capabilities[:processes])
+
+    def lack_of_kernels(self, processes: int) -> str | None:
+        """torch only warns of it, and fails at the first kernel. A build for ROCm names its targets otherwise."""
+        targets = [target for name in self.built_for if (target := _CUDA_TARGET.fullmatch(name))]
+        for index, (major, minor) in enumerate(self.capabilities[:processes]):
+            if targets and not any(_runs_on(target, major, minor) for target in targets):
+                cuda = "CUDA 12.6" if major < 8 else "a newer CUDA"
+                return (
+                    f"PyTorch has no kernels for GPU {index}, of compute capability {major}.{minor}. It was built for "
+                    f"{', '.join(self.built_for)}. Install torch's build for {cuda}, or leave that GPU out of "
+                    "CUDA_VISIBLE_DEVICES."
+                )
+        return None
+
+
+def _runs_on(target: re.Match[str], major: int, minor: int) -> bool:
+    """Machine code serves the later GPUs of its generation, and the driver compiles PTX for any later GPU."""
+    built, own = (int(target["major"]), int(target["minor"])), (major, minor)
+    if target["suffix"] == "a":  # uses what only that GPU has
+        return own == built
+    return own >= built and (major == built[0] or (target["kind"] == "compute" and not target["suffix"]))
 
 
 def under_torchrun() -> bool:
@@ -21,13 +50,17 @@ def under_torchrun() -> bool:
 def this_machine() -> Machine:
     import torch
 
-    gpus = torch.cuda.device_count()
-    bf16 = gpus > 0 and torch.cuda.get_device_capability(0)[0] >= 8
+    capabilities = tuple(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
+    bf16 = bool(capabilities) and capabilities[0][0] >= 8
+    return Machine(len(capabilities), bf16, _started_as(), capabilities, tuple(torch.cuda.get_arch_list()))
+
+
+def _started_as() -> tuple[int, int] | None:
     if not under_torchrun():
-        return Machine(gpus, bf16)
+        return None
     world = int(os.environ["WORLD_SIZE"])
     local = int(os.environ.get("LOCAL_WORLD_SIZE", world))
-    return Machine(gpus, bf16, (world // local, local))
+    return world // local, local
 
 
 def declared_machine(hardware: HardwareConfig) -> Machine:
@@ -59,7 +92,7 @@ def resolve_hardware(wanted: HardwareConfig, machine: Machine) -> HardwareConfig
             f"hardware.nodes={nodes} needs launcher=slurm, or the command on every node: torchrun --nnodes={nodes} "
             "... -m exp.run (see launch/multi_node.sh). For this node alone, set hardware.nodes=1."
         )
-    bf16 = device == "cuda" and (machine.bf16 if wanted.bf16 is None else wanted.bf16)
+    bf16 = device == "cuda" and (machine.has_bf16(processes) if wanted.bf16 is None else wanted.bf16)
     return wanted.model_copy(update={"device": device, "nodes": nodes, "processes": processes, "bf16": bf16})
 
 
@@ -77,5 +110,7 @@ def _check_gpus(wanted: HardwareConfig, processes: int, machine: Machine) -> Non
         needed = f"{processes} x {wanted.gpu or 'GPU'}"
         found = f"hardware asks for {needed} on this machine, where PyTorch sees {machine.gpus or 'no'} GPUs."
         raise UserError("\n".join([f"{found} Ways forward:", *ways]))
-    if wanted.bf16 and not machine.bf16:
+    if lack := machine.lack_of_kernels(processes):
+        raise UserError(lack)
+    if wanted.bf16 and not machine.has_bf16(processes):
         raise UserError("hardware.bf16=true, but this GPU has no bfloat16. Use hardware=auto or hardware.bf16=false.")

@@ -24,6 +24,10 @@ from exp.runs.outcome import DONE, INTERRUPTED, Outcome, first_failure
 from exp.runs.stop import TIME_LIMIT_WARNING, Stop
 
 _ASKED_TO_STOP = (signal.SIGTERM, signal.SIGINT, TIME_LIMIT_WARNING)
+_LIKELY_CAUSES: dict[int, str] = {
+    signal.SIGKILL: " That often means that memory ran out.",
+    signal.SIGABRT: " On GPUs that often means that it waited longer than trainer.ddp_timeout for another rank.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Rendezvous:
     node: int
     address: str
     port: int
+    timeout: int = 900  # seconds for all nodes to arrive
 
 
 def run_ranks(folder: RunFolder, processes: int, rendezvous: Rendezvous | None = None) -> Outcome:
@@ -70,7 +75,7 @@ def _rendezvous_options(rendezvous: Rendezvous | None) -> dict[str, Any]:
         "run_id": str(rendezvous.port),
         "rdzv_backend": "static",
         "rdzv_endpoint": f"{rendezvous.address}:{rendezvous.port}",
-        "rdzv_configs": {"rank": rendezvous.node},
+        "rdzv_configs": {"rank": rendezvous.node, "timeout": rendezvous.timeout},
     }
 
 
@@ -90,8 +95,7 @@ def _why(folder: RunFolder, exit_codes: dict[int, int]) -> Outcome:
     recorded = first_failure(folder)
     for rank, code in sorted(exit_codes.items()):
         if code < 0 and -code not in _ASKED_TO_STOP and not (recorded and recorded.exit != Exit.FAILED):
-            hint = " That often means that memory ran out." if -code == signal.SIGKILL else ""
-            death = f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
+            death = f"Rank {rank} was killed by {signal.Signals(-code).name}.{_LIKELY_CAUSES.get(-code, '')}"
             return Outcome(
                 Exit.FAILED, f"{death}\nAnother rank then reported: {recorded.message}" if recorded else death
             )

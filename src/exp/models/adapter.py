@@ -2,18 +2,24 @@
 
 import re
 import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from exp.errors import UserError, first_line
+from exp.models.rounding import Rounding
 from exp.models.source import ADAPTER_FILES, Location
+from exp.patching import replaced
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter|original_module)(?=\.)")
 _MISSING = ".*Found missing adapter keys"
@@ -55,19 +61,44 @@ def with_adapter(model: PreTrainedModel, adapter: Location, setting: str, **opti
         ) from error
 
 
-def merged(adapted: PeftModel) -> PreTrainedModel:
+def merged(adapted: PeftModel, rounding: Rounding | None = None) -> PreTrainedModel:
     """An adapter on one of two tied layers changes only that one, so they must part before it is added in."""
     model = adapted.get_base_model()
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     if has_tied_head(model) and any(isinstance(layer, LoraLayer) for layer in (embeddings, head)):
         head = head.get_base_layer() if isinstance(head, LoraLayer) else head
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
-    model = adapted.merge_and_unload()
+    model = _merge_and_unload(adapted, rounding or Rounding())
     if model.get_output_embeddings() is not None and not has_tied_head(model):
         # Or saving would drop the output layer, and loading would tie it again.
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
     return model
+
+
+def _merge_and_unload(adapted: PeftModel, rounding: Rounding) -> PreTrainedModel:
+    with ExitStack() as patches:
+        for layer in adapted.modules():
+            # Trained tokens replace their rows, and in training too they were rounded to the nearest value.
+            if isinstance(layer, BaseTunerLayer) and not isinstance(layer, TrainableTokensLayer):
+                patches.enter_context(replaced(layer, "merge", _merge_in_float32(layer, rounding)))
+        return adapted.merge_and_unload()
+
+
+def _merge_in_float32(layer: BaseTunerLayer, rounding: Rounding) -> Callable[..., None]:
+    """The patch holds no weights, so that each layer's old ones are freed as it is merged."""
+    merge = layer.merge
+
+    def rounded_merge(*arguments: Any, **options: Any) -> None:
+        with rounding.in_float32(list(layer.get_base_layer().parameters(recurse=False))):
+            merge(*arguments, **options)
+
+    return rounded_merge
+
+
+def dequantized(model: PreTrainedModel) -> PreTrainedModel:
+    """Given a checkpoint in bitsandbytes' format, peft would quantize each sum again, which erases the adapter."""
+    return model.dequantize(model.dtype) if getattr(model, "quantization_method", None) == "bitsandbytes" else model
 
 
 def has_tied_head(model: PreTrainedModel) -> bool:

@@ -17,7 +17,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from exp.config.components import import_object
 from exp.errors import UserError
-from exp.models.adapter import adapter_shapes, merged, weight_shapes, with_adapter
+from exp.models.adapter import adapter_shapes, dequantized, merged, weight_shapes, with_adapter
 from exp.models.source import Source
 from exp.models.towers import is_language_model
 
@@ -61,7 +61,7 @@ class ClassifierLoader:
             )
             self._check_trained({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])})
             if source.adapter:
-                model = merged(with_adapter(model, source.adapter, source.setting))
+                model = merged(with_adapter(dequantized(model), source.adapter, source.setting))
         return model.to(device).eval()
 
     def _name_labels(self, saved: Path | None, count: int) -> None:

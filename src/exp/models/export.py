@@ -13,6 +13,7 @@ from exp.config.schema import ExportConfig
 from exp.errors import UserError, first_line
 from exp.models.adapter import merged, with_adapter
 from exp.models.policy import PolicyLoader
+from exp.models.rounding import Rounding
 from exp.models.sharding import unsharded
 from exp.models.source import Location
 from exp.run_paths import owning_run
@@ -31,14 +32,19 @@ def save_stop_tokens(model: torch.nn.Module, folder: Path) -> None:
         settings.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True)
 
 
-def merge_in_place(folder: Path, policy: PolicyLoader) -> None:
+def merge_in_place(folder: Path, policy: PolicyLoader, dtype: str = "auto") -> Rounding:
+    """Into the base as it was in training. Only the layer that is being merged has a copy in float32."""
+    base, rounding = policy.load_for_merging(policy.precision.weights), Rounding()
+    if dtype == "float32":
+        base = base.float()
     with unsharded():
-        model = merged(with_adapter(policy.load_for_merging(), Location(str(folder)), "model", torch_device="cpu"))
+        model = merged(with_adapter(base, Location(str(folder)), "model", torch_device="cpu"), rounding)
     if (folder / GENERATION_CONFIG_NAME).exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    model.to(policy.precision.weights).save_pretrained(folder)
+    model.save_pretrained(folder)
     for file in folder.glob("adapter_*"):
         file.unlink()
+    return rounding
 
 
 def publish(staged: Path, final: Path) -> None:

@@ -23,14 +23,21 @@ from exp.config.schema import HardwareConfig, ModelConfig
 from exp.config.suggest import did_you_mean
 from exp.errors import UserError
 from exp.models import dry_load
-from exp.models.adapter import adapter_shapes, merged, with_adapter
+from exp.models.adapter import adapter_shapes, dequantized, merged, with_adapter
 from exp.models.lora import add_lora, lora_config, token_ids
-from exp.models.precision import check_dtype, choose_attention, choose_precision, takes_flash_attention
-from exp.models.sharding import unsharded
+from exp.models.precision import (
+    check_dtype,
+    check_flash_attention,
+    choose_attention,
+    choose_precision,
+    takes_flash_attention,
+)
+from exp.models.rounding import Rounding
+from exp.models.sharding import shard, unsharded
 from exp.models.source import find_source
 from exp.models.tokenizer import load_tokenizer
 from exp.models.towers import anything_under, language_model_class, tower_names
-from exp.private import has_flash_attention, set_attention_kernel
+from exp.private import set_attention_kernel
 
 # Formats that models are released in, and whose kernels have no backward pass.
 _FOR_INFERENCE_ONLY = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
@@ -85,6 +92,7 @@ class PolicyLoader:
         self.architecture = self._whole_config.get_text_config()
         self.tokenizer = self._read_tokenizer()
         self.precision = choose_precision(config, hardware, self.architecture.dtype or self._whole_config.dtype)
+        self.rounding = Rounding()  # of the latest merge of `model.path`'s adapter
         self._hardware = hardware
         self._device = device
         self._is_trained = self._is_checked = False
@@ -109,6 +117,22 @@ class PolicyLoader:
 
     def load_start(self) -> PreTrainedModel:
         """The model that training starts from: the base, with `model.path`'s adapter merged in if it is one."""
+        model = self._load_weights(merge=True)
+        if self.source.adapter and self._device.type != "meta":
+            shard(model)
+        return model
+
+    def load_for_sampling(self) -> PreTrainedModel | PeftModel:
+        """In 16 bits an adapter stays beside its base, where it computes what it did in training."""
+        stays_apart = self.source.adapter and self.precision.compute != torch.float32
+        return self._load_weights(merge=False) if stays_apart else self.load_start()
+
+    def load_for_merging(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """The model that training starts from, whole and unquantized on the CPU."""
+        with unsharded():
+            return dequantized(self._load({"dtype": dtype, **self._dequantizing()}))
+
+    def _load_weights(self, merge: bool) -> PreTrainedModel:
         if self._device.type == "meta":
             self._check_files()
             return self._skeleton()
@@ -118,13 +142,9 @@ class PolicyLoader:
         self._check_files()
         if self.config.quantization:
             options |= {"quantization_config": self._quantization(), "device_map": {"": self._device}}
-            return _kept_differentiable(self._load(options))
-        return self._load(options | (self._dequantizing() if self._is_trained or self.source.adapter else {}))
-
-    def load_for_merging(self) -> PreTrainedModel:
-        """The same model, whole and unquantized on the CPU, in float32 so that a small update survives."""
-        with unsharded():
-            return self._load({"dtype": torch.float32, **self._dequantizing()})
+            # Quantizing the sum would round the adapter's small update away.
+            return _kept_differentiable(self._load(options, merge=False))
+        return self._load(options | (self._dequantizing() if self._is_trained or self.source.adapter else {}), merge)
 
     def load_trainable(self) -> PreTrainedModel | PeftModel:
         if self.source.adapter and self.config.quantization:
@@ -190,8 +210,7 @@ class PolicyLoader:
             return
         self._is_checked, model = True, self._bare_skeleton()
         dry_load.check_arguments(model, self._configured()[1].keys() & kwargs.keys())
-        if self.config.attention.startswith("flash") and not has_flash_attention(model):
-            raise UserError(f"A {type(model).__name__} has no {self.config.attention}. Use model.attention=auto.")
+        check_flash_attention(self.config.attention, model, self.precision)
         if kwargs.keys() & dry_load.OTHER_FILES or hasattr(self._whole_config, "transformers_weights"):
             return
         with source.explaining_errors():
@@ -206,25 +225,26 @@ class PolicyLoader:
 
     def _attention(self) -> str | None:
         attention = choose_attention(self.config, self._hardware, self.precision)
-        if attention and self.config.attention == "auto" and not self._has_own_code():
-            return attention if takes_flash_attention(self._bare_skeleton()) else None
+        if attention and self.config.attention == "auto":  # a class of the user's can't be asked before it is loaded
+            return attention if not self._has_own_code() and takes_flash_attention(self._bare_skeleton()) else None
         return attention
 
-    def _load(self, options: dict[str, Any]) -> PreTrainedModel:
+    def _load(self, options: dict[str, Any], merge: bool = True) -> PreTrainedModel:
         source = self.source
         with source.explaining_errors(), unsharded() if source.adapter else nullcontext():
             model = self._model_class().from_pretrained(
                 source.base.path, **{**options, **source.options(source.base), **self.config.kwargs}
             )
-            # Quantizing the sum would round the adapter's small update away.
-            return self._with_own_adapter(model, not isinstance(options.get("quantization_config"), BitsAndBytesConfig))
+            return self._with_own_adapter(model, merge)
 
     def _with_own_adapter(self, model: PreTrainedModel, merge: bool = True) -> PreTrainedModel:
         if not self.source.adapter:
             return model
         with self.source.explaining_errors():
-            adapted = with_adapter(model, self.source.adapter, "model")
-            return merged(adapted) if merge else adapted
+            if not merge:
+                return with_adapter(model, self.source.adapter, "model")
+            self.rounding = Rounding()
+            return merged(with_adapter(dequantized(model), self.source.adapter, "model"), self.rounding)
 
     def _released_format(self) -> str | None:
         """The quantization that the checkpoint itself is in."""

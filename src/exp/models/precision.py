@@ -10,6 +10,8 @@ from exp.config.schema import HardwareConfig, ModelConfig
 from exp.errors import UserError
 from exp.private import flash_kernels, has_flash_attention
 
+_FLASH_HEAD = 256
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -49,6 +51,17 @@ def choose_precision(model: ModelConfig, hardware: HardwareConfig, released_in: 
     return Precision(torch.float32 if needs_master_weights else compute, compute)
 
 
+def computes_in_float32(model: PreTrainedModel) -> bool:
+    """`trainer.tf32` and `trainer.torch_compile` turn TF32 on for the whole process. cuDNN has it on anyway."""
+    device, backends = model.device.type, torch.backends
+    settings = [(backends.cuda if device == "cuda" else backends.mkldnn).matmul]
+    if device == "cuda" and any(isinstance(layer, torch.nn.Conv1d) for layer in model.modules()):
+        settings.append(backends.cudnn.conv)
+    is_reduced = any(setting.fp32_precision in ("tf32", "bf16") for setting in settings)
+    is_cast = torch.is_autocast_enabled(device) or getattr(model, "is_quantized", False)
+    return model.dtype == torch.float32 and not (is_reduced or is_cast)
+
+
 def choose_attention(model: ModelConfig, hardware: HardwareConfig, precision: Precision) -> str | None:
     """None leaves it to transformers, which takes SDPA wherever the model supports it."""
     if model.attention != "auto":
@@ -62,5 +75,26 @@ def choose_attention(model: ModelConfig, hardware: HardwareConfig, precision: Pr
 def takes_flash_attention(model: PreTrainedModel) -> bool:
     """FlashAttention 2 has no attention sinks (gpt-oss), and no heads wider than 256 (Gemma 4)."""
     kernels = flash_kernels(model) or ["flash_attention_2"]
+    return has_flash_attention(model) and "flash_attention_2" in kernels and _widest_head(model) <= _FLASH_HEAD
+
+
+def check_flash_attention(attention: str, model: PreTrainedModel, precision: Precision) -> None:
+    """For one that the user named. transformers would load the model, which would fail in its first pass."""
+    if not attention.startswith("flash"):
+        return
+    if not has_flash_attention(model):
+        raise UserError(f"A {type(model).__name__} has no {attention}. Use model.attention=auto.")
+    if precision.compute == torch.float32:
+        raise UserError(
+            f"model.attention={attention} needs 16 bits, but the run is in float32. Use model.attention=auto."
+        )
+    if attention == "flash_attention_2" and (width := _widest_head(model)) > _FLASH_HEAD:
+        raise UserError(
+            f"model.attention={attention} takes heads up to {_FLASH_HEAD} wide, and this model's reach {width}. "
+            "Use model.attention=auto."
+        )
+
+
+def _widest_head(model: PreTrainedModel) -> int:
     widths = [width for layer in model.modules() if isinstance(width := getattr(layer, "head_dim", None), int)]
-    return has_flash_attention(model) and "flash_attention_2" in kernels and max(widths, default=0) <= 256
+    return max(widths, default=0)

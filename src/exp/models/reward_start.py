@@ -63,7 +63,7 @@ class RewardStartLoader(PolicyLoader):
         config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         return config, arguments
 
-    def _load(self, options: dict[str, Any]) -> PreTrainedModel:
+    def _load(self, options: dict[str, Any], merge: bool = True) -> PreTrainedModel:
         source, (config, _) = self.source, self._configured()
         kwargs = {name: value for name, value in self.config.kwargs.items() if name not in _set_in(config)}
         options = {**options, **source.options(source.base), **kwargs, "config": config}
@@ -75,7 +75,7 @@ class RewardStartLoader(PolicyLoader):
             self._new_layers = sorted({name.rpartition(".")[0] for name in new})
             for weight in (model.get_parameter(name) for name in new if OUTPUT_LAYER.fullmatch(name)):
                 getattr(weight, "ds_tensor", weight).data.zero_()  # a random head's opinions would take steps to undo
-            return self._with_own_adapter(model)  # it may be a language model's, such as that of an SFT run
+            return self._with_own_adapter(model, merge)  # it may be a language model's, such as that of an SFT run
 
 
 def _set_in(config: PreTrainedConfig) -> set[str]:

@@ -1,6 +1,7 @@
 """Score many texts at once, each exactly as if it were alone."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from exp.models.precision import computes_in_float32
 from exp.rewards.inputs import Encoding
 
 
@@ -17,8 +19,12 @@ class BatchedClassifier:
     def __init__(self, model: PreTrainedModel, batch_size: int, at_last_token: bool, sample: Encoding) -> None:
         self._model, self._batch_size, self._at_last_token = model, batch_size, at_last_token
         alone, padded = (self._forward([sample], len(sample["input_ids"]) + pads) for pads in (0, 5))
-        tolerance = 1e-5 if model.dtype == torch.float32 else 0.05
+        tolerance = 1e-5 if computes_in_float32(model) else 0.05
         self._may_pad = torch.allclose(alone, padded, rtol=tolerance, atol=tolerance)  # FNet, for one, sees padding
+        if not self._may_pad:
+            logging.getLogger(__name__).warning(
+                "Padding changes the scores of %s, so only texts of equal length share a batch.", model.name_or_path
+            )
 
     def logits(self, encodings: Sequence[Encoding]) -> Tensor:
         """[texts, labels]"""

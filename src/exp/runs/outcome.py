@@ -37,6 +37,8 @@ class Outcome:
         frames = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)
         frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES)), frames[-1])
         lines = [f"{type(error).__name__}: {error}", f"  at {frame.filename}:{frame.lineno}"]
+        if "gloo" in str(error) and "Timed out" in str(error):
+            lines.append("A rank waited too long for another. If that one was only slow, raise trainer.ddp_timeout.")
         message = "\n".join([*lines, f"The traceback is in {log}"] if log else lines)
         return cls(Exit.FAILED, message, in_save=isinstance(error, SaveError))
 

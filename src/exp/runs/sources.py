@@ -39,6 +39,18 @@ def check_same_sources(folder: RunFolder, config: RunConfig) -> None:
             )
 
 
+def is_merged_in_float32(run: RunFolder) -> bool:
+    return bool((merge := run.read_record().get("merge")) and merge["dtype"] == "float32")
+
+
+def precision_changes(config: RunConfig, bytes_per_number: int) -> list[tuple[str, str]]:
+    """Lines for the plan of a run that computes with so many bytes."""
+    if bytes_per_number < 4 and (run := run_behind(config.model.path)) and is_merged_in_float32(run):
+        risk = f"{run} has its adapter merged in float32, and 16 bits round a small one away"
+        return [("warning", f"{risk}. To keep it: model.dtype=float32")]
+    return []
+
+
 def prompting_changes(config: RunConfig) -> list[tuple[str, str]]:
     """Lines for the plan. A chat template needs none, since it is saved with the tokenizer."""
     if not (run := run_that_trained(config.model.path)):

@@ -14,6 +14,7 @@ from exp.runs.sources import check_same_sources, source_steps
 from exp.terminal.console import TrainingProgress
 from exp.terminal.results import format_summary
 from exp.training.checkpointing import Checkpointing
+from exp.training.merging import merge_if
 from exp.training.model_card import model_card
 from exp.training.stage import Stage
 
@@ -146,8 +147,7 @@ def _save_final_model(stage: Stage, algorithm: str) -> None:
     if not job.is_main:
         return
     adapter = export.saves_adapter(policy, job.config.export)
-    if job.config.model.lora and not adapter:
-        export.merge_in_place(staged, policy)
+    merge_if(bool(job.config.model.lora) and not adapter, job, staged, policy)
     stage.describe_use(staged)
     card = model_card(job.folder, job.config.model.path, algorithm, adapter, policy.auto_class.__name__)
     (staged / "README.md").write_text(card, encoding="utf-8")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
+from exp.models.rounding import describe_rounding
 from exp.runs.folder import RunFolder
 from exp.terminal.results import result_rows
 
@@ -24,6 +25,7 @@ def model_card(folder: RunFolder, base_model: str, algorithm: str, adapter: bool
         f"# A model trained with {algorithm}",
         f"{'A LoRA adapter for' if adapter else 'Whole weights, trained from'}:",
         _code(base_model),
+        *_merge_note(folder),
         "## Use",
         _code(_usage(base_model, adapter, auto_class)),
         "## Held-out scores",
@@ -34,6 +36,14 @@ def model_card(folder: RunFolder, base_model: str, algorithm: str, adapter: bool
         _code(folder.read_record()["command"]),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _merge_note(folder: RunFolder) -> list[str]:
+    if not (merge := folder.read_record().get("merge")):
+        return []
+    if merge["dtype"] == "float32":
+        return ["A LoRA adapter was merged in float32. Load it so, since 16 bits would round a small adapter away."]
+    return [f"A LoRA adapter was merged in. {describe_rounding(**merge).capitalize()}."]
 
 
 def _usage(base_model: str, adapter: bool, auto_class: str) -> str:

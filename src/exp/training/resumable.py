@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerState
+from trl import SyncRefModelCallback
 from trl.models.utils import add_hooks, remove_hooks
 
 from exp.models.export import save_stop_tokens
+from exp.training.reference_sync import ReferenceSync
 
 
 class Resumable(Trainer):
@@ -27,6 +29,11 @@ class Resumable(Trainer):
     @property
     def is_zero3(self) -> bool:
         return getattr(self.accelerator.state.deepspeed_plugin, "zero_stage", 0) == 3
+
+    def add_callback(self, callback: Any) -> None:
+        if type(callback) is SyncRefModelCallback:  # TRL's own trainers add one too
+            callback = ReferenceSync(callback.ref_model, callback.accelerator)
+        super().add_callback(callback)
 
     def may_save(self) -> bool:
         """Whether a checkpoint made after this step would hold all that the next step depends on."""

@@ -37,6 +37,8 @@ def describe_trainable(loader: PolicyLoader, model: PreTrainedModel) -> Lines:
         lines.append(("lora", describe_reach(inner)))
         if lora.tokens:
             lines.append(("", f"and trains the embeddings of {', '.join(lora.tokens)}"))
+    if rounded := loader.rounding.describe():
+        lines.append(("note", f"model.path is merged into its base: {rounded}"))
     if towers := [name.rpartition(".")[2] for name in tower_names(inner)]:
         lines.append(("note", f"it is trained as a text model, without {', '.join(towers)}"))
     return lines

@@ -13,6 +13,7 @@ from rich.console import Console
 from exp.config.components import build
 from exp.config.deepspeed import overruled_note
 from exp.config.schema import RunConfig
+from exp.config.trainer import timeout_of
 from exp.runs.compute import counting_time
 from exp.runs.folder import RunFolder
 from exp.runs.frozen import use_frozen_modules, with_frozen_templates
@@ -67,7 +68,7 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
 
         algorithm = build(config.algo, "algo")
 
-    device = devices.join(config.hardware)
+    device = devices.join(config.hardware, timeout_of(config.trainer))
     job = Job(config, folder, device, rank, console, stop)
     job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
     job.say(overruled_note(config.hardware.deepspeed))

@@ -33,7 +33,7 @@ from exp.models.policy import PolicyLoader, describe_parameters
 from exp.models.tokenizer import declared_end_ids
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.folder import RunFolder
-from exp.runs.sources import prompting_changes
+from exp.runs.sources import precision_changes, prompting_changes
 from exp.training.arguments import training_arguments, try_arguments
 from exp.training.checkpointing import check_same_data
 from exp.training.loop import train
@@ -171,6 +171,7 @@ class OfflineAlgorithm(Algorithm):
                 ("batch", f"{sizes[0]} per device x {sizes[1]} accumulation x {config.hardware.world_size}"),
                 *self._describe_sizes(parts, model, cut),
                 *(prompting_changes(config) if isinstance(parts.tokenize, ReplyTokenizer) else []),
+                *precision_changes(config, parts.loader.precision.compute.itemsize),
                 *warnings,
             ]
         )

@@ -23,6 +23,7 @@ from exp.job import Job, Trial
 from exp.models import export
 from exp.models.policy import PolicyLoader
 from exp.runs.compute import device_seconds
+from exp.training.merging import merge_if
 from exp.training.model_card import model_card
 
 
@@ -103,8 +104,7 @@ def _keep_or_clear(task: Task, models: list[Weights]) -> None:
         return
     mix(models, list(main_preference(task).values()), pot)
     adapter = models[0].is_adapter and not job.config.export.merge
-    if models[0].is_adapter and not adapter:
-        export.merge_in_place(pot, task.policy)
+    merge_if(models[0].is_adapter and not adapter, job, pot, task.policy)
     card = model_card(job.folder, job.config.model.path, "Rewarded Soups", adapter, task.policy.auto_class.__name__)
     (pot / "README.md").write_text(card, encoding="utf-8")
     export.publish(pot, job.folder.final_model)

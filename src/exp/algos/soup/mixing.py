@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from exp.models.rounding import Rounding
 from exp.models.source import Location
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -96,19 +97,21 @@ def _mix_whole(parts: Sequence[tuple[Weights, float]], folder: Path) -> None:
 
 def _shards(parts: Sequence[tuple[Weights, float]]) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
+    rounding = Rounding()
     for name in parts[0][0].shapes:
         if sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
             yield shard
             shard.clear()
-        shard[name] = _average(parts, name)
+        shard[name] = _average(parts, name, rounding)
     yield shard
 
 
-def _average(parts: Sequence[tuple[Weights, float]], name: str) -> Tensor:
+def _average(parts: Sequence[tuple[Weights, float]], name: str, rounding: Rounding) -> Tensor:
+    """Models of one base differ by few steps of 16 bits, so the nearest value would be that of the largest share."""
     first = parts[0][0].read(name)
     if not first.is_floating_point():
         return first
-    total = torch.zeros_like(first, dtype=torch.float32)
-    for model, share in parts:
-        total.add_(model.read(name), alpha=share)
-    return total.to(first.dtype)
+    total = first.to(torch.float32, copy=True)
+    for model, share in parts[1:]:  # as differences, so that a weight that all share stays exactly as it is
+        total.add_(model.read(name).float() - first, alpha=share)
+    return rounding.round(total, first)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from exp.config.schema import HardwareConfig
+from exp.config.trainer import timeout_of
 from exp.errors import Exit
 from exp.launch.hardware import this_machine
 from exp.launch.torchrun import Rendezvous, run_ranks
@@ -14,11 +15,12 @@ from exp.runs.outcome import Outcome, claim_failure, correct_failure
 
 def main(path: str, node: str, address: str, port: str) -> Exit:
     folder = RunFolder(Path(path))
-    hardware = HardwareConfig(**folder.read_config_values()["hardware"])
+    values = folder.read_config_values()
+    hardware, timeout = HardwareConfig(**values["hardware"]), int(timeout_of(values["trainer"]).total_seconds())
     if lack := _what_is_lacking(hardware):
         claim_failure(folder, Outcome(Exit.BAD_INPUT, f"On {platform.node()}, {lack}"))
         return Exit.BAD_INPUT
-    rendezvous = Rendezvous(hardware.nodes, int(node), address, int(port)) if hardware.nodes > 1 else None
+    rendezvous = Rendezvous(hardware.nodes, int(node), address, int(port), timeout) if hardware.nodes > 1 else None
     outcome = run_ranks(folder, hardware.processes or 1, rendezvous)
     if outcome.exit == Exit.FAILED:
         correct_failure(folder, outcome)
@@ -35,9 +37,9 @@ def _what_is_lacking(hardware: HardwareConfig) -> str | None:
             f"PyTorch sees {machine.gpus} of the {hardware.processes} GPUs that the job asked for. Check that torch is "
             "a CUDA build, that launcher.setup loads the driver's libraries, and that launcher.wrapper passes GPUs on."
         )
-    if hardware.bf16 and not machine.bf16:
+    if hardware.bf16 and not machine.has_bf16(hardware.processes or 1):
         return "the GPUs have no bfloat16. Set hardware.gpu to a card that has, or hardware.bf16=false."
-    return None
+    return machine.lack_of_kernels(hardware.processes or 1)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+WHEELS ?= wheels
+HOST_PYTHON ?= 3.12
+HOST_PLATFORMS ?= manylinux_2_28_x86_64 manylinux2014_x86_64
 
-.PHONY: help install run test test-slow chaos bench gpu-check lint format package-check
+.PHONY: help install run test test-slow chaos bench gpu-check gpu-wheels lint format package-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -33,12 +36,13 @@ chaos: install ## Kill runs 30 times, and check that they resume to the same wei
 bench: install ## Compare speed and memory with stock TRL (about an hour on 2 cores)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu-check: install ## On CUDA: the parity tests, short bf16 trainings and the benchmark
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu-check needs a CUDA GPU.")'
-	EXP_TEST_DEVICE=cuda $(BIN)/python -m pytest $(addprefix tests/test_,sampler.py parity.py ppo.py variants.py ranks.py)
-	$(BIN)/python -m benchmarks.short_training
-	$(BIN)/python -m benchmarks.short_training algo=ppo trainer.kl_estimator=k3
-	$(BIN)/python -m benchmarks --device cuda --model random-qwen --only chat retrieval long scaling
+gpu-check: ## Check parity, learning, resuming, memory and speed on a GPU; installs and downloads nothing
+	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+gpu-wheels: install ## Gather in wheels/ what gpu-check needs on a host that has torch and no network
+	$(BIN)/pip download --quiet --no-deps --constraint constraints.txt --dest $(WHEELS) --only-binary :all: \
+		--python-version $(HOST_PYTHON) $(HOST_PLATFORMS:%=--platform %) --requirement benchmarks/gpu_check/wheels.txt
+	$(BIN)/pip wheel --quiet --no-deps --constraint constraints.txt --wheel-dir $(WHEELS) deepspeed antlr4-python3-runtime
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

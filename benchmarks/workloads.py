@@ -32,6 +32,7 @@ WORKLOADS = {
     "mixed": Workload(156, 96, _MOST_SERIOUS, spread=100),
     "retrieval": Workload(512, 16, "Which of these complaints are about travel?"),
     "long": Workload(48, 128, "Write a long, detailed story about this."),
+    **{f"gpu-{name}": Workload(128, tokens, "Why?") for name, tokens in [("256", 256), ("2048", 2048), ("tiny", 8)]},
 }
 
 

@@ -10,7 +10,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import psutil
@@ -47,7 +47,7 @@ def run_ranks(folder: RunFolder, processes: int, rendezvous: Rendezvous | None =
         nproc_per_node=processes,
         max_restarts=0,
         signals_to_handle="SIGQUIT",  # on which the agent ends the ranks at once. For the others, they save first.
-        shutdown_timeout=3,
+        **_prompt_shutdown(),
         logs_specs=DefaultLogsSpecs(str(folder.logs / "torchrun")),
     )
     flags = ["-P"] if sys.flags.safe_path else []
@@ -77,6 +77,11 @@ def _rendezvous_options(rendezvous: Rendezvous | None) -> dict[str, Any]:
         "rdzv_endpoint": f"{rendezvous.address}:{rendezvous.port}",
         "rdzv_configs": {"rank": rendezvous.node, "timeout": rendezvous.timeout},
     }
+
+
+def _prompt_shutdown() -> dict[str, Any]:
+    """torch 2.11 has no such setting, and gives a rank that ignores its signal 30 seconds before killing it."""
+    return {field.name: 3 for field in fields(LaunchConfig) if field.name == "shutdown_timeout"}
 
 
 def _pass_stop_on() -> None:

@@ -26,12 +26,20 @@ def provenance(hardware: HardwareConfig, arguments: list[str]) -> Row:
         "working_directory": str(Path.cwd()),
         "git_commit": commit,
         "git_dirty": bool(_git("status", "--porcelain", "--untracked-files=no")) if commit else None,
-        "packages": {"python": sys.version.split()[0], **{name: metadata.version(name) for name in _PACKAGES}},
+        "packages": {"python": sys.version.split()[0], **{name: _version(name) for name in _PACKAGES}},
         "hardware": {"host": platform.node(), "platform": platform.platform(), **hardware.model_dump(mode="json")},
         "job_id": os.environ.get("SLURM_JOB_ID"),
         "pid": os.getpid(),
         "started": now(),
     }
+
+
+def _version(package: str) -> str | None:
+    """None for one that is not installed, as when exp runs from its source tree."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _git(*arguments: str) -> str | None:

@@ -1,0 +1,29 @@
+"""A short training in bfloat16 must raise the held-out share of even tokens, which starts near a half."""
+
+from benchmarks.gpu_check.check import Check
+from benchmarks.gpu_check.runs import common_settings, train
+from benchmarks.gpu_check.shapes import saved_model
+from exp.runs.files import read_rows
+
+_STEPS = 15
+_LEAST_GAIN = 0.15
+
+
+def run(check: Check, *overrides: str) -> None:
+    settings = [f"trainer.max_steps={_STEPS}", "trainer.save_strategy=no", "dataset.eval_size=16", "eval.samples=4"]
+    if check.tiny:
+        settings.append("trainer.learning_rate=0.005")  # a narrow model moves less with each step
+    folder = train(check, common_settings(check, saved_model(check, mean_reply_length=24), [*settings, *overrides]))
+    before, after = (folder.read_evaluation()[when]["reward"] for when in ("before", "after"))
+    rows = list(read_rows(folder.metrics))
+    check.record(
+        summary=f"the held-out reward went from {before['mean']:.2f} to {after['mean']:.2f}",
+        processes=folder.read_config().hardware.processes,
+        before=before,
+        after=after,
+        **{name: [row[name] for row in rows] for name in ("reward", "kl", "grad_norm")},
+    )
+    learnt = after["mean"] - before["mean"] >= _LEAST_GAIN and after["low"] > before["high"]
+    check.require(learnt, f"The reward must rise by {_LEAST_GAIN} or more, and beyond its confidence interval.")
+    finite = all(row[name] is not None for row in rows for name in ("loss", "kl", "grad_norm"))
+    check.require(finite, "A loss, a KL or a gradient was not finite.")

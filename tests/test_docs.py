@@ -27,6 +27,7 @@ def readers_folder(tmp_path, monkeypatch):
     """With the files that the pages show, and empty ones for those that they only name."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JUDGE_KEY", "k")
+    monkeypatch.setattr("exp.config.trainer._PACKAGES", {})  # the reader has installed them
     monkeypatch.syspath_prepend(tmp_path)
     for _, text in BLOCKS:
         if named := re.match(r"# ([\w/]+\.(?:py|yaml))\n", text):

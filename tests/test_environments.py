@@ -141,7 +141,7 @@ def test_a_run_outlives_a_batch_of_failures_but_not_three(plain, tmp_path, algo)
         ("env._target_=user_environments.Wrong env.rasies=true", "Did you mean env.raises?"),
         ("env._target_=user_rewards.Counting", "has no reset method"),
         ("reward=length", "Set reward=env"),
-        ("trainer.ds3_gather_for_generation=false", "needs env.max_turns=1"),
+        ("trainer.use_transformers_continuous_batching=true", "needs env.max_turns=1"),
     ],
 )
 def test_a_wrong_environment_is_refused_in_a_dry_run(cli, plain, overrides, expected):

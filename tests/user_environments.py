@@ -23,6 +23,17 @@ class LongerOnRank1(Echo):
         self.left = 1 + 2 * int(os.environ.get("RANK", 0))
 
 
+class OwnOpening(Echo):
+    """Episodes of one row differ in their prompts and their numbers of turns."""
+
+    begun = 0
+
+    def reset(self, example):
+        self.left = 1 + OwnOpening.begun % 3
+        OwnOpening.begun += 1
+        return "very " * self.left + example["prompt"]
+
+
 class Flaky(Echo):
     def step(self, text):
         if self.left % 2:

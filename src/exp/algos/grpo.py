@@ -128,29 +128,17 @@ class GRPOTrainer(OnPolicyTrainer):
             factors = factors & corrections.off_policy_mask(
                 batch.log_probs, sampled, batch.advantages, batch.mask, limit
             )
-        if not self._corrects_sampler:
+        if not self.corrects_sampler:
             return factors
-        _, ratio = self._sampler_ratios(batch)
+        _, ratio = self.sampler_ratios(batch)
         is_in_weights = args.loss_type == "vespo" and not self.objective.loss
         return factors * (ratio > 0 if is_in_weights else ratio)
-
-    @property
-    def _corrects_sampler(self) -> bool:
-        return bool(self.args.use_vllm and self.args.vllm_importance_sampling_correction)
-
-    def _sampler_ratios(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """As they are, and within their bounds."""
-        args, (level, action) = self.args, self.args.vllm_importance_sampling_mode.split("_")
-        old = batch.for_loss().old_log_probs
-        ratio = corrections.sampler_ratio(old, batch.sampler_log_probs, batch.mask, per_reply=level == "sequence")
-        bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
-        return ratio, corrections.bounded(ratio, *bounds, truncate=action == "truncate")
 
     def _vespo_weights(self, batch: Batch) -> Tensor:
         args, mask = self.args, batch.mask
         log_ratio = (batch.log_probs - batch.for_loss().old_log_probs).clamp(-20, 20)
-        if self._corrects_sampler:
-            _, ratio = self._sampler_ratios(batch)
+        if self.corrects_sampler:
+            _, ratio = self.sampler_ratios(batch)
             log_ratio, mask = log_ratio + ratio.clamp(min=1e-8).log().clamp(max=20), mask & (ratio > 0)
         shapes = (args.vespo_k_pos, args.vespo_lambda_pos), (args.vespo_k_neg, args.vespo_lambda_neg)
         return losses.vespo_weights(log_ratio, batch.advantages, mask, *shapes)
@@ -177,8 +165,8 @@ class GRPOTrainer(OnPolicyTrainer):
         self.record_policy_loss(batch)
         if self.balancing_coef:
             self.record(aux_loss=metrics.by_micro_batch(batch.balancing_loss, size).mean(-1))
-        if self._corrects_sampler:
-            record_sampler_ratio(metrics, *self._sampler_ratios(batch), batch.mask)
+        if self.corrects_sampler:
+            record_sampler_ratio(metrics, *self.sampler_ratios(batch), batch.mask)
         if self.entropy_bonus.is_on:
             loss = metrics.by_micro_batch((self.token_losses(batch) * batch.mask).sum(-1) * batch.weights, size).sum(-1)
             steps = 1 if self.averaging == "batch_tokens" else self.current_gradient_accumulation_steps

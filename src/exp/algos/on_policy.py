@@ -33,6 +33,7 @@ from exp.training.objective import UserObjective
 from exp.training.online_stage import OnlineStage
 from exp.training.step import OnPolicyTrainer
 from exp.training.trainable import check_tokens, describe_trainable, load_trainable
+from exp.training.vllm.settings import check_vllm, plan_vllm, within_context
 
 
 class OnPolicyAlgorithm(SamplingAlgorithm):
@@ -63,6 +64,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         if not any(reward.weight for reward in config.reward.values()):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
         _check_environment(trainer, config)
+        check_vllm(trainer, config)
         if trainer.get("max_steps") == 0:
             raise UserError("trainer.max_steps=0 trains nothing. To evaluate only, use algo=eval.")
         return with_eval_length(config.model_copy(update={"trainer": trainer}))
@@ -96,6 +98,10 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         """For a rehearsal: one that is trained beside the policy."""
         return None
 
+    def load_task(self, job: Job, fewest_training_prompts: int = 0, hold_out: bool = True) -> Task:
+        task = super().load_task(job, fewest_training_prompts, hold_out)
+        return within_context(task) if job.config.trainer.get("use_vllm") else task
+
     def prepare(self, job: Job) -> tuple[Task, Any]:
         """Before any model: under ZeRO-3, making the arguments is what has models load in shards."""
         batch = plan_batch(job.config.trainer, job.config.hardware.world_size)
@@ -116,6 +122,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         job.say([first, *describe_trainable(task.policy, model), *rest, ("batch", batch.describe())])
         job.say([*self._describe_sizes(task, model, batch), *warnings])
         job.say(self.describe_objective(config))
+        job.say(plan_vllm(task, model, self.argument_class))
         if disable_dropout(model):
             job.note("dropout is off: on-policy training needs the same probabilities from every forward pass")
         return model
@@ -137,10 +144,6 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
 
 
 def _check_environment(trainer: dict[str, Any], config: RunConfig) -> None:
-    """These samplers need every rank to call them equally often, with whole groups."""
-    if config.env and (config.env.max_turns > 1 or config.env.max_episodes):
-        in_step = {"use_vllm": True, "use_transformers_continuous_batching": True, "ds3_gather_for_generation": False}
-        for name in (name for name, value in in_step.items() if trainer.get(name) == value):
-            raise UserError(
-                f"trainer.{name}={in_step[name]} needs env.max_turns=1 and env.max_episodes=null. Remove it."
-            )
+    name = "use_transformers_continuous_batching"
+    if trainer.get(name) and config.env and (config.env.max_turns > 1 or config.env.max_episodes):
+        raise UserError(f"trainer.{name}=True needs env.max_turns=1 and env.max_episodes=null. Remove it.")

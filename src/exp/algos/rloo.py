@@ -28,7 +28,6 @@ class RLOOConfig(GRPOConfig):
 
     UNUSED: ClassVar[dict[str, str | None]] = {**GRPO_ONLY, "scale_rewards": "trainer.normalize_advantages"}
 
-    vllm_importance_sampling_correction: bool = False
     normalize_advantages: bool = False
     reward_clip_range: tuple[float, float] | None = None
 
@@ -51,7 +50,7 @@ class RLOOTrainer(GRPOTrainer):
 
     def token_losses(self, batch: Batch) -> Tensor:
         if self.objective.loss:
-            return self.objective.token_losses(batch.for_loss())
+            return self.objective.token_losses(batch.for_loss()) * self._corrections(batch)
         reply_losses, _ = self._clipped(batch)
         return (reply_losses / batch.mask.sum(-1, keepdim=True).clamp(min=1)).expand_as(batch.mask)
 
@@ -61,8 +60,10 @@ class RLOOTrainer(GRPOTrainer):
             self.record(**{"clip_ratio/region_mean": self.accelerator.gather(clipped.float()).mean()})
 
     def _clipped(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        log_ratio = reply_sum(batch.log_probs - batch.for_loss().old_log_probs, batch.mask)
-        return clipped_policy_loss(log_ratio, batch.advantages[:, :1], *self.clip_range)
+        log_ratios = batch.log_probs - batch.for_loss().old_log_probs
+        if self.corrects_sampler:  # a reply has one loss, so a token's weight can only go on its gradient
+            log_ratios = log_ratios.detach() + self.sampler_ratios(batch)[1] * (log_ratios - log_ratios.detach())
+        return clipped_policy_loss(reply_sum(log_ratios, batch.mask), batch.advantages[:, :1], *self.clip_range)
 
     def _kl_of_replies(self, batch: Batch) -> Tensor:
         """Of all ranks' replies."""

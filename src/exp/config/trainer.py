@@ -164,7 +164,8 @@ def _check_packages(trainer: Mapping[str, Any]) -> None:
     }
     for name, package in needs.items():
         if importlib.util.find_spec(package) is None:
-            raise UserError(f"trainer.{name} needs a package that is not installed: pip install {package}")
+            wanted = "vllm==0.30.0" if package == "vllm" else package  # a later one would replace torch
+            raise UserError(f"trainer.{name} needs a package that is not installed: pip install {wanted}")
 
 
 def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:

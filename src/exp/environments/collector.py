@@ -93,6 +93,7 @@ class _LiveEpisode:
         self._ids: list[int] = []
         self._own: list[bool] = []
         self._log_probs: list[float] = []
+        self._candidates: list[tuple[int, ...]] = []
         self._replies: list[Rollout] = []
         self._messages: list[Message] = []
         self._rewards: list[float] = []
@@ -123,7 +124,7 @@ class _LiveEpisode:
 
     def step(self, reply: Rollout) -> Step:
         self._replies.append(reply)
-        self._append(reply.completion_ids, own=True, log_probs=reply.log_probs)
+        self._append(reply.completion_ids, reply)
         self._messages += as_messages(reply.text, "assistant")
         answer = None if self.failure else self._call("step", reply.text)
         return Step(None, None, True) if self.failure else _checked(answer)
@@ -137,7 +138,7 @@ class _LiveEpisode:
         ids = self._encoder.encode_observation(step.observation, self._replies[-1].stop == "end_token")
         self.over = self._cut_short = len(self._replies) == self._max_turns or not self._fits(len(ids))
         if not self.over:
-            self._append(ids, own=False)
+            self._append(ids)
             self._messages += as_messages(step.observation)
 
     def close(self) -> None:
@@ -154,6 +155,7 @@ class _LiveEpisode:
             completion_ids=tuple(self._ids),
             own_tokens=tuple(self._own),
             log_probs=tuple(self._log_probs),
+            candidates=self._replies[-1].candidates and tuple(self._candidates),
             episode=Episode(reward, self._messages, metrics, self.failure),
         )
 
@@ -165,10 +167,12 @@ class _LiveEpisode:
             self.failure = f"{name} holds {marker}, which the model would take for the start or end of a turn"
         return not self.failure
 
-    def _append(self, ids: Sequence[int], own: bool, log_probs: Sequence[float] | None = None) -> None:
+    def _append(self, ids: Sequence[int], reply: Rollout | None = None) -> None:
+        """Tokens that are not a reply's are the environment's."""
         self._ids += ids
-        self._log_probs += log_probs or [math.nan] * len(ids)
-        self._own += [own] * len(ids)
+        self._log_probs += (reply and reply.log_probs) or [math.nan] * len(ids)
+        self._candidates += (reply and reply.candidates) or [(token,) for token in ids]
+        self._own += [reply is not None] * len(ids)
 
     def _fits(self, more: int) -> bool:
         return self._collector.room is None or len(self._prompt) + len(self._ids) + more <= self._collector.room

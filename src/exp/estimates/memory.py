@@ -1,6 +1,7 @@
 """Estimate a device's memory from models that have shapes but no weights. docs/dry-run.md has how close it comes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,10 +11,12 @@ from exp.estimates.disk import ADAM_BYTES, saved_bytes
 from exp.estimates.needs import Needs
 from exp.evaluation.task import Task
 from exp.rewards.model import RewardModel
+from exp.training.vllm.settings import Memory, is_colocated
 
 _RUNTIME = {"cpu": 0.85e9, "cuda": 1.5e9}  # imports and the heap's fragments; CUDA's context and NCCL's buffers
 _DEEPSPEED_RUNTIME = 0.15e9
 _QUANTIZED_BYTES = {"4bit": 0.55, "8bit": 1.0}
+_VLLM_TRANSFER = 2 * 2**30  # the buffers in which rank 0 sends weights to a server
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,27 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
             resident |= parts
     per_device = training.batch.per_generation // hardware.world_size
     sampling = {
-        "gathered weights": weights if stage == 3 else 0,
+        "gathered weights": weights if stage == 3 and _gathers(config.trainer) else 0,
         "copy for merging the adapter": weights * _merged_share(task),
         "cache": max(shape.cache(rows, config.eval.samples), shape.cache(per_device, training.batch.group_size)),
     }
+    if config.trainer.get("use_vllm"):
+        sampling = _vllm(task, policy)
+        if is_colocated(config.trainer) and not config.trainer.get("vllm_enable_sleep_mode"):
+            resident, sampling = resident | sampling, {}
     saved, final = saved_bytes(config, trained, task.policy.precision.weights, weights)
     return Needs(resident, sampling, {"activations": shape.activations(training)}, offloaded, saved, final)
+
+
+def _gathers(trainer: dict[str, Any]) -> bool:
+    return bool(trainer.get("ds3_gather_for_generation", True) or trainer.get("use_transformers_continuous_batching"))
+
+
+def _vllm(task: Task, policy: nn.Module) -> dict[str, float]:
+    memory = Memory.of(task, policy)
+    if is_colocated(task.job.config.trainer):
+        return {"vLLM": memory.total}
+    return {"weights on their way to vLLM": min(memory.weights, _VLLM_TRANSFER)}
 
 
 def _weight_bytes(model: nn.Module, task: Task) -> float:

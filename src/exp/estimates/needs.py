@@ -92,7 +92,11 @@ def _remedies(needs: Needs, config: RunConfig) -> list[str]:
         "reference": [(True, "no KL penalty (trainer.beta=0 or trainer.kl_coef=0), or an adapter (model.lora.r=16)")],
         "critic": [(True, "algo.critic=head")],
         "reward models": [(True, "a smaller reward model")],
-        "gathered weights": [(True, "trainer.ds3_gather_for_generation=false, though evaluation still gathers them")],
+        "gathered weights": [(True, "trainer.use_vllm=true, or trainer.ds3_gather_for_generation=false")],
+        "vLLM": [
+            (not config.trainer.get("vllm_enable_sleep_mode"), "trainer.vllm_enable_sleep_mode=true"),
+            (True, "a lower trainer.vllm_gpu_memory_utilization, or trainer.vllm_mode=server"),
+        ],
         "cache": [(True, "a lower algo.max_rows or trainer.max_completion_length")],
         "activations": [
             (not model.gradient_checkpointing, "model.gradient_checkpointing=true"),

@@ -1,6 +1,5 @@
 """For a rehearsal: let TRL build its trainer around a model without weights, and object to what it would."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +15,6 @@ from exp.training.arguments import try_arguments
 
 def try_trainer(job: Job, argument_class: type, build: Callable[[Any], Any], **more: Any) -> None:
     """`build` makes the trainer from its arguments."""
-    if job.config.trainer.get("use_vllm") and importlib.util.find_spec("vllm") is None:
-        raise UserError("trainer.use_vllm needs vLLM: pip install vllm")
     arguments = try_arguments(argument_class, job.config, output_dir=str(job.folder.checkpoints), **more)
     if getattr(arguments, "use_vllm", False):
         arguments.use_vllm = False  # it would start an engine, or wait for a server

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from accelerate import PartialState
@@ -11,13 +13,24 @@ from datasets import Dataset
 from transformers import PreTrainedModel, TrainerState
 
 from exp.config.schema import EvalConfig
-from exp.environments.collector import Draw, RolloutCollector
+from exp.environments.collector import Draw, RolloutCollector, SampleFunction
 from exp.evaluation.intervals import Summary, summarise
 from exp.rewards.combined import Rewards
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.files import Row, write_rows
 from exp.runs.folder import RunFolder
+
+
+class ServedPolicy(ABC):
+    """A policy that is sampled from in a way of its own, such as through vLLM or from sharded weights."""
+
+    @abstractmethod
+    def serving(self, sampling: Sampling) -> AbstractContextManager[SampleFunction]:
+        """A function that samples from it as it is now. Inside, the ranks must not wait for each other otherwise."""
+
+
+Policy = PreTrainedModel | ServedPolicy  # a model must have its whole weights
 
 
 @dataclass(frozen=True)
@@ -69,18 +82,17 @@ class Evaluator:
     sampling: Sampling
     rewards: Rewards
 
-    def evaluate(self, model: PreTrainedModel, prompts: Dataset, ids: Sequence[int], state: TrainerState) -> Evaluation:
+    def evaluate(self, model: Policy, prompts: Dataset, ids: Sequence[int], state: TrainerState) -> Evaluation:
         return Evaluation.of(self.sample_and_score(model, prompts, ids, state))
 
-    def sample_and_score(
-        self, model: PreTrainedModel, prompts: Dataset, ids: Sequence[int], state: TrainerState
-    ) -> list[Row]:
-        """Every rank must call this, with whole weights, and each gets the full result."""
+    def sample_and_score(self, model: Policy, prompts: Dataset, ids: Sequence[int], state: TrainerState) -> list[Row]:
+        """Every rank must call this, and each gets the full result."""
         ranks = PartialState()
         samples = self.config.samples if self.sampling.temperature else 1  # greedy samples are all the same
         mine = {ids[index]: prompts[index] for index in range(ranks.process_index, len(prompts), ranks.num_processes)}
         draws = [Draw(mine[i], i, derive_seed(self.config.seed, i, n)) for i in mine for n in range(samples)]
-        played = self.collector.collect(draws, lambda requests: self.sampler.sample(model, requests, self.sampling))
+        with self._serving(model) as sample:
+            played = self.collector.collect(draws, sample)
         rows = [
             {"prompt_id": draw.group, **row, "reward": self.rewards.total(row["rewards"])}
             for draw, row in zip(draws, self.rewards.judge(*played, trainer_state=state), strict=True)
@@ -88,6 +100,11 @@ class Evaluator:
         rows = sorted(gather_object(rows), key=lambda row: row["prompt_id"])
         self.rewards.check_scored(rows)
         return rows
+
+    def _serving(self, model: Policy) -> AbstractContextManager[SampleFunction]:
+        if isinstance(model, ServedPolicy):
+            return model.serving(self.sampling)
+        return nullcontext(lambda requests: self.sampler.sample(model, requests, self.sampling))
 
 
 def pass_at(k: int, results: Sequence[float]) -> float:

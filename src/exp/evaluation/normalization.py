@@ -3,12 +3,13 @@
 import statistics
 from pathlib import Path
 
-from transformers import PreTrainedModel, TrainerState
+from transformers import TrainerState
 
 from exp.compat.settings import only_newer_arguments
 from exp.config.schema import Normalization, RewardConfig
 from exp.data.store import digest
 from exp.errors import UserError
+from exp.evaluation.evaluator import Policy
 from exp.evaluation.task import Task
 from exp.runs.files import Row, read_json, write_json
 from exp.runs.folder import RunFolder
@@ -16,7 +17,7 @@ from exp.runs.folder import RunFolder
 _PROMPTS = 64
 
 
-def normalize_rewards(task: Task, model: PreTrainedModel, measured_in: Path | None) -> None:
+def normalize_rewards(task: Task, model: Policy, measured_in: Path | None) -> None:
     """Called on every rank. What the run in `measured_in` found is kept, so that scores stay comparable with its."""
     job = task.job
     names = [name for name, reward in job.config.reward.items() if reward.normalize == "measured"]
@@ -40,7 +41,7 @@ def _settings_digest(reward: RewardConfig) -> str:
     return digest(reward.model_dump(mode="json", exclude={"weight", *unused}))
 
 
-def _measure(task: Task, model: PreTrainedModel, names: list[str]) -> dict[str, Row]:
+def _measure(task: Task, model: Policy, names: list[str]) -> dict[str, Row]:
     prompts = task.splits.train or task.splits.held_out
     spread = range(0, len(prompts), max(1, len(prompts) // _PROMPTS))[:_PROMPTS]
     rows = task.evaluator.sample_and_score(model, prompts.select(spread), spread, TrainerState())

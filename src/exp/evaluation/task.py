@@ -18,7 +18,7 @@ from exp.data.splits import Splits, load_splits
 from exp.environments.collector import RolloutCollector
 from exp.environments.loading import load_collector
 from exp.errors import UserError
-from exp.evaluation.evaluator import Evaluation, Evaluator
+from exp.evaluation.evaluator import Evaluation, Evaluator, Policy
 from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.models.tokenizer import declared_end_ids
@@ -151,7 +151,7 @@ class Task:
             self.job.note(f"the stock sampler is used: {problem}")
         return model
 
-    def evaluate(self, model: PreTrainedModel, state: TrainerState) -> Evaluation:
+    def evaluate(self, model: Policy, state: TrainerState) -> Evaluation:
         """Called on every rank."""
         return self.evaluator.evaluate(model, self.splits.held_out, self.splits.held_out_ids, state)
 

@@ -23,6 +23,8 @@ _HARMLESS = (
     *("algo.max_rows", "algo.token_budget"),  # the cure for running out of memory; they change only the rounding
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
     "trainer.ddp_timeout",
+    *(f"trainer.vllm_server_{name}" for name in ("base_url", "host", "port", "timeout")),
+    *("trainer.vllm_group_port", "trainer.vllm_gpu_memory_utilization", "trainer.vllm_enable_sleep_mode"),
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria
 
 from exp.patching import replaced
@@ -26,7 +27,10 @@ def generate(
     stopper = Stopper(tokenizer, sampling)
     config = generation_config(sampling, tokenizer.pad_token_id)
     rollouts: dict[int, Rollout] = {}
-    for indices in _batches(requests, max_rows, may_pad):
+    batches = _batches(requests, max_rows, may_pad)
+    if synced:  # a rank with fewer batches than another first draws replies that it then overwrites
+        batches = [[0]] * (max(gather_object([len(batches)])) - len(batches)) + batches
+    for indices in batches:
         batch = [requests[index] for index in indices]
         input_ids, attention_mask = _left_padded(batch, tokenizer.pad_token_id, model.device)
         width = input_ids.shape[1]

@@ -10,6 +10,7 @@ from exp.errors import UserError
 from exp.job import Job
 from exp.models.precision import Precision
 from exp.private import use_one_gpu
+from exp.training.vllm.settings import with_vllm_defaults
 
 ArgumentsT = TypeVar("ArgumentsT")
 
@@ -22,7 +23,6 @@ GRPO_ONLY: dict[str, str | None] = dict.fromkeys(
         *("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"),
         *("entropy_coef", "use_adaptive_entropy", "entropy_target"),
         *("entropy_coef_min", "entropy_coef_max", "entropy_coef_delta"),
-        *(f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")),
     ]
 )
 
@@ -55,6 +55,6 @@ def try_arguments(argument_class: type, config: RunConfig, **more: Any) -> Any:
 
 def _made(argument_class: type, values: dict[str, Any]) -> Any:
     try:
-        return argument_class(**values)
+        return argument_class(**with_vllm_defaults(values, argument_class))
     except (ValueError, TypeError) as error:
         raise UserError(f"trainer: {error}") from error

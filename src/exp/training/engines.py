@@ -1,78 +1,184 @@
 """What samples during training: our sampler, vLLM, or transformers' continuous batching."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from accelerate.utils import gather_object
+from transformers import PreTrainedModel
 from transformers.generation import ContinuousBatchingConfig
 from trl import GRPOConfig
-from trl.generation.vllm_generation import VLLMGeneration
 
 from exp.environments.collector import SampleFunction
-from exp.errors import UserError
+from exp.errors import UserError, first_line
+from exp.evaluation.evaluator import ServedPolicy
+from exp.patching import replaced
 from exp.rollout.generate import generation_config
 from exp.rollout.record import Request, Rollout
+from exp.rollout.scorer import language_model
+from exp.rollout.self_check import check_architecture
 from exp.rollout.settings import Sampling, Stopper
+from exp.training.vllm.backends import Colocated, Server, sampling_params
+from exp.training.vllm.settings import MOST_CANDIDATES, request_settings
 
-_VLLM_FIELDS = {  # its argument, and the trainer's field after `vllm_`
-    **{name: name for name in ("mode", "structured_outputs_regex", "group_port", "tensor_parallel_size")},
-    **{name: name for name in ("gpu_memory_utilization", "max_model_length", "enable_sleep_mode", "model_impl")},
-    **{f"server_{name}": f"server_{name}" for name in ("base_url", "host", "port", "timeout")},
-}
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_FILLER = Request((0,), 0, 0)  # sampled from while only other ranks have requests
 
 
 def training_sampling(args: GRPOConfig, stops: Sampling) -> Sampling:
     extra = {k: v for k, v in (args.generation_kwargs or {}).items() if k not in ("eos_token_id", "stop_strings")}
     if args.cache_implementation and not args.use_vllm:
         extra["cache_implementation"] = args.cache_implementation
+    if args.vllm_structured_outputs_regex and args.use_vllm:
+        extra["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
     fields = {name: getattr(args, name) for name in _SAMPLING_FIELDS}
     return replace(stops, max_new_tokens=args.max_completion_length, **fields, extra=extra)
 
 
-class Engine(ABC):
+def load_engine(trainer: Any) -> "Engine":
+    if trainer.args.use_vllm:
+        return VLLM(trainer)
+    if trainer.args.use_transformers_continuous_batching:
+        return ContinuousBatching(trainer)
+    return Sharded(trainer) if trainer.is_zero3 and not trainer.args.ds3_gather_for_generation else Engine(trainer)
+
+
+class Engine(ServedPolicy):
+    """Our sampler, on whole weights. Every rank enters each of these contexts."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._args, self._sampling = trainer, trainer.args, trainer.sampling
-        self._stopper = Stopper(trainer.processing_class, trainer.sampling)
+        self._task = trainer.task
 
-    @abstractmethod
+    def policy(self) -> AbstractContextManager[PreTrainedModel]:
+        """For passes outside the update, such as the self-check's."""
+        return self._trainer.whole_policy()
+
+    def fit(self, policy: PreTrainedModel) -> str | None:
+        """Get ready for this model. Returns why it can't take the fast paths, if it can't."""
+        return self._task.sampler.fit(policy, self._task.sequence_bound)
+
     def sampling(self) -> AbstractContextManager[SampleFunction]:
-        """A function that samples from the policy as it is now. Entered on every rank."""
+        """As in training."""
+        return self.serving(self._sampling)
+
+    @contextmanager
+    def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
+        with self.policy() as policy:
+            yield lambda requests: self._task.sampler.sample(policy, requests, sampling, False)
+
+    def why_not_fast(self) -> str | None:
+        return f"only transformers' generate has {', '.join(self._sampling.extra)}" if self._sampling.extra else None
+
+
+class NeverGathering(Engine):
+    """Under ZeRO-3 a layer's weights are gathered while it runs, so all ranks must make the same passes."""
+
+    @contextmanager
+    def policy(self) -> Iterator[PreTrainedModel]:
+        yield self._trainer.model
+        if self._trainer.is_zero3:  # DeepSpeed holds on to layers that it expects to see again
+            self._trainer.model_wrapped.empty_partition_cache()
+
+    def fit(self, policy: PreTrainedModel) -> str | None:
+        """Our decoder isn't used, and checking it would take whole weights."""
+        is_wanted = self._task.sampler.speed.fast
+        return check_architecture(language_model(policy).config, self._task.sequence_bound) if is_wanted else None
+
+
+class Sharded(NeverGathering):
+    def fit(self, policy: PreTrainedModel) -> str | None:
+        sampler = self._task.sampler
+        with replaced(sampler, "speed", replace(sampler.speed, fast=False)):
+            sampler.fit(policy, self._task.sequence_bound)
+        return super().fit(policy)
+
+    @contextmanager
+    def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
+        with self.policy() as policy, _in_step(partial(self._sample, policy, sampling)) as sample:
+            yield sample
+
+    def _sample(self, policy: PreTrainedModel, sampling: Sampling, requests: Sequence[Request]) -> list[Rollout]:
+        if requests:
+            return self._task.sampler.sample(policy, requests, sampling, True)
+        self._task.sampler.sample(policy, [_FILLER], replace(sampling, max_new_tokens=1, extra={}), True)
+        return []
+
+    def why_not_fast(self) -> str | None:
+        return "trainer.ds3_gather_for_generation is off"
+
+
+class VLLM(NeverGathering):
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        args = self._args
+        if args.vllm_mode == "colocate":
+            self._check_names()
+        needs_candidates = bool(args.vllm_importance_sampling_correction and args.top_k)
+        backend_class = Colocated if args.vllm_mode == "colocate" else Server
+        self._backend = backend_class(self._task, trainer.model, args, needs_candidates)
+        self._uses_candidates = needs_candidates and self._backend.has_candidates
+        self._loaded_step: int | None = None
+        if self._backend.has_candidates and self._task.eval_sampling.temperature:
+            self._task.job.note(f"vLLM now needs a top_k in evaluation too, where it is {MOST_CANDIDATES}")
+
+    def sampling(self) -> AbstractContextManager[SampleFunction]:
+        return self._serving(self._sampling, self._uses_candidates)
+
+    def serving(self, sampling: Sampling) -> AbstractContextManager[SampleFunction]:
+        if self._backend.has_candidates:  # one candidate is the greedy choice
+            top_k = (sampling.top_k or MOST_CANDIDATES) if sampling.temperature else 1
+            sampling = replace(sampling, top_k=top_k, temperature=sampling.temperature or 1.0)
+        return self._serving(sampling, with_candidates=False)
+
+    @contextmanager
+    def _serving(self, sampling: Sampling, with_candidates: bool) -> Iterator[SampleFunction]:
+        stopper, settings = Stopper(self._trainer.processing_class, sampling), request_settings(sampling)
+
+        def sample(requests: Sequence[Request]) -> list[Rollout]:
+            replies = self._backend.generate(requests, settings, with_candidates)
+            return [stopper.finish(request, *reply) for request, reply in zip(requests, replies, strict=True)]
+
+        step = self._trainer.state.global_step
+        with self._backend.serving(policy_changed=step != self._loaded_step):
+            self._loaded_step = step
+            with _in_step(sample) if self._backend.pools_ranks else nullcontext(sample) as paced:
+                yield paced
 
     def why_not_fast(self) -> str | None:
         return None
 
+    def _check_names(self) -> None:
+        """Now, since starting vLLM takes minutes."""
+        try:
+            sampling_params(request_settings(self._sampling))
+        except Exception as error:  # vLLM's own errors have no narrower base that all its versions share
+            raise UserError(f"vLLM refuses trainer.generation_kwargs: {first_line(error)}") from error
 
-def load_engine(trainer: Any) -> Engine:
-    if trainer.args.use_vllm:
-        return VLLM(trainer)
-    return ContinuousBatching(trainer) if trainer.args.use_transformers_continuous_batching else OwnSampler(trainer)
 
+@contextmanager
+def _in_step(sample: SampleFunction) -> Iterator[SampleFunction]:
+    """For a `sample` that all ranks must call together, though their episodes have different numbers of turns."""
 
-class OwnSampler(Engine):
-    @property
-    def _is_sharded(self) -> bool:
-        return self._trainer.is_zero3 and not self._args.ds3_gather_for_generation
+    def announced(requests: Sequence[Request]) -> list[Rollout]:
+        gather_object([True])
+        return sample(requests)
 
-    @contextmanager
-    def sampling(self) -> Iterator[SampleFunction]:
-        with self._trainer.whole_policy(gather=not self._is_sharded) as policy:
-            yield lambda requests: self._trainer.task.sampler.sample(policy, requests, self._sampling, self._is_sharded)
-
-    def why_not_fast(self) -> str | None:
-        if self._sampling.extra:
-            return f"only transformers' generate has {', '.join(self._sampling.extra)}"
-        return "trainer.ds3_gather_for_generation is off" if self._is_sharded else None
+    yield announced
+    while any(gather_object([False])):
+        sample([])
 
 
 class ContinuousBatching(Engine):
     @contextmanager
     def sampling(self) -> Iterator[SampleFunction]:
-        with self._trainer.whole_policy() as policy, self._trainer.task.sampler.inference(policy) as model:
+        with self.policy() as policy, self._task.sampler.inference(policy) as model:
             yield lambda requests: self._sample(model, requests)
+
+    def why_not_fast(self) -> str | None:
+        return None
 
     def _sample(self, model: Any, requests: Sequence[Request]) -> list[Rollout]:
         # Half of the memory stays free for the update. After a filter, its log-probabilities are not the policy's.
@@ -90,58 +196,8 @@ class ContinuousBatching(Engine):
         errors = [output.error for output in outputs.values() if output.error]
         if errors or len(outputs) < len(requests):  # which it only logs
             raise RuntimeError(f"continuous batching failed: {errors[0] if errors else 'replies are missing'}")
+        stopper = Stopper(self._trainer.processing_class, self._sampling)
         return [
-            self._stopper.finish(request, output.generated_tokens, output.logprobs or None)
+            stopper.finish(request, output.generated_tokens, output.logprobs or None)
             for request, output in zip(requests, outputs.values(), strict=True)
         ]
-
-
-class VLLM(Engine):
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer)
-        args, sampling = self._args, self._sampling
-        stops = {"stop_token_ids": sorted(sampling.end_ids), "stop": list(sampling.stop_strings)}
-        is_filtered = sampling.top_p < 1 or bool(sampling.top_k or sampling.min_p)
-        self._vllm = VLLMGeneration(
-            model=trainer.model,
-            accelerator=trainer.accelerator,
-            processing_class=trainer.processing_class,
-            **{name: getattr(args, f"vllm_{field}") for name, field in _VLLM_FIELDS.items()},
-            **{name: getattr(args, name) for name in (*_SAMPLING_FIELDS, "max_completion_length", "trust_remote_code")},
-            max_num_seqs=args.per_device_train_batch_size * args.steps_per_generation * args.vllm_tensor_parallel_size,
-            logprobs=0,  # those of the sampled tokens alone
-            generation_kwargs={**stops, **sampling.extra},
-            return_sampling_mask=args.vllm_importance_sampling_correction and is_filtered,
-        )
-        self._loaded_step = -1
-        if args.vllm_importance_sampling_correction:
-            self._check_correction(is_filtered)
-
-    @contextmanager
-    def sampling(self) -> Iterator[SampleFunction]:
-        if self._loaded_step != self._trainer.state.global_step:
-            self._vllm.sync_weights()
-            self._loaded_step = self._trainer.state.global_step
-        yield self._sample
-
-    def _sample(self, requests: Sequence[Request]) -> list[Rollout]:
-        prompts = [list(request.prompt_ids) for request in requests]
-        _, ids, log_probs, _, candidates = self._vllm.generate(prompts, None, self._args.num_generations)
-        sampled = ([float("nan") if top[0] is None else top[0] for top in reply] for reply in log_probs)
-        return list(map(self._stopper.finish, requests, ids, sampled, candidates or [None] * len(ids)))
-
-    def _check_correction(self, is_filtered: bool) -> None:
-        """It needs the probabilities after the temperature, and the tokens that a filter left to choose from."""
-        job, args = self._trainer.task.job, self._args
-        if args.vllm_mode == "server":
-            (server,) = gather_object([self._vllm.vllm_client.get_server_info()["model_config"]] if job.is_main else [])
-            self._vllm.return_sampling_mask &= server["return_sampling_mask"]
-            if server["logprobs_mode"] != "processed_logprobs":
-                job.warn("vLLM's correction is biased unless its server has --logprobs-mode processed_logprobs")
-        if self._vllm.return_sampling_mask:
-            return
-        fix = "Set trainer.top_k, and start a server with --return-sampling-mask."
-        if args.vllm_structured_outputs_regex or "structured_outputs" in self._sampling.extra:
-            raise UserError(f"trainer.vllm_importance_sampling_correction can't correct structured outputs. {fix}")
-        if is_filtered:
-            job.warn(f"vLLM's correction is biased, since it doesn't say which tokens its filters left. {fix}")

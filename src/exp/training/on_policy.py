@@ -49,8 +49,8 @@ class OnPolicyBase(Resumable):
         add_scoring_head(model, args, ("log_probs", "entropy"))
         self.has_reference = args.beta != 0 or self.objective.reads_reference
         self.ref_model = self._load_reference() if self.has_reference and not isinstance(model, PeftModel) else None
-        set_seed(args.seed, device_specific=True)
         self.engine = load_engine(self)
+        set_seed(args.seed, device_specific=True)  # afterwards, since vLLM seeds the process too
         self.passes = Passes.for_training(self.accelerator, task.sampler.speed.token_budget, args, model)
         self.metrics = Metrics(self.accelerator)
         self.monitor = Monitor(task, args, self.metrics)
@@ -156,8 +156,8 @@ class OnPolicyBase(Resumable):
     def choose_paths(self) -> None:
         """Check the fast paths against this model, and say which can't be used."""
         sampler, temperature = self.task.sampler, self.args.temperature
-        with self.whole_policy() as policy:
-            model_problem = sampler.fit(policy, self.task.sequence_bound)
+        with self.engine.policy() as policy:
+            model_problem = self.engine.fit(policy)
             with sampler.inference(policy) as model:
                 update_problem = model_problem or self._unpackable_option()
                 if sampler.speed.fast and not update_problem:

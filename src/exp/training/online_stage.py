@@ -23,12 +23,10 @@ class OnlineStage(Stage):
         self._health = Health(task.rewards, cap, trainer.compared_replies, task.job.warn)
 
     def begin(self, resumed: bool) -> None:
-        with self.trainer.whole_policy() as policy:
-            normalize_rewards(self._task, policy, self.job.folder.path if resumed else None)
+        normalize_rewards(self._task, self.trainer.engine, self.job.folder.path if resumed else None)
 
     def evaluate(self, state: TrainerState) -> Evaluation:
-        with self.trainer.whole_policy() as policy:
-            return self._task.evaluate(policy, state)
+        return self._task.evaluate(self.trainer.engine, state)
 
     def take_samples(self, is_last: bool) -> tuple[Sequence[Row], float | None]:
         if not (samples := self.trainer.take_samples()):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from exp.data.rows import Record
 from exp.environments.collector import Draw
+from exp.objectives.corrections import bounded, sampler_ratio
 from exp.rollout.record import Rollout
 from exp.rollout.settings import derive_seed
 from exp.training.batch import Batch
@@ -95,6 +96,18 @@ class OnPolicyTrainer(OnPolicyBase):
     def needs_old_log_probs(self) -> bool:
         """Whether the policy will have changed before the batch is used up. If not, the update gives them."""
         return bool(self.args.gradient_accumulation_steps % self.batch_uses)
+
+    @property
+    def corrects_sampler(self) -> bool:
+        return bool(self.args.use_vllm and self.args.vllm_importance_sampling_correction)
+
+    def sampler_ratios(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The importance weights of what vLLM drew: as they are, and within their bounds."""
+        args, (level, action) = self.args, self.args.vllm_importance_sampling_mode.split("_")
+        assert batch.old_log_probs is not None
+        ratio = sampler_ratio(batch.old_log_probs, batch.sampler_log_probs, batch.mask, per_reply=level == "sequence")
+        bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
+        return ratio, bounded(ratio, *bounds, truncate=action == "truncate")
 
     def add_advantages(self, batch: Batch) -> Batch:
         raise NotImplementedError

@@ -51,7 +51,7 @@ class PPOConfig(GRPOConfig):
 
     num_generations: int = 1
     router_aux_loss_coef: float = 0.0
-    vllm_importance_sampling_correction: bool = False
+    vllm_importance_sampling_mode: str = "token_truncate"  # to PPO, each token is an action
 
     def __post_init__(self) -> None:
         # To transformers' Trainer, a step of PPO is one batch. It is `algo.token_budget` that cuts it into passes.

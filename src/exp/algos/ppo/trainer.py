@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exp.algos.grpo_metrics import record_sampler_ratio
 from exp.algos.ppo.actor_critic import ActorCriticTrainer
 from exp.algos.ppo.arguments import PPOConfig
 from exp.objectives.advantages import gae, token_rewards
@@ -90,6 +91,8 @@ class PPOTrainer(ActorCriticTrainer):
         policy_loss, policy_clipped = clipped_policy_loss(log_ratio, tokens.advantages, args.cliprange, args.cliprange)
         if self.objective.loss:
             policy_loss = self.objective.token_losses(tokens)
+        if self.corrects_sampler:
+            policy_loss = policy_loss * self.sampler_ratios(batch)[1]
         value_loss, value_clipped = clipped_value_loss(
             batch.values, batch.old_values, batch.returns, args.cliprange_value
         )
@@ -112,6 +115,8 @@ class PPOTrainer(ActorCriticTrainer):
             return_mean=masked_mean(batch.returns, mask),
             untrained_ratio=(~mask.any(-1)).float().mean(),
         )
+        if self.corrects_sampler:
+            record_sampler_ratio(self.metrics, *self.sampler_ratios(batch), mask)
         if self.kl_coef:
             self.record(kl=masked_mean(kl, mask), kl_per_reply=_per_reply(kl, mask), kl_coef=self.kl_coef)
 

@@ -1,0 +1,95 @@
+"""The policy's weights as vLLM takes them: one at a time, under their plain names, with the adapter added."""
+
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils.integrations import dequantize_bnb_weight
+from torch import Tensor, nn
+
+from exp.rollout.scorer import language_model
+
+_ADAPTERS_OWN = re.compile(r"\.(lora_(embedding_)?[AB]|trainable_tokens_delta)\.")
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
+_PIECE = 2**24  # numbers that are rounded at once, which bounds the temporaries
+
+
+class Weights:
+    """The policy is only read. Under ZeRO-3 each weight is gathered alone, so every rank must iterate."""
+
+    def __init__(self, policy: nn.Module, dtype: torch.dtype) -> None:
+        self._model, self.dtype = language_model(policy), dtype
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        """In the order of iteration."""
+        return {name: list(_shape(weight)) for name, weight in self._named()}
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        adapters = _adapters_by_weight(self._model)
+        for name, weight in self._named():
+            layer = adapters.get(weight)
+            with torch.no_grad(), _gathered([weight, *(layer.parameters() if layer else ())]):
+                value = self._value(name, weight, layer)
+            yield name, value
+
+    def _named(self) -> Iterator[tuple[str, nn.Parameter]]:
+        named = self._model.named_parameters()
+        return ((_WRAPPERS.sub("", name), weight) for name, weight in named if not _ADAPTERS_OWN.search(name))
+
+    def _value(self, name: str, weight: nn.Parameter, layer: Any) -> Tensor:
+        value = dequantize_bnb_weight(weight) if hasattr(weight, "quant_state") else weight.data
+        if layer is None:
+            return value.to(self.dtype)
+        if isinstance(layer, TrainableTokensLayer):
+            return layer.get_merged_weights(layer.active_adapters).to(self.dtype)
+        return rounded_sum(value, layer.get_delta_weight(*layer.active_adapters), self.dtype, zlib.crc32(name.encode()))
+
+
+def rounded_sum(weight: Tensor, update: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """`weight + update` in `dtype`, rounded up or down at random so that it is right on average.
+
+    A young adapter's update is far below the gap between two 16-bit numbers, so the nearest is the weight without it.
+    """
+    generator = torch.Generator(weight.device).manual_seed(seed)
+    pieces = zip(weight.flatten().split(_PIECE), update.flatten().split(_PIECE), strict=True)
+    return torch.cat([_rounded(old.float() + new, dtype, generator) for old, new in pieces]).view(weight.shape)
+
+
+def _rounded(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    nearest = exact.to(dtype)
+    if dtype == exact.dtype:
+        return nearest
+    error = exact - nearest
+    other = nearest.nextafter(torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
+    draws = torch.rand(exact.shape, generator=generator, device=exact.device)
+    return other.where(draws < error / (other.float() - nearest), nearest)
+
+
+def _adapters_by_weight(model: nn.Module) -> dict[Tensor, Any]:
+    adapters = {}
+    for layer in model.modules():
+        if isinstance(layer, ParamWrapper):  # the experts'
+            adapters[layer.get_param()] = layer
+        elif isinstance(layer, LoraLayer | TrainableTokensLayer):
+            adapters[layer.get_base_layer().weight] = layer
+    return adapters
+
+
+def _shape(weight: Any) -> torch.Size:
+    """Sharded and 4-bit weights keep their true one aside."""
+    return weight.quant_state.shape if hasattr(weight, "quant_state") else getattr(weight, "ds_shape", weight.shape)
+
+
+def _gathered(weights: list[nn.Parameter]) -> AbstractContextManager[None]:
+    if not hasattr(weights[0], "ds_id"):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(list(dict.fromkeys(weights)))

@@ -69,8 +69,10 @@ def describe_rounding(dtype: str, kept: float, noise: float) -> str:
 
 def stochastically_rounded(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     nearest = exact.to(dtype)
+    if dtype == exact.dtype:
+        return nearest
     error = exact - nearest
     other = torch.nextafter(nearest, torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
     odds = error / (other.float() - nearest)
-    draws = torch.rand(exact.shape, generator=generator).to(exact.device)
+    draws = torch.rand(exact.shape, generator=generator, device=generator.device).to(exact.device)
     return torch.where(draws < odds, other, nearest)

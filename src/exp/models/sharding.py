@@ -1,7 +1,7 @@
-"""Keep ZeRO-3 away from models that must stay whole, and shard one that had to be whole while it was loaded."""
+"""Which weights ZeRO-3 shards, and when."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import nn
 from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
@@ -25,3 +25,12 @@ def shard(model: nn.Module) -> None:
     device = deepspeed.zero.Init(module=model, config_dict_or_path=deepspeed_config()).local_device
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
+
+
+def gathered(weights: list[nn.Parameter], modifier_rank: int | None = None) -> AbstractContextManager[None]:
+    """Inside, they are whole on every rank. Changes are kept only from `modifier_rank`."""
+    if not hasattr(weights[0], "ds_id"):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(list(dict.fromkeys(weights)), modifier_rank)

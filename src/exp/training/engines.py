@@ -17,8 +17,7 @@ from exp.evaluation.evaluator import ServedPolicy
 from exp.patching import replaced
 from exp.rollout.generate import generation_config
 from exp.rollout.record import Request, Rollout
-from exp.rollout.scorer import language_model
-from exp.rollout.self_check import check_architecture
+from exp.rollout.self_check import check_layers
 from exp.rollout.settings import Sampling, Stopper
 from exp.training.vllm.backends import Colocated, Server, sampling_params
 from exp.training.vllm.settings import MOST_CANDIDATES, request_settings
@@ -84,8 +83,10 @@ class NeverGathering(Engine):
 
     def fit(self, policy: PreTrainedModel) -> str | None:
         """Our decoder isn't used, and checking it would take whole weights."""
-        is_wanted = self._task.sampler.speed.fast
-        return check_architecture(language_model(policy).config, self._task.sequence_bound) if is_wanted else None
+        if not self._task.sampler.speed.fast:
+            return None
+        with self._task.sampler.inference(policy) as model:
+            return check_layers(model, self._task.sequence_bound)
 
 
 class Sharded(NeverGathering):

@@ -1,10 +1,8 @@
 """The policy's weights as vLLM takes them: one at a time, under their plain names, with the adapter added."""
 
-import math
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +11,8 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor, nn
 
+from exp.models.rounding import stochastically_rounded
+from exp.models.sharding import gathered
 from exp.rollout.scorer import language_model
 
 _ADAPTERS_OWN = re.compile(r"\.(lora_(embedding_)?[AB]|trainable_tokens_delta)\.")
@@ -35,7 +35,7 @@ class Weights:
         adapters = _adapters_by_weight(self._model)
         for name, weight in self._named():
             layer = adapters.get(weight)
-            with torch.no_grad(), _gathered([weight, *(layer.parameters() if layer else ())]):
+            with torch.no_grad(), gathered([weight, *(layer.parameters() if layer else ())]):
                 value = self._value(name, weight, layer)
             yield name, value
 
@@ -59,17 +59,8 @@ def rounded_sum(weight: Tensor, update: Tensor, dtype: torch.dtype, seed: int) -
     """
     generator = torch.Generator(weight.device).manual_seed(seed)
     pieces = zip(weight.flatten().split(_PIECE), update.flatten().split(_PIECE), strict=True)
-    return torch.cat([_rounded(old.float() + new, dtype, generator) for old, new in pieces]).view(weight.shape)
-
-
-def _rounded(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    nearest = exact.to(dtype)
-    if dtype == exact.dtype:
-        return nearest
-    error = exact - nearest
-    other = nearest.nextafter(torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
-    draws = torch.rand(exact.shape, generator=generator, device=exact.device)
-    return other.where(draws < error / (other.float() - nearest), nearest)
+    sums = (old.float() + new for old, new in pieces)
+    return torch.cat([stochastically_rounded(exact, dtype, generator) for exact in sums]).view(weight.shape)
 
 
 def _adapters_by_weight(model: nn.Module) -> dict[Tensor, Any]:
@@ -85,11 +76,3 @@ def _adapters_by_weight(model: nn.Module) -> dict[Tensor, Any]:
 def _shape(weight: Any) -> torch.Size:
     """Sharded and 4-bit weights keep their true one aside."""
     return weight.quant_state.shape if hasattr(weight, "quant_state") else getattr(weight, "ds_shape", weight.shape)
-
-
-def _gathered(weights: list[nn.Parameter]) -> AbstractContextManager[None]:
-    if not hasattr(weights[0], "ds_id"):
-        return nullcontext()
-    import deepspeed
-
-    return deepspeed.zero.GatheredParameters(list(dict.fromkeys(weights)))

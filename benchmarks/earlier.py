@@ -1,13 +1,11 @@
 """`make bench ARGS='--against COMMIT'`: this checkout against an earlier one, taking turns."""
 
-import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks.measure import Result, Trial, measure
-
-_TURNS = 3
+from benchmarks.table import TURNS, spread
 
 
 def compare(trial: Trial, commit: str) -> None:
@@ -15,15 +13,11 @@ def compare(trial: Trial, commit: str) -> None:
     subprocess.run(["tar", "-x", "-C", trial.folder], input=archive, check=True)
     sources = {commit: Path(trial.folder) / "src", "now": None}
     results: dict[str, list[Result]] = {name: [] for name in sources}
-    for _ in range(_TURNS):
+    for _ in range(TURNS):
         for name, source in sources.items():
             results[name].append(measure(trial, source=source) or sys.exit(f"{name} ran out of memory"))
-    print(f"\n{trial.settings.get('algo', 'grpo')} on {trial.workload}: the median of {_TURNS} runs, and their range")
+    print(f"\n{trial.settings.get('algo', 'grpo')} on {trial.workload}: the median of {TURNS} runs, and their range")
     print("| exp | s/step | Sampling | Update | Peak GB | Reply tokens |\n|---|---|---|---|---|---|")
     for name, runs in results.items():
         parts = ("step", "sampling", "update", "peak_gb", "reply_tokens")
-        print(f"| {name} | {' | '.join(_spread([getattr(run, part) for run in runs]) for part in parts)} |", flush=True)
-
-
-def _spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+        print(f"| {name} | {' | '.join(spread([getattr(run, part) for run in runs]) for part in parts)} |", flush=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.measure import Result, Trial, measure
-from benchmarks.table import HEADER, conclude, measure_exp, required, show
+from benchmarks.table import HEADER, compare_in_turns, required, show
 from benchmarks.workloads import GROUP_SIZE, WORKLOADS
 
 _MOST_TOKENS_ON_CPU = 4500  # in one of TRL's micro-batches; more would not fit in 16 GB
@@ -13,12 +13,11 @@ def compare(ours: Trial) -> None:
     shape = WORKLOADS[ours.workload]
     print(f"\n{ours.workload}: {ours.prompts} prompts of {shape.prompt_tokens} tokens x {GROUP_SIZE} samples, ", end="")
     print(f"at most {shape.new_tokens} new tokens\n{HEADER}")
-    ours_results = measure_exp(ours)
+    required(replace(ours, steps=1), "  one step of exp, for TRL to replay")
     probes = _probe_trl(ours)
-    best, trl = min(probes, key=lambda probe: probe[1].update)  # sampling is the same under all of them
-    if ours.steps > 1:
-        trl = required(replace(best, steps=ours.steps), f"TRL at its best: {_label(best)}")
-    conclude(ours_results, trl, min(result.peak_gb for _, result in probes))
+    best, _ = min(probes, key=lambda probe: probe[1].update)  # sampling is the same under all of them
+    print(f"TRL is fastest at {_label(best)}")
+    compare_in_turns(ours, replace(best, steps=ours.steps), min(result.peak_gb for _, result in probes))
 
 
 def _probe_trl(ours: Trial) -> list[tuple[Trial, Result]]:

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.measure import Trial
-from benchmarks.table import HEADER, conclude, measure_exp, required
+from benchmarks.table import HEADER, compare_in_turns, required
 from benchmarks.workloads import PPO_EPISODES, PPO_EPOCHS, WORKLOADS
 
 _OLD_TRL = "1.12.0"
@@ -27,12 +27,15 @@ def compare(trial: Trial) -> None:
     print(f"\nppo: {PPO_EPISODES} prompts of {length} tokens, at most {shape.new_tokens} new, ", end="")
     print(f"{PPO_EPOCHS} epochs, a separate critic\n{HEADER}")
     python = _old_trl(Path(trial.folder) / "venv")
-    ours_results, theirs = measure_exp(ours), []
+    required(ours, "exp, for TRL to replay")
+    probes = []
     for micro_batch, checkpointing in [(1, True), (1, False), (2 if trial.device == "cpu" else PPO_EPISODES, False)]:
         settings = {"micro_batch": micro_batch, "checkpointing": checkpointing}
         label = f"TRL {_OLD_TRL}: batch {micro_batch}{', ckpt' if checkpointing else ''}"
-        theirs.append(required(replace(ours, runner="run_trl_ppo", settings=settings), label, python))
-    conclude(ours_results, min(theirs, key=lambda result: result.step), min(result.peak_gb for result in theirs))
+        theirs = replace(ours, runner="run_trl_ppo", settings=settings)
+        probes.append((theirs, required(theirs, label, python)))
+    best, _ = min(probes, key=lambda probe: probe[1].step)
+    compare_in_turns(ours, best, min(result.peak_gb for _, result in probes), python)
 
 
 def _old_trl(folder: Path) -> str:

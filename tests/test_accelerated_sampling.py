@@ -1,5 +1,6 @@
 """What a CPU can prove about sampling on a GPU: the same tokens, few waits, few shapes, and a step that replays."""
 
+import copy
 import random
 from collections import Counter
 
@@ -39,7 +40,7 @@ def traced(step):
 
 
 def sample(model, chosen, sampling, pace=None, max_rows=64):
-    return decode.decode(model.cpu(), TOKENIZER, chosen, sampling, max_rows, 64, pace or Pace())
+    return decode.decode(model, TOKENIZER, chosen, sampling, max_rows, 64, pace or Pace())
 
 
 def assert_same(actual, expected):
@@ -72,12 +73,13 @@ def test_a_recorded_step_can_be_replayed(kind, monkeypatch):
     model = lively() if kind == "llama" else VARIANTS[kind]()
     if kind == "gpt_oss":
         model.set_experts_implementation("batched_mm")
+    model.cpu()
     sampling, chosen = Sampling(20, frozenset({2}), **FILTERED), requests(each=2)
     assert_same(sample(model, chosen, sampling, Pace(4, traced), max_rows=4), sample(model, chosen, sampling))
 
 
 def test_no_row_passes_the_last_position():
-    model, sampling = lively("gpt2", n_positions=45), Sampling(6, NEVER)  # the longest prompt has 40
+    model, sampling = lively("gpt2", n_positions=45).cpu(), Sampling(6, NEVER)  # the longest prompt has 40
     assert_same(sample(model, requests(), sampling, Pace(8, again)), sample(model, requests(), sampling))
 
 
@@ -188,26 +190,28 @@ def test_full_weights_are_cast_once_for_all_tokens(model):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_an_adapter_of_one_small_step_is_sampled_from_in_bfloat16(kind):
-    """Folded into bfloat16 weights, next to nothing of a step at learning rate 1e-5 would be left."""
+    """Folded into bfloat16 weights, under half of this step at learning rate 1e-5 would be left."""
     shape = {"hidden_size": 256, "intermediate_size": 512, **(families.FAMILIES[kind][1] if kind != "llama" else {})}
     base = tiny.causal_lm(kind, **{**shape, "initializer_range": 0.05}).to(torch.bfloat16)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=256, target_modules="all-linear"))
-    fitted, chosen = Sampler(TOKENIZER, Speed(True, 256, 512), torch.bfloat16), requests([PROMPTS[2]], 1)
+    fitted = Sampler(TOKENIZER, Speed(True, 256, 512), torch.bfloat16)
     fitted.fit(model, 100)
-    sampling = Sampling(1, NEVER, temperature=0)
-    (before,) = fitted.sample(model, chosen, sampling)
-    ids = torch.tensor([PROMPTS[2]])
+    ids = torch.randint(5, 25, (128, 4), generator=torch.Generator().manual_seed(0))
+    chosen, greedy = requests(list(map(tuple, ids.tolist())), 1), Sampling(1, NEVER, temperature=0)
+    before = fitted.sample(model, chosen, greedy)
+    tokens = torch.tensor([rollout.completion_ids for rollout in before])
 
-    def as_trained():
-        return model(ids).logits[0, -1].float().log_softmax(-1)[before.completion_ids[0]]
+    def log_probs(policy):
+        return policy(ids).logits[:, -1].float().log_softmax(-1).gather(1, tokens)[:, 0]
 
-    start = as_trained()
-    (-start).backward()
+    start = log_probs(copy.deepcopy(model).float())
+    (-log_probs(model).mean()).backward()
     torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=1e-5).step()
-    (after,) = fitted.sample(model, chosen, sampling)
-    learnt = (as_trained() - start).item()
-    assert learnt > 0.03
-    assert after.log_probs[0] - before.log_probs[0] == pytest.approx(learnt, rel=0.25)
+    after, learnt = fitted.sample(model, chosen, greedy), (log_probs(copy.deepcopy(model).float()) - start).detach()
+    same = [row for row in range(len(ids)) if before[row] == after[row]]
+    sampled = torch.tensor([after[row].log_probs[0] - before[row].log_probs[0] for row in same])
+    assert len(same) > 100 and learnt[same].mean() > 0.005
+    assert sampled.mean().item() == pytest.approx(learnt[same].mean().item(), rel=0.15)
 
 
 def test_the_first_releases_decoding_loop_still_runs(model):

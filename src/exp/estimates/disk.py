@@ -13,7 +13,7 @@ def saved_bytes(config: RunConfig, trained: int, dtype: torch.dtype, weights: fl
     """Of a checkpoint and of the final model, with `trained` parameters among `weights` bytes in `dtype`."""
     stage = config.hardware.deepspeed.stage
     each = 4 if config.model.lora and not stage else dtype.itemsize
-    checkpoint = trained * (each + ADAM_BYTES + (4 + each if stage else 0))
+    checkpoint: float = trained * (each + ADAM_BYTES + (4 + each if stage else 0))
     if not config.model.lora and not stage:
         checkpoint = max(checkpoint, weights + trained * ADAM_BYTES)  # frozen weights are saved too
     return checkpoint, trained * each if config.model.lora and not config.export.merge else weights

@@ -11,6 +11,7 @@ from exp.estimates.disk import ADAM_BYTES, saved_bytes
 from exp.estimates.needs import Needs
 from exp.evaluation.task import Task
 from exp.rewards.model import RewardModel
+from exp.rollout.survey import BYTES_FOR_A_LOGIT, Survey
 from exp.training.vllm.settings import Memory, is_colocated
 
 _RUNTIME = {"cpu": 0.85e9, "cuda": 1.5e9}  # imports and the heap's fragments; CUDA's context and NCCL's buffers
@@ -35,9 +36,10 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
     in_float32 = hardware.device == "cpu" or not hardware.bf16
     rewards = sum(p.numel() * 4 if in_float32 else p.nbytes for model in reward_models for p in model.parameters())
     resident = {"runtime": runtime, "reward models": rewards}
-    rows = len(task.splits.held_out) * config.eval.samples
+    rows = -(-len(task.splits.held_out) // hardware.world_size) * config.eval.samples
     if training is None:
-        return Needs({**resident, "weights": weights}, {"cache": shape.cache(rows, config.eval.samples)})
+        resident["weights"] = weights
+        return Needs(resident, {"cache": shape.cache(rows, config.eval.samples, sum(resident.values()))})
 
     def share(from_stage: int) -> float:
         return 1 / hardware.world_size if stage >= from_stage else 1
@@ -61,8 +63,10 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
     sampling = {
         "gathered weights": weights if stage == 3 and _gathers(config.trainer) else 0,
         "copy for merging the adapter": weights * _merged_share(task),
-        "cache": max(shape.cache(rows, config.eval.samples), shape.cache(per_device, training.batch.group_size)),
     }
+    taken = sum((resident | sampling).values())
+    batches = (rows, config.eval.samples), (per_device, training.batch.group_size)
+    sampling["cache"] = max(shape.cache(*batch, taken) for batch in batches)
     if config.trainer.get("use_vllm"):
         sampling = _vllm(task, policy)
         if is_colocated(config.trainer) and not config.trainer.get("vllm_enable_sleep_mode"):
@@ -92,9 +96,9 @@ def _weight_bytes(model: nn.Module, task: Task) -> float:
 
 
 def _merged_share(task: Task) -> float:
-    """On a GPU the sampler does without this copy when there is no room."""
+    """The sampler folds an adapter in only on a CPU, in float32."""
     config = task.job.config
-    if not config.model.lora or config.hardware.device == "cuda":
+    if not config.model.lora or config.hardware.device == "cuda" or task.policy.precision.compute != torch.float32:
         return 0
     return 0.4 if task.policy.architecture.dtype == torch.bfloat16 else 0.8
 
@@ -102,7 +106,7 @@ def _merged_share(task: Task) -> float:
 class _Shape:
     def __init__(self, task: Task) -> None:
         model, self._task = task.policy.architecture, task
-        self._layers, self._width = model.num_hidden_layers, model.hidden_size
+        self._layers, self._width, self._vocabulary = model.num_hidden_layers, model.hidden_size, model.vocab_size
         self._gated = hasattr(model, "intermediate_size")
         self._inner = (getattr(model, "intermediate_size", None) or 4 * self._width) * getattr(
             model, "num_experts_per_tok", 1
@@ -113,9 +117,15 @@ class _Shape:
         self._prompt = task.splits.longest_prompt
         self._reply = task.longest_sequence - self._prompt
 
-    def cache(self, rows: int, group_size: int) -> float:
-        tokens = self._tokens(min(rows, self._task.sampler.speed.max_rows), group_size)
-        return tokens * 2 * self._layers * self._key_width * self._bytes
+    def cache(self, rows: int, group_size: int, taken: float) -> float:
+        """With the logits of the rows in flight. `taken` is the memory that is in use meanwhile."""
+        speed, gpu_gb = self._task.sampler.speed, self._task.job.config.hardware.gpu_memory_gb
+        token_bytes, vocabulary = 2 * self._layers * self._key_width * self._bytes, self._vocabulary
+        most = speed.max_rows
+        if speed.fast and speed.fills_memory and gpu_gb:
+            most = Survey([], token_bytes).rows_in(gpu_gb * 2**30 - taken, self._prompt + self._reply, vocabulary)
+        rows = min(rows, most)
+        return self._tokens(rows, group_size) * token_bytes + rows * vocabulary * BYTES_FOR_A_LOGIT
 
     def activations(self, training: Training) -> float:
         config, speed, batch = self._task.job.config, self._task.sampler.speed, training.batch

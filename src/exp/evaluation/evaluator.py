@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -30,7 +31,7 @@ class ServedPolicy(ABC):
         """A function that samples from it as it is now. Inside, the ranks must not wait for each other otherwise."""
 
 
-Policy = PreTrainedModel | ServedPolicy  # a model must have its whole weights
+Policy: TypeAlias = PreTrainedModel | ServedPolicy  # a model must have its whole weights
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def computes_in_float32(model: PreTrainedModel) -> bool:
     device, backends = model.device.type, torch.backends
     settings = [(backends.cuda if device == "cuda" else backends.mkldnn).matmul]
     if device == "cuda" and any(isinstance(layer, torch.nn.Conv1d) for layer in model.modules()):
-        settings.append(backends.cudnn.conv)
+        settings.append(backends.cudnn.conv)  # type: ignore[attr-defined]
     is_reduced = any(setting.fp32_precision in ("tf32", "bf16") for setting in settings)
     is_cast = torch.is_autocast_enabled(device) or getattr(model, "is_quantized", False)
     return model.dtype == torch.float32 and not (is_reduced or is_cast)

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from exp.rollout.attention import Variant, layout_attention
 
 _MOST_ROWS = 1024
-_BYTES_FOR_A_LOGIT = 40  # with the copies that filtering, the softmax and its float64 sums make
+BYTES_FOR_A_LOGIT = 40  # with the copies that filtering, the softmax and its float64 sums make
 _SHARE_OF_FREE_MEMORY = 0.7
 
 
@@ -33,9 +33,9 @@ class Survey:
         self.token_bytes += (key.numel() + value.numel()) * value.element_size()
         return value.new_zeros(*query.shape[:2], value.shape[-1])
 
-    def rows_in(self, free_bytes: int, tokens: int, vocabulary: int) -> int:
+    def rows_in(self, free_bytes: float, tokens: int, vocabulary: int) -> int:
         """A power of two, so that a resumed run, with a little more or less memory free, samples the same batches."""
-        rows = int(_SHARE_OF_FREE_MEMORY * free_bytes / (tokens * self.token_bytes + vocabulary * _BYTES_FOR_A_LOGIT))
+        rows = int(_SHARE_OF_FREE_MEMORY * free_bytes / (tokens * self.token_bytes + vocabulary * BYTES_FOR_A_LOGIT))
         return min(_MOST_ROWS, 1 << (max(rows, 1).bit_length() - 1))
 
 

@@ -15,6 +15,7 @@ from exp.rollout.visibility import Visibility
 
 _TILE_TOKENS = 128  # branches join a tile up to this length; a longer one is a tile by itself
 _MOST_PADDING = 1.3  # of a batch of tiles, as its area over theirs
+_LEAST_AREA = 48**2  # a smaller tile costs less than the call that it would take
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ def _by_shape(tiles: list[_Tile]) -> list[list[_Tile]]:
 
 def _padding(tiles: list[_Tile]) -> float:
     heights, widths = zip(*(tile.shape for tile in tiles), strict=True)
-    return len(tiles) * max(heights) * max(widths) / sum(h * w for h, w in zip(heights, widths, strict=True))
+    areas = (max(height * width, _LEAST_AREA) for height, width in zip(heights, widths, strict=True))
+    return len(tiles) * max(heights) * max(widths) / sum(areas)
 
 
 def _padded(rows: list[list[int]], device: torch.device) -> Tensor:

@@ -63,8 +63,11 @@ class Engine(ServedPolicy):
         """As in training."""
         return self.serving(self._sampling)
 
+    def serving(self, sampling: Sampling) -> AbstractContextManager[SampleFunction]:
+        return self._on_whole_weights(sampling)
+
     @contextmanager
-    def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
+    def _on_whole_weights(self, sampling: Sampling) -> Iterator[SampleFunction]:
         with self.policy() as policy:
             yield lambda requests: self._task.sampler.sample(policy, requests, sampling, False)
 

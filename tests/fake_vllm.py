@@ -62,6 +62,7 @@ class LLM:
         self.reports_usage = os.environ.get("VLLM_NO_USAGE_STATS") != "1"
         if options.get("distributed_executor_backend") == "external_launcher":
             assert os.environ.keys() >= _RENDEZVOUS
+            self.port = int(os.environ["MASTER_PORT"])  # which a lone process binds, many seconds later
             if not torch.distributed.is_initialized():  # or the test's next trainer would take itself for a rank
                 for name in _RENDEZVOUS:
                     del os.environ[name]

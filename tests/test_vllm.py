@@ -128,6 +128,12 @@ def test_it_serves_evaluation_with_the_latest_weights_and_reports_no_usage(run, 
     assert read(again / "evals/after.jsonl") == read(folder / "evals/after.jsonl")
 
 
+def test_a_lone_process_names_no_port_that_another_run_could_take(small, tmp_path, engines, monkeypatch):
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    build_trainer(tmp_path, *small, VLLM)
+    assert engines[0].port == 0
+
+
 def test_replies_follow_the_seed_across_a_resume(run, exp):
     settings = [VLLM, *QUICK, "trainer.vllm_enable_sleep_mode=true", "trainer.lr_scheduler_type=constant"]
     whole, cut = run(*settings, name="whole"), run(*settings, "trainer.max_steps=1", name="cut")

@@ -21,7 +21,6 @@ from torch import nn
 from trl import GRPOConfig
 from trl.generation.vllm_client import VLLMClient
 from trl.import_utils import is_vllm_available
-from trl.trainer.utils import ensure_master_addr_port
 
 from exp.errors import UserError, first_line
 from exp.evaluation.task import Task
@@ -115,7 +114,8 @@ def _start(task: Task, args: GRPOConfig, memory_share: float, needs_candidates: 
     # vLLM joins the other ranks by torchrun's variables, and wants them in a lone process too.
     places = {"RANK": args.process_index, "LOCAL_RANK": args.local_process_index, "WORLD_SIZE": args.world_size}
     os.environ.update({name: str(value) for name, value in places.items()})
-    ensure_master_addr_port()
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    os.environ.setdefault("MASTER_PORT", "0")  # one that is free now may be another run's by the time vLLM binds it
     clear_device_cache()
     from vllm import LLM
 

@@ -22,6 +22,7 @@ from trl.generation.vllm_client import VLLMClient
 from exp.models.sharding import unsharded
 
 _RENDEZVOUS = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+GROUPS = set()  # vLLM keeps its process groups in globals, which outlive torch's
 _ENGINE_ARGUMENTS = {
     *("revision", "tokenizer", "trust_remote_code", "model_impl", "distributed_executor_backend", "logprobs_mode"),
     *("tensor_parallel_size", "gpu_memory_utilization", "enable_sleep_mode", "return_sampling_mask", "max_model_len"),
@@ -62,6 +63,7 @@ class LLM:
         self.reports_usage = os.environ.get("VLLM_NO_USAGE_STATS") != "1"
         if options.get("distributed_executor_backend") == "external_launcher":
             assert os.environ.keys() >= _RENDEZVOUS
+            GROUPS.update(("model", "world"))
             self.port = int(os.environ["MASTER_PORT"])  # which a lone process binds, many seconds later
             if not torch.distributed.is_initialized():  # or the test's next trainer would take itself for a rank
                 for name in _RENDEZVOUS:
@@ -223,6 +225,11 @@ def install(monkeypatch):
         vars(module).update(LLM=LLM, SamplingParams=SamplingParams, StructuredOutputsParams=StructuredOutputsParams)
         module.__spec__, module.__version__ = importlib.machinery.ModuleSpec(name, None), "0.30.0"
         monkeypatch.setitem(sys.modules, name, module)
+
+    state = ModuleType("vllm.distributed.parallel_state")
+    state.destroy_model_parallel = lambda: GROUPS.discard("model")
+    state.destroy_distributed_environment = lambda: GROUPS.discard("world")
+    monkeypatch.setitem(sys.modules, state.__name__, state)
 
     def is_available(min_version="0"):
         return min_version <= "0.30.0"

@@ -123,6 +123,7 @@ def test_it_serves_evaluation_with_the_latest_weights_and_reports_no_usage(run, 
     assert asked == [(0, 7), (1, 4), (0, 7), (1, 4), (0, 7)]
     assert {(*call[0].stop, *call[0].stop_token_ids) for call in engine.calls} == {("good", 2, 4, 7)}
     assert (engine.loads, engine.reports_usage) == (3, False)
+    assert not fake_vllm.GROUPS, "a second run in this process would fail"
     torch.testing.assert_close(logits(engine.model), logits(loader(folder).load_start()), atol=1e-5, rtol=0)
     again = run("algo=eval", f"model.path={folder}", *settings[2:6], *stops, name="again")
     assert read(again / "evals/after.jsonl") == read(folder / "evals/after.jsonl")

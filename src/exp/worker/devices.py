@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 from datetime import timedelta
 
 import torch
@@ -37,6 +38,10 @@ def join(hardware: HardwareConfig, timeout: timedelta = USUAL_TIMEOUT) -> torch.
 
 
 def leave() -> None:
+    # A lone process may go on to another run, whose vLLM would take up this one's groups after they are gone.
+    if (vllm := sys.modules.get("vllm.distributed.parallel_state")) and PartialState().num_processes == 1:
+        vllm.destroy_model_parallel()
+        vllm.destroy_distributed_environment()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

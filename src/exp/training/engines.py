@@ -128,11 +128,13 @@ class VLLM(NeverGathering):
     def sampling(self) -> AbstractContextManager[SampleFunction]:
         return self._serving(self._sampling, self._uses_candidates)
 
-    def serving(self, sampling: Sampling) -> AbstractContextManager[SampleFunction]:
+    @contextmanager
+    def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
         if self._backend.has_candidates:  # one candidate is the greedy choice
             top_k = (sampling.top_k or MOST_CANDIDATES) if sampling.temperature else 1
             sampling = replace(sampling, top_k=top_k, temperature=sampling.temperature or 1.0)
-        return self._serving(sampling, with_candidates=False)
+        with self._serving(sampling, with_candidates=False) as sample:
+            yield sample
 
     @contextmanager
     def _serving(self, sampling: Sampling, with_candidates: bool) -> Iterator[SampleFunction]:

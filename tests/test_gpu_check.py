@@ -1,5 +1,6 @@
 """The GPU check, rehearsed with tiny models on the CPU, and what it does when a part goes wrong."""
 
+import logging
 import os
 from importlib import metadata
 
@@ -12,6 +13,8 @@ from benchmarks.gpu_check.parts import matching, perform
 from benchmarks.gpu_check.process import ROOT
 from benchmarks.gpu_check.runs import record_paths
 from exp.config.schema import HardwareConfig
+from exp.rollout import flex, packing, sampler
+from exp.rollout.pace import Pace
 from exp.runs.provenance import provenance
 from harness import PYTHONPATH, read
 
@@ -57,18 +60,38 @@ def test_parity_fails_on_an_update_that_is_a_tenth_too_large(rehearse, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("override", "sampler", "update"),
+    ("override", "expected"),
     [
-        ("trainer.top_entropy_quantile=0.5", True, False),
-        ("trainer.generation_kwargs.typical_p=0.5", False, True),
-        ("model.model_class=tiny.MasklessLlama", False, False),
+        ("trainer.top_entropy_quantile=0.5", (True, False)),
+        ("trainer.generation_kwargs.typical_p=0.5", (False, True)),
+        ("model.model_class=tiny.MasklessLlama", (False, False)),
     ],
 )
-def test_a_run_that_leaves_the_fast_path_fails_its_part(cli, small, tmp_path, override, sampler, update):
-    check = Check("part", str(tmp_path), "cpu", tiny=True)
+def test_a_run_that_leaves_the_fast_path_fails_its_part(cli, small, tmp_path, override, expected):
+    check = Check("part", str(tmp_path), "cuda", tiny=True)
     record_paths(check, cli(*small, "trainer.max_steps=1", override).out)
-    assert (check.findings["fast_sampler"], check.findings["fast_update"]) == (sampler, update)
+    assert (check.findings["fast_sampler"], check.findings["fast_update"]) == expected
+    assert (check.findings["cuda_graphs"], check.findings["flex_attention"]) == expected
     assert len(check.findings["problems"]) == 1
+
+
+def test_a_run_that_does_without_graphs_and_flex_attention_says_why(cli, small, tmp_path, monkeypatch, request):
+    def unavailable(*_):
+        raise NotImplementedError("no driver")
+
+    monkeypatch.setattr(sampler, "paces_on", lambda _: [Pace(8, unavailable), Pace(8)])
+    monkeypatch.setattr(packing, "TiledLayout", flex.FlexLayout)
+    monkeypatch.setattr(flex, "kernel", unavailable)
+    monkeypatch.setattr(logging.getLogger("exp"), "propagate", False)  # to the rank's log, and not to pytest's
+    flex._kernel_is_right.cache_clear()
+    request.addfinalizer(flex._kernel_is_right.cache_clear)
+    check = Check("part", str(tmp_path), "cuda", tiny=True)
+    record_paths(check, cli(*small, "trainer.max_steps=1", f"run_dir={check.folder / 'run'}").out)
+    assert (check.findings["cuda_graphs"], check.findings["flex_attention"]) == (False, False)
+    assert check.findings["problems"] == [
+        "CUDA graphs are not used, so sampling is slower: no driver",
+        "Flex attention is not used, so the update is slower: no driver",
+    ]
 
 
 def test_the_check_goes_on_past_parts_that_fail_crash_or_hang(tmp_path, monkeypatch):
@@ -85,6 +108,14 @@ def test_the_check_goes_on_past_parts_that_fail_crash_or_hang(tmp_path, monkeypa
     assert (crashed["status"], crashed["problems"]) == ("failed", ["Its process ended with status 3."])
     assert hung["status"] == "timed out" and any('torch.py", line 3' in line for line in hung["log"])
     assert (failed["status"], failed["problems"]) == ("failed", ["ImportError: libcudart is missing"])
+
+
+def test_without_a_gpu_it_only_says_so(tmp_path, monkeypatch, capfd):
+    (tmp_path / "torch.py").write_text("raise ImportError('libcudart is missing')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(SystemExit, match=r"libcudart is missing.\n.*add --rehearse"):
+        main([f"--out={tmp_path / 'out' / 'found.json'}"])
+    assert capfd.readouterr() == ("", "")
 
 
 def test_parts_are_chosen_by_their_first_words():

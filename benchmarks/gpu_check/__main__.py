@@ -20,6 +20,8 @@ from benchmarks.gpu_check.process import install_wheels, part_environment, run_p
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _options(arguments)
+    if not options.rehearse:
+        _require_a_gpu()
     scratch = Path(tempfile.mkdtemp(prefix="gpu-check-"))
     try:
         statuses = _run_parts(options, scratch)
@@ -60,14 +62,20 @@ def _problem(options: argparse.Namespace) -> str | None:
             return f"--out {options.out} is a folder. Name a file."
     except OSError as error:
         return f"--out {options.out}: can't make its folder ({error.strerror})"
-    probe = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
-    if not options.rehearse and subprocess.run(probe).returncode:
-        return f"{sys.executable} has no torch that sees a CUDA GPU. To try the check on a CPU, add --rehearse."
     return None
+
+
+def _require_a_gpu() -> None:
+    probe = "import torch; torch.cuda.is_available() or exit('torch sees none')"
+    if (result := subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)).returncode:
+        reason = next(reversed(result.stderr.strip().splitlines()), "torch crashed")
+        sys.exit(f"{sys.executable} can use no CUDA GPU: {reason}.\nTo try the check on a CPU, add --rehearse.")
 
 
 def _run_parts(options: argparse.Namespace, scratch: Path) -> list[str]:
     environment = part_environment(scratch, options.wheels and install_wheels(options.wheels, scratch / "packages"))
+    if options.rehearse:
+        environment["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and on a busy machine lose much
     parts: dict[str, dict[str, Any]] = {name: {"status": "not run"} for name in options.parts}
     report = {"started": datetime.now(UTC).isoformat(timespec="seconds"), "rehearsal": options.rehearse, "parts": parts}
     options.out.write_text(json.dumps(report, indent=2))

@@ -60,7 +60,7 @@ def _stock_step(check: Check, model: str, start: Weights, batch: dict[str, Any],
         **_TRAINER,
         use_cpu=check.device == "cpu",
         bf16=dtype == "bfloat16",
-        model_init_kwargs={"dtype": dtype},
+        model_init_kwargs={"dtype": dtype, "device_map": None},
         activation_checkpointing=False,
         max_steps=1,
         shuffle_dataset=False,
@@ -68,7 +68,8 @@ def _stock_step(check: Check, model: str, start: Weights, batch: dict[str, Any],
         disable_tqdm=True,
     )
     use_one_gpu(arguments)
-    prompts = Dataset.from_dict({"prompt": batch["prompts"][::GROUP_SIZE]})
+    # exp puts plain text through the chat template, and TRL only a conversation.
+    prompts = Dataset.from_list([{"prompt": [{"role": "user", "content": p}]} for p in batch["prompts"][::GROUP_SIZE]])
     trainer = Replaying(model, reward, arguments, prompts, peft_config=LoraConfig(task_type="CAUSAL_LM", **LORA))
     set_peft_model_state_dict(trainer.model, start)
     trainer.train()

@@ -17,6 +17,10 @@ from exp.runs.folder import RunFolder
 from exp.worker.output import output_to
 
 _LOG_LINES = 40
+_FALLBACKS = {  # as a rank's log words them. Past its limit on recompiling, torch runs flex attention unfused.
+    "cuda_graphs": r"CUDA graphs are not used.*",
+    "flex_attention": r"Flex attention is not used.*|flex_attention called without torch\.compile",
+}
 
 
 def common_settings(check: Check, model: str, overrides: Sequence[str] = ()) -> list[str]:
@@ -57,6 +61,17 @@ def record_paths(check: Check, printed: str) -> None:
     check.record(**fast, notes=notes)
     for note in stock:
         check.require(False, f"The run left the fast path: {note}")
+    _record_kernel(check, "cuda_graphs", fast["fast_sampler"])
+    _record_kernel(check, "flex_attention", fast["fast_update"])
+
+
+def _record_kernel(check: Check, name: str, on_its_path: bool) -> None:
+    """On a GPU, a fast path uses its kernel unless some rank logs why not."""
+    logs = "\n".join(log.read_text(errors="replace") for log in check.folder.rglob("rank*.log"))
+    fallbacks = dict.fromkeys(re.findall(_FALLBACKS[name], logs))
+    check.record(**{name: check.device == "cuda" and on_its_path and not fallbacks})
+    for fallback in fallbacks:
+        check.require(False, fallback)
 
 
 def adapter(folder: Path) -> dict[str, torch.Tensor]:

@@ -15,7 +15,10 @@ _SHAPES = {  # Qwen2.5-0.5B and Qwen3-4B
     "0.5b": {"model_type": "qwen2", **dict(zip(_FIELDS, (896, 4864, 24, 14, 2), strict=True))},
     "4b": {"model_type": "qwen3", "head_dim": 128, **dict(zip(_FIELDS, (2560, 9728, 36, 32, 8), strict=True))},
 }
-_TINY = {"vocab_size": 512, "head_dim": 16, **dict(zip(_FIELDS, (64, 128, 2, 4, 2), strict=True))}
+_TINY = {
+    **{"vocab_size": 512, "head_dim": 16, **dict(zip(_FIELDS, (64, 128, 2, 4, 2), strict=True))},
+    "tie_word_embeddings": False,  # or, with so few layers, an even token would be followed only by even ones
+}
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant:"
 _LARGEST_PARITY_LOGIT = 4.5
 
@@ -45,7 +48,7 @@ def _random_model(check: Check, shape: str, mean_reply_length: int | None) -> Pr
     torch.manual_seed(0)
     with torch.device(check.device):  # a CPU is slow to draw 4B weights
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    _separate_even_tokens(model.get_input_embeddings().weight.data)
+    _separate_even_tokens(model.get_output_embeddings().weight.data)
     # The output is near uniform, so the share of end tokens in the vocabulary sets the mean length.
     ends = config.vocab_size // mean_reply_length if mean_reply_length else 0
     model.generation_config.eos_token_id = [0, *range(config.vocab_size - ends, config.vocab_size)]

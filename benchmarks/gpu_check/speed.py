@@ -1,5 +1,6 @@
 """A GRPO step's time against stock TRL's on the same tokens, and the sampled tokens a second."""
 
+import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from benchmarks.gpu_check.check import Check
 from benchmarks.gpu_check.runs import record_paths
 from benchmarks.gpu_check.shapes import saved_model
 from benchmarks.measure import Result, Trial, measure
+from exp.patching import environment
 
 _TARGET_SPEEDUP = 3
 _TARGET_TOKENS_PER_SECOND = {"0.5b": 10_000}  # on an H100
@@ -34,7 +36,7 @@ def run(check: Check, shape: str, new_tokens: int) -> None:
     size, workload = (_TINY, "gpu-tiny") if check.tiny else (_SIZES[shape, new_tokens], f"gpu-{new_tokens}")
     model = saved_model(check, shape)
     trial = Trial("gpu_check.run_exp", workload, model, check.device, str(check.folder), size.steps, size.prompts)
-    ours = measure(trial)
+    ours = _on_one_gpu(trial)
     record_paths(check, (check.folder / "terminal").read_text())
     if ours is None:
         raise RuntimeError("exp ran out of memory")
@@ -52,10 +54,17 @@ def run(check: Check, shape: str, new_tokens: int) -> None:
 def _measure_trl(check: Check, trial: Trial, micro_batch: int) -> Result:
     for checkpointing in (False, True):
         settings = {"micro_batch": micro_batch, "checkpointing": checkpointing}
-        if result := measure(replace(trial, settings=settings)):
+        if result := _on_one_gpu(replace(trial, settings=settings)):
             check.record(trl=_figures(result) | settings)
             return result
     raise RuntimeError("stock TRL ran out of memory, with gradient checkpointing too")
+
+
+def _on_one_gpu(trial: Trial) -> Result | None:
+    """TRL would spread its model over all that it sees."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    with environment({**os.environ, "CUDA_VISIBLE_DEVICES": first}):
+        return measure(trial)
 
 
 def _figures(result: Result) -> dict[str, float]:

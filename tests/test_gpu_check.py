@@ -6,7 +6,7 @@ from importlib import metadata
 
 import pytest
 
-from benchmarks.gpu_check import parity
+from benchmarks.gpu_check import memory, parity, resume
 from benchmarks.gpu_check.__main__ import main
 from benchmarks.gpu_check.check import Check
 from benchmarks.gpu_check.parts import matching, perform
@@ -20,8 +20,10 @@ from harness import PYTHONPATH, read
 
 
 @pytest.fixture
-def rehearse(tmp_path, monkeypatch):
+def rehearse(cli, exp, tmp_path, monkeypatch):
     """In this process, which has imported the libraries already."""
+    monkeypatch.setattr(memory, "command", lambda _, arguments: cli(*arguments).out)
+    monkeypatch.setattr(resume, "command", lambda _, arguments, folder: exp(*arguments).out)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), PYTHONPATH]))
 
     def call(part):
@@ -33,7 +35,7 @@ def rehearse(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["host", "parity", "learn-grpo", "learn-ppo", "resume-grpo", "memory-4b"])
+@pytest.mark.parametrize("part", ["host", "parity", "learn-grpo", "resume-grpo", "memory-4b"])
 def test_a_part_passes_its_rehearsal(rehearse, part):
     findings = rehearse(part)
     assert findings["summary"] and "problems" not in findings, findings

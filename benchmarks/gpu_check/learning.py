@@ -11,8 +11,6 @@ _LEAST_GAIN = 0.15
 
 def run(check: Check, *overrides: str) -> None:
     settings = [f"trainer.max_steps={_STEPS}", "trainer.save_strategy=no", "dataset.eval_size=16", "eval.samples=4"]
-    if check.tiny:
-        settings.append("trainer.learning_rate=0.005")  # a narrow model moves less with each step
     folder = train(check, common_settings(check, saved_model(check, mean_reply_length=24), [*settings, *overrides]))
     before, after = (folder.read_evaluation()[when]["reward"] for when in ("before", "after"))
     rows = list(read_rows(folder.metrics))

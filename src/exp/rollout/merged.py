@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from exp.rollout.layers import LoraLinear, lora_linears, replaced_forwards
 from exp.rollout.lean import lora_forward
 
-_FEW_ROWS = 64
+_FEW_ROWS, _VERY_FEW_ROWS = 64, 4
+_BLOCK = 32  # rows of a weight
 
 
 @contextmanager
@@ -70,11 +71,13 @@ def _exact_copy(weight: Tensor) -> Tensor:
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """For a few rows, a CPU's BLAS is up to 2.5 times as fast on a batch of the matrix's blocks as on the whole."""
     rows = x.flatten(0, -2)
-    if x.is_cuda or len(rows) > _FEW_ROWS:
+    if x.is_cuda or len(rows) > _FEW_ROWS or len(weight) % _BLOCK or not weight.is_contiguous():
         return nn.functional.linear(x, weight, bias)
-    # For a few rows, a CPU's BLAS is up to three times faster with the large matrix on the left.
-    # For exactly one it uses a single thread, so that row goes in twice.
-    columns = torch.cat([rows, rows]).T if len(rows) == 1 else rows.T
-    output = torch.mm(weight, columns).T[: len(rows)].contiguous()
+    blocks = weight.unflatten(0, (-1, _BLOCK))
+    if len(rows) <= _VERY_FEW_ROWS:
+        output = torch.bmm(blocks, rows.T.expand(len(blocks), -1, -1)).flatten(0, 1).T.contiguous()
+    else:
+        output = torch.bmm(rows.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1).flatten(1)
     return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], -1)

@@ -168,3 +168,9 @@ def test_flash_attention_is_chosen_only_for_models_that_it_serves(saved):
     wide_heads = tiny.causal_lm(head_dim=512)
     models = [tiny.causal_lm(), loader(saved["gpt_oss"]).load_start(), wide_heads]
     assert list(map(takes_flash_attention, models)) == [True, False, False]
+
+
+def test_lora_leaves_out_a_router_that_is_a_linear_layer(run, tmp_path):
+    folder = run(*GRPO, f"model.path={tiny.save(tmp_path / 'phi', tiny.causal_lm('phimoe', num_local_experts=2))}")
+    assert {name.split(".")[-3] for name in final_weights(folder)} >= {"q_proj", "o_proj"}
+    assert not [name for name in final_weights(folder) if "router" in name]

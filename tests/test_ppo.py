@@ -80,8 +80,11 @@ def test_other_models(settings, tmp_path, kind, model_class):
     assert (trainer.passes.plain_head_temperature is None) == (model_class == "null")
 
 
+MASKED_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "mlp_only_layers": [0, 1]}
+
+
 def test_a_critic_that_cannot_take_packs_gets_padded_batches(settings, tmp_path):
-    folder = tiny.save(tmp_path / "rm", tiny.classifier("phimoe", sliding_window=4, num_local_experts=2))
+    folder = tiny.save(tmp_path / "rm", tiny.classifier("qwen2_moe", **MASKED_WINDOW))
     overrides = ["reward=[custom,rm]", f"reward.rm.path={folder}", "algo.critic=rm"]
     trainer = build_trainer(tmp_path, *settings, *overrides, completions=parity.completion)
     assert_equals_textbook(trainer)

@@ -24,6 +24,8 @@ def lora_config(lora: Lora, model: PreTrainedModel, left_out: list[str], token_i
     targets = [str(lora.targets)] if single_name else lora.targets  # peft reads a string as a regex of full names
     excluded = anything_under(left_out) if left_out else None
     _check_targets(model, targets, excluded)
+    if targets == "all-linear" and (routers := _linear_routers(model)):
+        excluded = anything_under([*left_out, *routers])
     return LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha,
@@ -88,6 +90,12 @@ def without_reference_adapter(model: nn.Module) -> Iterator[None]:
         replaced(model, "get_parameter", lambda name: find(name.replace(".ref.", ".default."))),
     ):
         yield
+
+
+def _linear_routers(model: nn.Module) -> list[str]:
+    """Such as PhiMoE's. peft takes them for plain layers, and then fails on the experts' numbers that they return."""
+    layers = model.named_modules()
+    return [name for name, layer in layers if isinstance(layer, nn.Linear) and "Router" in type(layer).__name__]
 
 
 def _check_targets(model: PreTrainedModel, targets: str | Sequence[str], excluded: str | None) -> None:

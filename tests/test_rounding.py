@@ -101,7 +101,10 @@ def test_a_run_starts_from_all_that_a_small_adapter_learnt(base, adapter):
     policy, reference = (loader(folder, dtype="bfloat16").load_start() for _ in range(2))
     assert {weight.dtype for weight in policy.parameters()} == {BF16}
     torch.testing.assert_close(policy.state_dict(), reference.state_dict(), rtol=0, atol=0)
-    assert ((start - objective(policy)) / drop).item() == pytest.approx(1, abs=0.2)
+    # On so small a model, the noise of one rounding has a standard deviation of 0.1 here.
+    assert ((start - objective(policy)) / drop).item() == pytest.approx(1, abs=0.3)
+    weights = (model.state_dict() for model in (policy, AutoModelForCausalLM.from_pretrained(base)))
+    assert kept_and_noise(*weights, exact_change(folder))[0] == pytest.approx(1, abs=0.05)
 
 
 def test_a_reward_model_keeps_a_small_adapter(tmp_path):

@@ -10,7 +10,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -81,7 +81,7 @@ def _rendezvous_options(rendezvous: Rendezvous | None) -> dict[str, Any]:
 
 def _prompt_shutdown() -> dict[str, Any]:
     """torch 2.11 has no such setting, and gives a rank that ignores its signal 30 seconds before killing it."""
-    return {field.name: 3 for field in fields(LaunchConfig) if field.name == "shutdown_timeout"}
+    return {"shutdown_timeout": 3} if hasattr(LaunchConfig, "shutdown_timeout") else {}
 
 
 def _pass_stop_on() -> None:

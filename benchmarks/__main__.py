@@ -40,8 +40,8 @@ def main() -> None:
                 mean_reply_length = 24 if workload in ("chat", "mixed") else None
                 model = save_random_model(model, Path(folder) / "model", mean_reply_length)
             # On a CPU a step of TRL takes minutes, so only the headline figure gets several.
-            steps = options.steps or {"chat": 3, "sft": 9, "dpo": 5}.get(part, 3 if options.device == "cuda" else 1)
-            trial = Trial("run_exp", workload, model, options.device, folder, steps)
+            steps = options.steps or {"chat": 2, "sft": 9, "dpo": 5}.get(part, 3 if options.device == "cuda" else 1)
+            trial = Trial("run_exp", workload, model, options.device, folder, steps, 1 if part in _OWN_MODELS else 2)
             if not options.against:
                 run(trial)
             elif run in (grpo.compare, ppo.compare):

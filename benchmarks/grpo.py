@@ -21,7 +21,7 @@ def compare(ours: Trial) -> None:
 
 
 def _probe_trl(ours: Trial) -> list[tuple[Trial, Result]]:
-    """One step at each micro-batch size, and at the most frugal setting."""
+    """One step at the most frugal setting, and at larger micro-batches until the update gets slower."""
     shape, probes = WORKLOADS[ours.workload], []
     for micro_batch, checkpointing in [(1, True), (1, False), (2, False), (4, False), (16, False)]:
         if ours.device == "cpu" and micro_batch * (shape.prompt_tokens + shape.new_tokens) > _MOST_TOKENS_ON_CPU:
@@ -30,7 +30,11 @@ def _probe_trl(ours: Trial) -> list[tuple[Trial, Result]]:
         trial = replace(ours, runner="run_trl", steps=1, settings=settings)
         result = measure(trial)
         show(f"  one step of TRL: {_label(trial)}", result)
-        probes += [(trial, result)] if result else []
+        if result is None:
+            break
+        probes.append((trial, result))
+        if micro_batch > 1 and result.update > probes[-2][1].update:
+            break
     return probes
 
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import families
 import tiny
 from exp.rollout import cache as caches
-from exp.rollout import decode, sampler
+from exp.rollout import decode, pace, sampler
 from exp.rollout.attention import layout_attention
 from exp.rollout.choice import choose
 from exp.rollout.pace import GPU_STEPS, Pace
@@ -171,6 +171,26 @@ def test_a_replay_that_is_wrong_is_not_used(model, monkeypatch, caplog):
     fitted = Sampler(TOKENIZER, Speed(True, 64, 64))
     assert (fitted.fit(model, 100), fitted.pace) == (None, Pace(8))
     assert "CUDA graphs are not used" in caplog.text
+
+
+def test_a_later_burst_that_is_wrong_shows_in_the_self_check(model, monkeypatch):
+    monkeypatch.setattr(sampler, "paces_on", lambda _: [Pace(8, again), Pace(8)])
+    fitted = Sampler(TOKENIZER, Speed(True, 64, 64))
+    assert (fitted.fit(model, 100), fitted.pace) == (None, Pace(8, again))
+    monkeypatch.setattr(decode.Burst, "take_over", lambda burst, _: (burst._step.zero_(), burst.positions.sub_(3)))
+    assert (fitted.fit(model, 100), fitted.pace) == (None, Pace(8))
+
+
+def test_a_step_that_waits_for_the_device_is_launched_and_not_recorded(model, monkeypatch, caplog):
+    monkeypatch.setattr(pace, "_waits", lambda _: "called a synchronizing CUDA operation")
+    sampling = Sampling(20, ENDS)
+    assert_same(sample(model, requests(), sampling, Pace(8, pace.cuda_graph)), sample(model, requests(), sampling))
+    assert caplog.text.count("CUDA graphs are not used for some batches") == 1
+
+
+def test_no_path_samples_with_cudnns_attention(model):
+    with Sampler(TOKENIZER, Speed(False, 64, 64)).inference(model):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_full_weights_are_cast_once_for_all_tokens(model):

@@ -1,7 +1,7 @@
 """Let a transformers model attend by our layouts, which say who sees whom among tokens laid end to end."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,8 +15,6 @@ from exp.private import own_attention_kernel, set_attention_kernel
 
 _NAME = "exp_layout"
 _UNSUPPORTED = ("position_bias", "alibi")
-# All but cuDNN's, which torch prefers on recent GPUs, and which plans anew for every shape.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -51,10 +49,15 @@ def layout_attention(model: PreTrainedModel) -> Iterator[None]:
     original = own_attention_kernel(model.config)
     set_attention_kernel(model.config, _NAME)
     try:
-        with sdpa_kernel(_KERNELS):
+        with without_cudnn():
             yield
     finally:
         set_attention_kernel(model.config, original)
+
+
+def without_cudnn() -> AbstractContextManager[None]:
+    """torch prefers its attention on recent GPUs, and it plans anew for every shape."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def attention(

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from exp.rollout.attention import without_cudnn
 from exp.rollout.decode import decode
 from exp.rollout.generate import generate
 from exp.rollout.merged import merged_linears
@@ -76,7 +77,7 @@ class Sampler:
         problems: list[str] = []
         for pace in paces_on(model.device):
             self.pace = pace
-            if problem := check_decoding(model, partial(self._decode, model)):
+            if problem := check_decoding(model, partial(self._decode, model), pace.steps):
                 problems.append(problem)
                 continue
             if problems:
@@ -106,7 +107,7 @@ class Sampler:
         was_training, mixed = inner.training, self.compute_dtype != torch.float32
         inner.eval()
         try:
-            with torch.no_grad(), torch.autocast(inner.device.type, self.compute_dtype, enabled=mixed):
+            with torch.no_grad(), torch.autocast(inner.device.type, self.compute_dtype, enabled=mixed), without_cudnn():
                 yield inner
         finally:
             inner.train(was_training)

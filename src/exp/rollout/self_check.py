@@ -22,6 +22,7 @@ SampleFunction = Callable[[Sequence[Request], Sampling], list[Rollout]]
 
 _STEPS = 3
 _TEMPERATURE = 2.0  # an error shows more in an unlikely token's log-probability
+_FILTERS: dict[str, Any] = {"top_k": 50, "top_p": 0.99, "min_p": 0.001, "repetition_penalty": 1.1}
 _NO_TEXT: Any = SimpleNamespace(decode=lambda *_, **__: "")  # in place of a tokenizer
 
 
@@ -58,17 +59,21 @@ def check_layers(model: PreTrainedModel, longest_sequence: int) -> str | None:
     return check_architecture(model.config, longest_sequence, windows)
 
 
-def check_decoding(model: PreTrainedModel, sample: SampleFunction | None = None) -> str | None:
-    """`sample` draws a few tokens, and the log-probabilities that it reports must be the model's own."""
+def check_decoding(model: PreTrainedModel, sample: SampleFunction | None = None, burst: int = 1) -> str | None:
+    """`sample` draws a few tokens, and the log-probabilities that it reports must be the model's own.
+
+    One that takes `burst` steps at a time goes through two bursts, with every filter, since it may record them too.
+    """
+    sampling = Sampling(1 + 2 * burst, frozenset(), _TEMPERATURE, **(_FILTERS if burst > 1 else {}))
     sample = sample or partial(decode, model, _NO_TEXT, max_rows=4, token_budget=64)
     prompts = [example.prompt_ids for example in _examples(model.config.get_text_config().vocab_size)]
     try:
         requests = [Request(prompt, 0, seed) for seed, prompt in enumerate(prompts)]
-        rollouts = sample(requests, Sampling(_STEPS, frozenset(), _TEMPERATURE))
+        rollouts = sample(requests, sampling)
     except Exception as error:
         return _reason(error)
-    reported = torch.tensor([rollout.log_probs for rollout in rollouts], device=model.device)
-    examples = [Tokens(rollout.prompt_ids, rollout.completion_ids) for rollout in rollouts]
+    reported = torch.tensor([(r.log_probs or ())[-_STEPS:] for r in rollouts], device=model.device)
+    examples = [Tokens(r.prompt_ids + r.completion_ids[:-_STEPS], r.completion_ids[-_STEPS:]) for r in rollouts]
     return _compare(model, lambda _: reported, _TEMPERATURE, examples)
 
 

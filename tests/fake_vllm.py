@@ -26,7 +26,7 @@ GROUPS = set()  # vLLM keeps its process groups in globals, which outlive torch'
 _ENGINE_ARGUMENTS = {
     *("revision", "tokenizer", "trust_remote_code", "model_impl", "distributed_executor_backend", "logprobs_mode"),
     *("tensor_parallel_size", "gpu_memory_utilization", "enable_sleep_mode", "return_sampling_mask", "max_model_len"),
-    *("max_num_seqs", "max_num_batched_tokens"),
+    *("max_num_seqs", "max_num_batched_tokens", "moe_backend"),
 }
 
 

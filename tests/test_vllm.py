@@ -2,11 +2,13 @@
 
 import copy
 import math
+import shutil
 from contextlib import nullcontext
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from trl import GRPOConfig, GRPOTrainer
 
 import fake_vllm
@@ -16,7 +18,7 @@ import test_ppo
 import tiny
 from as_trained import IDS, loader, logits
 from exp.training.vllm.weights import Weights, rounded_sum
-from harness import assert_same_run, read
+from harness import assert_same_run, complete, read
 from parity import REUSED, assert_same_update, stock
 from rig import build_trainer, watch_rollouts, whole_weights
 from textbook_ppo import Textbook
@@ -256,18 +258,35 @@ def test_an_adapter_after_one_step_at_1e_5_reaches_vllm_in_bfloat16():
     assert sent_drop == pytest.approx(true_drop, rel=0.2) and nearest_drop < 0.3 * true_drop
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "gpt_oss", "4bit"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "mixtral", "qwen3_5", "gemma3", "gpt_oss", "4bit"])
 def test_the_weights_that_are_sent_compute_what_the_policy_does(tmp_path, policy, family):
     if family == "4bit":
         source = loader(policy, quantization="4bit")
     else:
         source = loader(
-            tiny.save(tmp_path, tiny.causal_lm(family)) if family == "gpt2" else families.save(tmp_path, family)
+            tiny.save(tmp_path / "base", tiny.causal_lm(family))
+            if family == "gpt2"
+            else families.save(tmp_path / "base", family)
         )
-    adapted, plain = source.load_trainable(), source.load_for_merging()
+    adapted = source.load_trainable()
     for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
         torch.nn.init.normal_(weight, std=0.1)
     weights = Weights(adapted, torch.float32)
-    assert weights.shapes == {name: list(weight.shape) for name, weight in plain.named_parameters()}
-    plain.load_state_dict(dict(weights), strict=False)
-    torch.testing.assert_close(logits(plain), logits(adapted), atol=1e-4, rtol=0)
+    sent = {name: weight.contiguous().clone() for name, weight in weights}
+    assert list(weights.shapes.items()) == [(name, list(weight.shape)) for name, weight in sent.items()]
+    folder = shutil.copytree(source.source.base.path, tmp_path / "served")
+    saved = load_file(folder / "model.safetensors")  # vLLM knows a model's weights by the names in its files
+    assert sent.keys() == {name for name in saved if family != "qwen3_5" or "visual" not in name}
+    save_file(saved | sent, folder / "model.safetensors", {"format": "pt"})
+    torch.testing.assert_close(logits(loader(folder).load_start()), logits(adapted), atol=1e-4, rtol=0)
+
+
+def test_a_routers_bias_is_sent_again_after_a_sleep():
+    model = tiny.causal_lm("glm4_moe", first_k_dense_replace=1, n_routed_experts=4, num_experts_per_tok=2)
+    assert list(dict(Weights(model, torch.bfloat16).buffers())) == ["model.layers.1.mlp.gate.e_score_correction_bias"]
+
+
+@pytest.mark.parametrize(("scale", "mode"), [("quick", None), ("full", "token_truncate")])
+def test_long_replies_are_corrected_token_by_token(engines, scale, mode):
+    trainer = complete("hardware=cpu", "trainer.use_vllm=true", f"scale={scale}").trainer
+    assert trainer.get("vllm_importance_sampling_mode") == mode

@@ -83,7 +83,7 @@ class Colocated(Backend):
         return _own(self._generate(list(chain(*shares)), settings, with_candidates), shares, place)
 
     def _load_weights(self) -> None:
-        for named in self._weights:
+        for named in chain(self._weights, self._weights.buffers() if self._args.vllm_enable_sleep_mode else ()):
             self._llm.apply_model(methodcaller("load_weights", [named]))
         self._llm.reset_prefix_cache()
 
@@ -129,6 +129,7 @@ def _start(task: Task, args: GRPOConfig, memory_share: float, needs_candidates: 
         hf_overrides={name: value for name, value in policy.config.kwargs.items() if name in vars(policy.architecture)},
         dtype=_name(policy.precision.compute),
         model_impl=args.vllm_model_impl,
+        moe_backend="triton",  # the others rearrange the experts' weights after loading, and so take no new ones
         seed=args.seed,
         distributed_executor_backend="external_launcher",
         tensor_parallel_size=args.vllm_tensor_parallel_size,

@@ -1,4 +1,4 @@
-"""The policy's weights as vLLM takes them: one at a time, under their plain names, with the adapter added."""
+"""The policy's weights as vLLM takes them: one at a time, under the checkpoint's names, with the adapter added."""
 
 import re
 import zlib
@@ -10,6 +10,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
 from exp.models.rounding import stochastically_rounded
 from exp.models.sharding import gathered
@@ -29,7 +30,15 @@ class Weights:
     @property
     def shapes(self) -> dict[str, list[int]]:
         """In the order of iteration."""
-        return {name: list(_shape(weight)) for name, weight in self._named()}
+        empty = ((name, torch.empty(_shape(weight), device="meta")) for name, weight in self._named())
+        return {name: list(part.shape) for named in empty for name, part in self._as_saved(*named)}
+
+    def buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Those in the checkpoint, such as a router's bias. They never change, but a sleeping vLLM forgets them."""
+        saved = self._model.state_dict().keys()
+        for name, buffer in self._model.named_buffers():
+            if name in saved:
+                yield from self._as_saved(_WRAPPERS.sub("", name), buffer)
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         adapters = _adapters_by_weight(self._model)
@@ -37,7 +46,11 @@ class Weights:
             layer = adapters.get(weight)
             with torch.no_grad(), gathered([weight, *(layer.parameters() if layer else ())]):
                 value = self._value(name, weight, layer)
-            yield name, value
+            yield from self._as_saved(name, value)
+
+    def _as_saved(self, name: str, value: Tensor) -> list[tuple[str, Tensor]]:
+        """transformers renames some weights as it loads them, and stacks the experts. vLLM expects the files' form."""
+        return list(revert_weight_conversion(self._model, {name: value}).items())
 
     def _named(self) -> Iterator[tuple[str, nn.Parameter]]:
         named = self._model.named_parameters()

@@ -20,7 +20,7 @@ dry_run: false # check everything and estimate the memory, but run nothing
 preference: null # each reward's share, such as [0.3,0.7]; it multiplies their weights
 
 eval:
-  # every: steps between evaluations, besides those before and after training. Only scale=full has any unless you set it.
+  every: ${by_scale:null,auto} # steps between evaluations, besides those before and after training
   samples: 4 # completions per held-out prompt
   temperature: 1.0 # 0 is greedy
   max_new_tokens: null # null follows trainer.max_completion_length

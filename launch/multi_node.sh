@@ -6,4 +6,4 @@ set -euo pipefail
 
 exec torchrun --nnodes="${NODES:-2}" --nproc_per_node="${PROCESSES:-8}" --node_rank="${NODE_RANK:?}" \
   --master_addr="${MASTER:?}" --master_port="${PORT:-29500}" \
-  -m exp.run model=qwen3_4b hardware=2x8xa100 trainer.max_completion_length=256 "$@"
+  -m exp.run model=qwen3_4b hardware=2x8xa100 'trainer.max_completion_length=${by_scale:256,1024}' "$@"

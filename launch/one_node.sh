@@ -3,4 +3,4 @@
 # Further overrides pass through: launch/one_node.sh scale=full dataset=file dataset.path=prompts.jsonl
 set -euo pipefail
 
-exec python -m exp.run model=qwen3_4b hardware=8xa100 trainer.max_completion_length=256 "$@"
+exec python -m exp.run model=qwen3_4b hardware=8xa100 'trainer.max_completion_length=${by_scale:256,1024}' "$@"

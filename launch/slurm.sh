@@ -3,7 +3,7 @@
 #   launch/slurm.sh scale=full launcher.partition=gpu launcher.account=my_lab
 set -euo pipefail
 
-run=(model=qwen3_4b trainer.max_completion_length=256 hardware=2x8xa100 launcher=slurm launcher.offline=true "$@")
+run=(model=qwen3_4b 'trainer.max_completion_length=${by_scale:256,1024}' hardware=2x8xa100 launcher=slurm launcher.offline=true "$@")
 
 python -m exp fetch "${run[@]}"
 python -m exp.run "${run[@]}" dry_run=true

@@ -21,7 +21,7 @@ from exp.launch.checks import complete_config
 from exp.launch.command import Command
 from exp.launch.hardware import Machine, declared_machine
 from exp.launch.rehearsal import check_before_queue, rehearse
-from harness import compose, read
+from harness import complete, compose, read
 
 CHOICES = group_choices()
 # Replies or rows in a step, and the learning rates with LoRA and without, as docs/scale.md has them.
@@ -296,3 +296,13 @@ def test_right_answers_under_the_default_reward_are_warned_of():
     assert task_warnings(answer="4", overrides=["reward=[rm,accuracy]", "reward.accuracy.weight=0"])
     for other in ("reward=[rm,accuracy]", "reward.rm.path=someone/judge"):
         assert not task_warnings(answer="4", overrides=[other])
+
+
+def test_a_setting_can_still_refer_to_eval_every():
+    assert complete("hardware=cpu", "name=${eval.every}", "eval.max_new_tokens=${eval.every}").eval.every is None
+
+
+@pytest.mark.parametrize(("scale", "cap"), [("quick", 256), ("full", 1024)])
+def test_the_launch_scripts_cap_follows_the_scale(scale, cap):
+    config = complete("hardware=cpu", "trainer.max_completion_length=${by_scale:256,1024}", f"scale={scale}")
+    assert config.trainer["max_completion_length"] == cap

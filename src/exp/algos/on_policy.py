@@ -31,6 +31,7 @@ from exp.training.checkpointing import check_same_data
 from exp.training.loop import train
 from exp.training.objective import UserObjective
 from exp.training.online_stage import OnlineStage
+from exp.training.preparation import balancing_coefficient
 from exp.training.step import OnPolicyTrainer
 from exp.training.trainable import check_tokens, describe_trainable, load_trainable
 from exp.training.vllm.settings import check_vllm, plan_vllm, within_context
@@ -65,6 +66,8 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
         _check_environment(trainer, config)
         check_vllm(trainer, config)
+        if config.scale == "full" and trainer.get("use_vllm"):  # a product of a thousand ratios strays far from 1
+            trainer.setdefault("vllm_importance_sampling_mode", "token_truncate")
         if trainer.get("max_steps") == 0:
             raise UserError("trainer.max_steps=0 trains nothing. To evaluate only, use algo=eval.")
         return with_eval_length(config.model_copy(update={"trainer": trainer}))
@@ -88,7 +91,8 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
             check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), task.splits)
         policy = self.load_policy(task)
         has_reference = arguments.beta != 0 or self.objective.reads_reference
-        training = Training(batch, has_reference and not job.config.model.lora, self.second_model(policy, task))
+        critic, balances = self.second_model(policy, task), bool(balancing_coefficient(policy, arguments))
+        training = Training(batch, has_reference and not job.config.model.lora, critic, balances)
         show_sample(task, trial)
         needs = replace(estimate(task, policy, training), downloads=task.downloads)
         try_trainer(job, self.argument_class, lambda arguments: OnPolicyTrainer(policy, arguments, task))

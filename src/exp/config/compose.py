@@ -120,4 +120,7 @@ def to_run_config(composed: DictConfig) -> RunConfig:
         raise UserError(f"{error.full_key} needs a value. Add {error.full_key}=... to the command.") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}") from None
-    return parse(RunConfig, cast(dict[str, Any], values))
+    settings = cast(dict[str, Any], values)
+    if isinstance(section := settings.get("eval"), dict) and section.get("every") == AUTO:
+        del section["every"]  # which leaves it to the algorithm's sizes
+    return parse(RunConfig, settings)

@@ -25,6 +25,7 @@ class Training:
     batch: Batch
     has_reference: bool
     critic: nn.Module | None = None  # with a trunk of its own
+    balances_experts: bool = False
 
 
 def estimate(task: Task, policy: nn.Module, training: Training | None = None) -> Needs:
@@ -130,7 +131,9 @@ class _Shape:
     def activations(self, training: Training) -> float:
         config, speed, batch = self._task.job.config, self._task.sampler.speed, training.batch
         models = 2 if training.critic else 1
-        if speed.fast or batch.group_size == 1:
+        if training.balances_experts:  # that loss is a micro-batch's, so the budget can't split one
+            tokens = self._tokens(batch.per_device, batch.group_size)
+        elif speed.fast or batch.group_size == 1:
             in_step = self._tokens(batch.per_device * batch.accumulation, batch.group_size)
             tokens = max(min(speed.token_budget // models, in_step), self._prompt + self._reply)
         else:

@@ -100,7 +100,7 @@ def _remedies(needs: Needs, config: RunConfig) -> list[str]:
         "cache": [(True, "a lower algo.max_rows or trainer.max_completion_length")],
         "activations": [
             (not model.gradient_checkpointing, "model.gradient_checkpointing=true"),
-            (True, "a lower algo.token_budget"),
+            (True, "a lower algo.token_budget, or for a mixture of experts, trainer.per_device_train_batch_size"),
         ],
     }
     largest = sorted(needs.parts.items(), key=lambda part: -part[1])

@@ -16,6 +16,7 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 import transformers
+import trl.trainer.grpo_trainer  # noqa: F401  (before there is a vLLM, from which it would import more)
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from trl.generation.vllm_client import VLLMClient
 

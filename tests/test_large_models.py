@@ -19,6 +19,9 @@ SHARDED = [
     *("hardware/deepspeed=zero3", "trainer.ddp_timeout=1234", "trainer.max_steps=2", "trainer.learning_rate=0.01"),
     # DeepSpeed keeps weights of under 100,000 numbers whole, which here is all of them.
     "hardware.deepspeed.zero_optimization.stage3_param_persistence_threshold=0",
+    # It also fetches millions ahead, and keeps a billion that it will soon need again.
+    "hardware.deepspeed.zero_optimization.stage3_prefetch_bucket_size=0",
+    "hardware.deepspeed.zero_optimization.stage3_max_reuse_distance=0",
 ]
 SYNCED = "model.lora=null trainer.sync_ref_model=true trainer.ref_model_sync_steps=2"
 RUNS = {

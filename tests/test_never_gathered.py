@@ -21,7 +21,8 @@ LAYERS = 6
 SHARED = [
     *("trainer.max_steps=2", "trainer.learning_rate=0.01", "trainer.max_completion_length=3", "eval.samples=1"),
     *("dataset.size=9", "dataset.eval_size=3", "trainer.save_strategy=no", "hardware/deepspeed=zero3"),
-    # DeepSpeed keeps up to a billion weights that it will soon need again, which here would be all of them.
+    # DeepSpeed fetches millions of weights ahead, and keeps a billion that it will soon need again: here, all of them.
+    "hardware.deepspeed.zero_optimization.stage3_prefetch_bucket_size=0",
     "hardware.deepspeed.zero_optimization.stage3_max_reuse_distance=0",
 ]
 MEASURED = "reward=custom reward.custom.function=user_rewards.varied reward.custom.normalize=measured"
@@ -31,7 +32,7 @@ SERVER = f"{VLLM} trainer.vllm_mode=server"
 SCENARIOS = {
     "default": MEASURED,
     "sharded": f"{MEASURED} {SHARDED} algo.max_rows=1",  # so that the ranks have different numbers of batches
-    "sharded-turns": f"{TURNS} {SHARDED} model.lora=null dataset.eval_size=1",  # which leaves a rank no prompt
+    "sharded-turns": f"{TURNS} {SHARDED} model.lora=null",
     "server": f"{MEASURED} {SERVER}",
     "server-turns": f"{TURNS} {SERVER} algo=ppo model.lora=null trainer.num_ppo_epochs=1",
     "parallel-turns": f"{TURNS} {VLLM} trainer.vllm_tensor_parallel_size=2",
@@ -76,7 +77,7 @@ def test_the_replies_are_the_policys(on_two_ranks, name):
     for row in read(on_two_ranks / name / "metrics.jsonl"):
         assert row["sampling/sampling_logp_difference/max"] < 1e-4 < row["reward_std"]
     before, after = (read(on_two_ranks / name / f"evals/{moment}.jsonl") for moment in ("before", "after"))
-    assert len(before) == len(after) == (1 if name == "sharded-turns" else 3)
+    assert len(before) == len(after) == 3
     if "turns" in name:
         assert {row["metrics"]["env/turns"] for row in read(on_two_ranks / name / "samples.jsonl")} == {1, 3}
 

@@ -34,3 +34,11 @@ def gathered(weights: list[nn.Parameter], modifier_rank: int | None = None) -> A
     import deepspeed
 
     return deepspeed.zero.GatheredParameters(list(dict.fromkeys(weights)), modifier_rank)
+
+
+def gather_throughout(model: nn.Module, layer: nn.Module) -> None:
+    """For a layer whose weights are read without calling it. DeepSpeed notices that only if they are sharded then."""
+    import deepspeed
+
+    for weight in layer.parameters():
+        deepspeed.zero.register_external_parameter(model, weight)

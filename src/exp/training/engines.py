@@ -14,9 +14,11 @@ from trl import GRPOConfig
 from exp.environments.collector import SampleFunction
 from exp.errors import UserError, first_line
 from exp.evaluation.evaluator import ServedPolicy
+from exp.models.sharding import gather_throughout
 from exp.patching import replaced
 from exp.rollout.generate import generation_config
 from exp.rollout.record import Request, Rollout
+from exp.rollout.scorer import language_model
 from exp.rollout.self_check import check_layers
 from exp.rollout.settings import Sampling, Stopper
 from exp.training.vllm.backends import Colocated, Server, sampling_params
@@ -94,6 +96,8 @@ class NeverGathering(Engine):
 
 class Sharded(NeverGathering):
     def fit(self, policy: PreTrainedModel) -> str | None:
+        # `generate` teaches DeepSpeed to fetch the output layer ahead, and the scoring head then finds it whole.
+        gather_throughout(self._trainer.model_wrapped.module, language_model(policy).get_output_embeddings())
         sampler = self._task.sampler
         with replaced(sampler, "speed", replace(sampler.speed, fast=False)):
             sampler.fit(policy, self._task.sequence_bound)

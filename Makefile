@@ -33,7 +33,7 @@ test-slow: install ## Run the tests that need several ranks or SLURM
 chaos: install ## Kill runs 30 times, and check that they resume to the same weights
 	OMP_NUM_THREADS=1 $(BIN)/python tests/chaos.py $(ARGS)
 
-bench: install ## Compare speed and memory with stock TRL (about an hour on 2 cores)
+bench: install ## Compare speed and memory with stock TRL (about two hours on 2 cores)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu-check: ## Check parity, learning, resuming, memory and speed on a GPU; installs and downloads nothing

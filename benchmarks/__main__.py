@@ -2,6 +2,8 @@
 
 import argparse
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from transformers import logging
@@ -10,9 +12,9 @@ from benchmarks import data, earlier, grpo, offline, ppo
 from benchmarks.measure import Trial
 from benchmarks.random_models import SHAPES, save_random_model
 
-_PARTS = {  # what to run, on which workload
+_PARTS: dict[str, tuple[Callable[[Trial], None], str]] = {  # what to run, on which workload
     **{name: (grpo.compare, name) for name in ("chat", "retrieval", "long")},
-    **dict.fromkeys(("windowed", "hybrid"), (grpo.compare, "chat")),
+    **dict.fromkeys(("windowed", "hybrid"), (partial(grpo.compare, with_ckpt=False), "chat")),
     "scaling": (grpo.scaling, "chat"),
     "ppo": (ppo.compare, "mixed"),
     "ppo-even": (ppo.compare, "chat"),

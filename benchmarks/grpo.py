@@ -9,7 +9,7 @@ from benchmarks.workloads import GROUP_SIZE, WORKLOADS
 _MOST_TOKENS_ON_CPU = 4500  # in one of TRL's micro-batches; more would not fit in 16 GB
 
 
-def compare(ours: Trial) -> None:
+def compare(ours: Trial, with_ckpt: bool = True) -> None:
     shape = WORKLOADS[ours.workload]
     print(f"\n{ours.workload}: {ours.prompts} prompts of {shape.prompt_tokens} tokens x {GROUP_SIZE} samples, ", end="")
     print(f"at most {shape.new_tokens} new tokens\n{HEADER}")
@@ -17,7 +17,8 @@ def compare(ours: Trial) -> None:
     probes = _probe_trl(ours)
     best, _ = min(probes, key=lambda probe: probe[1].update)  # sampling is the same under all of them
     print(f"TRL is fastest at {_label(best)}")
-    compare_in_turns(ours, replace(best, steps=ours.steps), min(result.peak_gb for _, result in probes))
+    lowest_peak_gb = min(result.peak_gb for _, result in probes)
+    compare_in_turns(ours, replace(best, steps=ours.steps), lowest_peak_gb, with_ckpt=with_ckpt)
 
 
 def _probe_trl(ours: Trial) -> list[tuple[Trial, Result]]:

@@ -27,10 +27,13 @@ def required(trial: Trial, label: str, python: str = sys.executable) -> Result:
     return result or sys.exit(1)
 
 
-def compare_in_turns(ours: Trial, theirs: Trial, lowest_peak_gb: float, python: str = sys.executable) -> None:
+def compare_in_turns(
+    ours: Trial, theirs: Trial, lowest_peak_gb: float, python: str = sys.executable, with_ckpt: bool = True
+) -> None:
     """`theirs` is TRL at its fastest. Each ratio is taken within a turn, so that a slow spell slows both sides."""
     frugal = replace(ours, settings={**ours.settings, "model.gradient_checkpointing": True})
-    trials = {"exp, ckpt": (frugal, sys.executable), "exp": (ours, sys.executable), "TRL": (theirs, python)}
+    trials = {"exp, ckpt": (frugal, sys.executable)} if with_ckpt else {}
+    trials |= {"exp": (ours, sys.executable), "TRL": (theirs, python)}
     turns = [{name: required(trial, name, runs) for name, (trial, runs) in trials.items()} for _ in range(TURNS)]
     print(f"=> the median of {TURNS} turns, and their range. TRL's lowest peak is {lowest_peak_gb:.2f} GB.")
     print("| Trainer | s/step | Sampling | Update | Peak GB | Speed | Memory |\n|---|---|---|---|---|---|---|")

@@ -31,6 +31,11 @@ checkpoint: # beside trainer.save_steps and trainer.save_total_limit
   minutes: 30 # also save when the last checkpoint is this old
   keep_best: true # also save and keep the step with the best evaluation, given eval.every
 
+timeout: # in seconds; null sets no limit
+  reward: null # for one call of a reward, which scores a rank's whole batch
+  tool: null # for one call of a tool
+  env: null # for one reset or step of an environment
+
 export:
   merge: false # save whole weights in final_model/, not a LoRA adapter
   merge_dtype: auto # of merged weights: the dtype of training, or float32, which rounds nothing

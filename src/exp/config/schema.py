@@ -190,6 +190,14 @@ class CheckpointConfig(Section):
     keep_best: bool = True
 
 
+class TimeoutConfig(Section):
+    """In seconds. None sets no limit."""
+
+    reward: PositiveFloat | None = None
+    tool: PositiveFloat | None = None
+    env: PositiveFloat | None = None
+
+
 class DeepSpeedConfig(Section):
     stage: Annotated[NonNegativeInt, Field(le=3)] = 0
     zero_optimization: dict[str, Any] = {}
@@ -260,6 +268,7 @@ class RunConfig(Section):
     trainer: dict[str, Any] = {}
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    timeout: TimeoutConfig = TimeoutConfig()
     export: ExportConfig = ExportConfig()
     hardware: HardwareConfig = HardwareConfig()
     launcher: LauncherConfig = LauncherConfig()

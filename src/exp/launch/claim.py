@@ -18,7 +18,7 @@ from exp.runs.folder import RunFolder, new_folder
 LENGTH = ("trainer.max_steps", "trainer.num_train_epochs", "trainer.total_episodes")
 # Settings that change nothing about the steps already taken.
 _HARMLESS = (
-    *("name", "output_root", "run_dir", "dry_run", "launcher", "export", "eval.every", "checkpoint"),
+    *("name", "output_root", "run_dir", "dry_run", "launcher", "export", "eval.every", "checkpoint", "timeout"),
     *(f"hardware.{name}" for name in ("gpu", "threads", "cpus", "memory_gb", "gpu_memory_gb")),
     *("algo.max_rows", "algo.token_budget"),  # the cure for running out of memory; they change only the rounding
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),

@@ -14,7 +14,7 @@ from exp.config.parse import parse
 from exp.config.schema import FORMAT_VERSION, RunConfig
 from exp.errors import UserError, first_line
 from exp.run_paths import FINAL_MODEL, RUN_FILE
-from exp.runs.files import Row, read_json, read_rows, write_atomically, write_json, write_rows
+from exp.runs.files import Row, read_json, write_atomically, write_json
 
 Status = Literal["queued", "running", "finished", "failed", "interrupted"]
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where it is built
@@ -137,15 +137,11 @@ class RunFolder:
             write_atomically(self.config_file, earlier["config"])
             self.update_record("finished", steps=earlier["steps"], error=None)
 
+    def forget_finished(self) -> None:
+        self._as_finished.unlink(missing_ok=True)
+
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since training is about to do those steps again."""
-        self._as_finished.unlink(missing_ok=True)
-        for file in (self.metrics, self.samples):
-            write_rows(file, [row for row in read_rows(file) if row["step"] <= step])
-        for file in self.path.glob("evals/step-*.jsonl"):
-            if int(file.stem.removeprefix("step-")) > step:
-                file.unlink()
-        stale = ("after", "front") if step else ("before", "after", "front")
-        write_json(self.path / "eval.json", {k: v for k, v in self.read_evaluation().items() if k not in stale})
-        for label in stale:
-            self.evaluation_file(label).unlink(missing_ok=True)
+        from exp.runs.rewind import rewind  # which imports this module
+
+        rewind(self, step)

@@ -12,6 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from exp.runs.files import Row, append_rows
 from exp.runs.folder import RunFolder
+from exp.runs.rewind import rewind
 
 _SAMPLES_IN_TENSORBOARD = 4
 _RECORD_FRAME = 16  # bytes around each event in a file: its length and two checksums
@@ -21,7 +22,7 @@ class Recorder:
     """Used by rank 0 alone. Opening it drops whatever an earlier attempt logged after `from_step`."""
 
     def __init__(self, folder: RunFolder, from_step: int = 0) -> None:
-        folder.rewind(from_step)
+        rewind(folder, from_step)
         _rewind_board(folder, from_step)
         self._folder = folder
         self._board = SummaryWriter(str(folder.tensorboard), purge_step=from_step + 1 if from_step else 0)

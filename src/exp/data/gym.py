@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from exp.config.schema import Section
 from exp.data.rows import Record, Row, Source, Table, numbered
 from exp.errors import UserError
+from exp.progress import made_progress
 from exp.verifiers.process import VerifierError, verifier
 
 SECONDS_TO_GENERATE = 120
@@ -73,7 +74,8 @@ class _Questions:
     def held_out(self, count: int) -> Iterator[Row]:
         """Different questions, as far as the tasks have that many, and from every task and level alike."""
         found: dict[str, Record] = {}
-        for index, task in itertools.product(range(_TRIES * count), self._mix):
+        for index, task in ((index, task) for index in range(_TRIES * count) for task in self._mix):
+            made_progress()
             record = self.make(task, self.levels[task][index % len(self.levels[task])], "eval", index)
             found.setdefault(record["prompt"], record)
             if len(found) == count:

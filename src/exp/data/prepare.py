@@ -5,7 +5,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,8 +16,9 @@ from exp.data.records import Text
 from exp.data.rows import ABOVE_HEADER, BadRow, Example, Kind, Layout, LeftOut, Record, Row, Source, Table, Wanted
 from exp.data.store import Cells, Prepared, Writer, digest, prepared, to_cells
 from exp.errors import UserError
+from exp.progress import made_progress
 
-_ROWS_AT_ONCE = 1000
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1000, 4_000_000  # tokenizing takes about a hundred times a text's size
 
 
 class Reader(Protocol):
@@ -103,7 +103,7 @@ class _Pass:
     def write(self, writer: Writer) -> None:
         for held_out, tables in enumerate((self._source.train, self._source.held_out)):
             rows, kept, self._seen = (row for table in tables for row in self._checked_rows(table)), 0, 0
-            while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+            for chunk in _chunks(rows):
                 kept += len(chunk)
                 columns = list(dict.fromkeys(name for row in chunk for name in row.example.record))
                 writer.write([row.cells for row in chunk], self._index(chunk, bool(held_out)), columns)
@@ -122,6 +122,7 @@ class _Pass:
     def _checked_rows(self, table: Table) -> Iterator[_Checked]:
         layout, reader = None, self._reader(table)
         for row in table.rows():
+            made_progress()
             self._seen += not (isinstance(row.values, LeftOut) and str(row.values) == ABOVE_HEADER)
             try:
                 values = _values(row)
@@ -198,6 +199,18 @@ class _Pass:
 
     def _hash(self, text: Text) -> int:
         return int(digest([self._config.seed, text.strip() if isinstance(text, str) else text])[:16], 16)
+
+
+def _chunks(rows: Iterator[_Checked]) -> Iterator[list[_Checked]]:
+    chunk, size = [], 0
+    for row in rows:
+        chunk.append(row)
+        size += sum(map(len, row.cells.values()))
+        if len(chunk) == _ROWS_AT_ONCE or size >= _BYTES_AT_ONCE:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def _values(row: Row) -> Record:

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +17,15 @@ from exp.data.layouts import example_of
 from exp.data.pruning_prompt import MOST_EXAMPLES, PruningPrompt
 from exp.data.readers.files import suffix_of
 from exp.data.readers.locations import DataPath, download, is_local, open_local
-from exp.data.readers.text import open_text
+from exp.data.readers.text import open_bytes, open_text
 from exp.data.rows import BadRow, Example, Layout, LeftOut, Record, Row, Source, Table, Wanted
 from exp.errors import UserError, first_line
+from exp.progress import made_progress
 
 _TRIES = 200
+# A distractor may come from any question, so all are held in memory. SQuAD 2.0 has 130,000, in 42 MB.
+MOST_QUESTIONS, LARGEST_FILE = 2_000_000, 1_000_000_000
+_AT_THE_LIMIT = "which is the limit for dataset=squad. Divide it among several files in a folder."
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ def _episodes(table: Table, chunks: int, chunk_words: int, seed: int, held_out: 
 
     The `held_out` paragraphs are set aside here, so that training sees none of their text, even as a distractor.
     """
-    read = [Row(place, _question(values, chunk_words)) for place, values in _flat_rows(table)]
+    read = list(_questions(table, chunk_words))
     questions = [question for _, question in read if isinstance(question, _Question)]
     paragraphs = sorted({question.paragraph for question in questions})
     random.Random(seed).shuffle(paragraphs)
@@ -94,6 +99,14 @@ def _episodes(table: Table, chunks: int, chunk_words: int, seed: int, held_out: 
             yield Row(place, {**episode, "is_held_out": side} if isinstance(episode, dict) else episode)
         else:
             yield Row(place, question)
+
+
+def _questions(table: Table, chunk_words: int) -> Iterator[Row]:
+    for number, (place, values) in enumerate(_flat_rows(table), 1):
+        if number > MOST_QUESTIONS:
+            raise UserError(f"{table.name} has over {MOST_QUESTIONS:,} questions, {_AT_THE_LIMIT}")
+        made_progress()
+        yield Row(place, _question(values, chunk_words))
 
 
 def _episode(question: _Question, pool: Sequence[_Question], count: int, seed: int) -> Record | LeftOut:
@@ -155,9 +168,13 @@ def _flat_rows(table: Table) -> Iterator[Row]:
 
 def _nested(path: Path) -> Any:
     try:
+        with open_bytes(path) as data:
+            data.seek(LARGEST_FILE)
+            if data.read(1):
+                raise UserError(f"{path} holds over {LARGEST_FILE:,} bytes, {_AT_THE_LIMIT}")
         with open_text(path) as file:
             whole = json.load(file)
-    except (ValueError, OSError, EOFError, RecursionError) as error:
+    except (ValueError, OSError, EOFError, RecursionError, zlib.error) as error:
         if getattr(error, "msg", "") == "Extra data":  # a row on each line
             return None
         raise UserError(f"{path} can't be read as JSON: {first_line(error)}.") from None

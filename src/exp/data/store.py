@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,11 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from exp.data.rows import DEEPEST_ROW, LARGEST_ROW, BadRow, Record, Written, too_deep, too_large
 from exp.errors import UserError
+from exp.progress import made_progress
 
 # What the split needs to know of each record. The hashes are the first 8 bytes of a SHA-256.
 INDEX = pa.schema(
@@ -29,6 +31,8 @@ INDEX = pa.schema(
     ]
 )
 Cells = dict[str, bytes]
+MOST_COLUMNS = 10_000  # every row takes room in each
+_SECONDS_BETWEEN_LOOKS = 5
 
 
 def digest(value: Any) -> str:
@@ -97,6 +101,11 @@ class Writer:
         """Columns that no earlier record had begin a new file."""
         is_wider = not self._columns.keys() >= set(columns)
         self._columns |= dict.fromkeys(columns)
+        if len(self._columns) > MOST_COLUMNS:
+            raise UserError(
+                f"Up to {index[-1]['place']}, the rows have {len(self._columns):,} different keys, over the limit of "
+                f"{MOST_COLUMNS:,} columns. Put keys that differ from row to row inside one column."
+            )
         table = pa.table({c: pa.array([r.get(c) for r in records], pa.large_string()) for c in self._columns})
         if self._part is None or is_wider:
             if self._part:
@@ -155,10 +164,10 @@ def prepared(key: str | None, write: Callable[[Writer], None]) -> Prepared:
 
 def _write_once(folder: Path, write: Callable[[Writer], None]) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    unfinished = folder.with_suffix(".partial")
+    with _acquired(FileLock(folder.with_suffix(".lock")), unfinished):
         if folder.exists():
             return
-        unfinished = folder.with_suffix(".partial")
         shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir()
         try:
@@ -166,3 +175,14 @@ def _write_once(folder: Path, write: Callable[[Writer], None]) -> None:
             unfinished.rename(folder)
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _acquired(lock: FileLock, unfinished: Path) -> AbstractContextManager[Any]:
+    """Waiting for another rank or job is progress for as long as its files grow."""
+    written = 0
+    while True:
+        with suppress(Timeout):
+            return lock.acquire(timeout=_SECONDS_BETWEEN_LOOKS)
+        with suppress(OSError):  # it has just finished
+            if written != (written := sum(file.stat().st_size for file in unfinished.iterdir())):
+                made_progress()

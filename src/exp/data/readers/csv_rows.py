@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def csv_rows(path: Path, known_columns: Collection[str], encoding: str | None = 
     reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     rows = _cells(reader, path, header_line)
     names = [_name(cell) for cell in next(rows, (0, []))[1]]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise UserError(f"{path}, line {header_line}: two columns are named {twice[0]!r}. Rename one.")
     for number, cells in rows:
         if any(map(str.strip, cells)):

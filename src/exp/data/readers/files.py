@@ -15,10 +15,14 @@ from exp.data.readers.json_rows import json_rows
 from exp.data.readers.text import open_bytes, text_rows
 from exp.data.rows import Row, Table, numbered
 from exp.errors import UserError, first_line
+from exp.once import once
+from exp.progress import made_progress
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 READABLE = f"a file that ends in {', '.join(SUFFIXES)} (or those and .gz), or a folder of such files"
 
+_BLOCK = 2**20  # bytes
+_PARQUET_ROWS = 32  # at once; the file doesn't say how large its rows are
 _SPLIT_WORDS = {
     "train": "train|training|trainset",
     "test": "test|testing|testset",
@@ -42,10 +46,18 @@ def file_table(path: Path, known_columns: Collection[str], encoding: str | None 
 def content_digest(path: Path) -> str:
     """Times of change are too coarse on a cluster's file system to go by."""
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return once(("digest", path), partial(_sha256, path))
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}.") from None
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            digest.update(block)
+            made_progress()
+    return digest.hexdigest()
 
 
 def files_by_split(folder: Path) -> dict[str, list[Path]]:
@@ -87,5 +99,7 @@ def _rows(path: Path, known_columns: Collection[str], encoding: str | None) -> I
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
     with open_bytes(path) as file:
-        batches = parquet.ParquetFile(file).iter_batches(batch_size=1000)
+        # Without a buffer's size, pyarrow reads each row group whole, and a file may have only one.
+        table = parquet.ParquetFile(file, buffer_size=_BLOCK, pre_buffer=False)
+        batches = table.iter_batches(batch_size=_PARQUET_ROWS, use_threads=False)
         yield from numbered(str(path), (row for batch in batches for row in batch.to_pylist()))

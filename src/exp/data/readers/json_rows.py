@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from exp.data.readers.json_window import JsonWindow
 from exp.data.readers.text import check_decoded, lines_of, open_text
-from exp.data.rows import LARGEST_ROW, BadRow, Row, Written, too_deep, too_large
+from exp.data.rows import BadRow, Row, Written, too_deep
 from exp.errors import UserError
+from exp.progress import made_progress
 
 _RULE = "The file must hold one list of objects, or one object on each line."
 _SPACE, _BETWEEN_ROWS = re.compile(r"\s*"), re.compile(r"[\s,]*")
@@ -16,8 +19,8 @@ _SPACE, _BETWEEN_ROWS = re.compile(r"\s*"), re.compile(r"[\s,]*")
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(values := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise BadRow(f"the key {max(values, key=names.count)!r} is there twice. Remove one.")
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise BadRow(f"the key {name!r} is there twice. Remove one.")
     return values
 
 
@@ -47,29 +50,46 @@ def _decoded(line: str) -> Any:
 
 
 def _document_rows(path: Path, encoding: str | None) -> Iterator[Row]:
-    """Row by row, so that each knows its line. After a syntax error there is no telling where the next begins."""
     with open_text(path, encoding) as file:
-        text = check_decoded(file.read(), path, 1, encoding)
-    position, line, counted = _after(_SPACE, text, 0), 1, 0
-    in_list = text[position] == "["
-    position, number = _after(_SPACE, text, position + in_list), 0
-    while position < len(text) and not (in_list and text[position] == "]"):
-        line, counted, number = line + text.count("\n", counted, position), position, number + 1
+
+        def read(characters: int, line: int) -> str:
+            made_progress()
+            return check_decoded(file.read(characters), path, line, encoding)
+
+        yield from _rows_in(JsonWindow(read, _DECODER), path)
+
+
+def _rows_in(text: JsonWindow, path: Path) -> Iterator[Row]:
+    """Row by row, so that each knows its line. After a syntax error there is no telling where the next begins."""
+    text.skip(_SPACE)
+    if in_list := text.peek() == "[":
+        text.advance()
+        text.skip(_SPACE)
+    number = 0
+    while text.peek() and not (in_list and text.peek() == "]"):
+        number += 1
+        place = f"{path}, line {text.line} (row {number})"
         try:
-            values, end = _DECODER.raw_decode(text, position)
+            values = text.value()
         except (ValueError, RecursionError, BadRow) as error:
-            raise UserError(f"{path}, line {getattr(error, 'lineno', line)}: {_explained(error)}") from None
-        fits = end - position <= LARGEST_ROW
-        yield Row(f"{path}, line {line} (row {number})", values if fits else BadRow(f"{too_large()} {_RULE}"))
-        position = _after(_BETWEEN_ROWS, text, end)
-    if in_list and (rest := text[position:].strip()) != "]":
-        problem = "has more after its list" if rest else "ends before its list does"
-        raise UserError(f"{path} {problem}, at line {line + text.count(chr(10), counted, position)}. {_RULE}")
+            raise UserError(f"{path}, line {text.line}: {_explained(error)}") from None
+        if isinstance(values, BadRow):
+            yield Row(place, BadRow(f"{values} {_RULE}"))
+            text.skip_value()
+        else:
+            yield Row(place, values)
+        text.skip(_BETWEEN_ROWS)
+    if in_list:
+        _check_end(text, path)
 
 
-def _after(gap: re.Pattern[str], text: str, position: int) -> int:
-    match = gap.match(text, position)
-    return match.end() if match else position
+def _check_end(text: JsonWindow, path: Path) -> None:
+    line, is_closed = text.line, text.peek() == "]"
+    text.advance()
+    text.skip(_SPACE)
+    if text.peek() or not is_closed:
+        problem = "has more after its list" if is_closed else "ends before its list does"
+        raise UserError(f"{path} {problem}, at line {line}. {_RULE}")
 
 
 def _explained(error: Exception) -> BadRow:

@@ -10,15 +10,29 @@ from typing import IO, TextIO
 
 from exp.data.rows import LARGEST_ROW, BadRow, Row, too_large
 from exp.errors import UserError
+from exp.progress import made_progress
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # where `surrogateescape` puts the bytes that it can't decode
 _GZIP = b"\x1f\x8b"
+MOST_UNPACKING = 500  # times the packed size. Text shrinks about 5 times, and a run of one character 1,000 times.
+FREELY_UNPACKED = 100_000_000  # bytes
+
+
+class _BoundedGzip(gzip.GzipFile):
+    def read1(self, size: int = -1) -> bytes:
+        """By which text is read."""
+        if self.tell() > FREELY_UNPACKED and self.myfileobj and self.tell() > MOST_UNPACKING * self.myfileobj.tell():
+            raise UserError(
+                f"{self.name} unpacks to over {MOST_UNPACKING} times its size, which is the limit. If it is sound, "
+                "unpack it with gunzip."
+            )
+        return super().read1(size)
 
 
 def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         zipped = file.read(2) == _GZIP
-    return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
+    return _BoundedGzip(path) if zipped else path.open("rb")  # type: ignore[return-value]
 
 
 def open_text(path: Path, encoding: str | None = None) -> TextIO:
@@ -49,6 +63,7 @@ def lines_of(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str
                 continue
             yield number, too_large()
             while line and not line.endswith("\n"):
+                made_progress()
                 line = file.readline(LARGEST_ROW)
 
 

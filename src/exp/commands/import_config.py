@@ -13,6 +13,9 @@ from exp.importing.experiment import Experiment
 from exp.importing.trl_keys import from_trl
 from exp.terminal.text import print_error
 
+LARGEST_CONFIG = 10_000_000  # bytes
+MOST_VALUES = 100_000  # with YAML's aliases written out
+
 
 def import_config(file: Path, algo: str | None) -> Exit:
     old = _read(file)
@@ -46,14 +49,26 @@ def _save_chat_template(experiment: Experiment, beside: Path) -> None:
 def _read(file: Path) -> dict[str, Any]:
     """Errors say where, and quote nothing: the line may hold a key."""
     try:
+        if file.stat().st_size > LARGEST_CONFIG:
+            raise UserError(f"{file} is over the limit of {LARGEST_CONFIG:,} bytes. Give a trainer's config, not data.")
         old = (json.loads if file.suffix.lower() == ".json" else yaml.safe_load)(file.read_bytes())
     except OSError as error:
         raise UserError(f"{file} can't be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{file}, line {line} is not valid YAML.") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise UserError(f"{file} is not valid JSON or YAML: {first_line(error)}") from None
     if not isinstance(old, dict):
         raise UserError(f"{file} must hold one object of settings.")
+    _check_value_count(old, file)
     return old
+
+
+def _check_value_count(old: dict[str, Any], file: Path) -> None:
+    """Aliases of aliases let a few lines stand for billions of values."""
+    values: list[Any] = [old]
+    for value in values:
+        values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if len(values) > MOST_VALUES:
+            raise UserError(f"{file} is over the limit of {MOST_VALUES:,} values. Check its lists and aliases.")

@@ -65,8 +65,13 @@ def _check_output(option: str, file: Path) -> None:
     if file.suffix.lower() not in _SUFFIXES[option] or not file.parent.is_dir() or file.is_dir():
         raise UserError(f"{option} {file}: give a {_SUFFIXES[option][0]} file in a folder that exists.")
     in_a_run = owning_run(file.resolve().parent)
-    if option == "--json" and in_a_run and file.exists() and b'"baseline"' not in file.read_bytes()[:20]:
+    if option == "--json" and in_a_run and file.exists() and not _is_report(file):
         raise UserError(f"{option} {file} would replace a file of that run. Give another name.")
+
+
+def _is_report(file: Path) -> bool:
+    with file.open("rb") as data:
+        return b'"baseline"' in data.read(20)
 
 
 def _point(text: str) -> dict[str, float]:

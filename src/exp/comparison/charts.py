@@ -2,9 +2,9 @@
 
 import io
 import itertools
-import statistics
 import textwrap
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +17,7 @@ from exp.comparison.fronts import Fronts, Method, Point
 from exp.comparison.groups import Group
 from exp.comparison.runs import Run
 from exp.evaluation.intervals import Summary
+from exp.runs.files import Row
 from exp.terminal.text import inert
 
 _MOST_POINTS = 60  # on a curve; neighbouring steps are averaged down to these
@@ -26,14 +27,15 @@ _STYLE: Any = {
     **{"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25},
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
 }
-# Title, and the metrics on the axes. Of several names, the first that a run logged is taken.
-_CURVES = [
-    ("Training reward", ("step",), ("reward",)),
-    ("Held-out reward", ("step",), ("eval/reward",)),
-    ("Reward against KL", ("kl",), ("reward",)),
-    ("Reply length, in tokens", ("step",), ("completions/mean_length",)),
-    ("Loss of supervised stages", ("step",), ("loss",)),
-]
+_HELD_OUT = "eval/reward"
+# By title, the metrics on the axes.
+_CURVES = {
+    "Training reward": ("step", "reward"),
+    "Held-out reward": ("step", _HELD_OUT),
+    "Reward against KL": ("kl", "reward"),
+    "Reply length, in tokens": ("step", "completions/mean_length"),
+    "Loss of supervised stages": ("step", "loss"),
+}
 
 
 def colour(number: int) -> str:
@@ -42,15 +44,15 @@ def colour(number: int) -> str:
 
 def curves(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
     """A title and a picture for each kind of curve that any run has. Every seed has a line."""
-    for title, across, up in _CURVES:
-        lines = [(group, _line(run, across, up)) for group in groups for run in group.runs]
-        if not (lines := [(group, line) for group, line in lines if len(line) > 1]):
+    by_run = [(group, _lines(run)) for group in groups for run in group.runs]
+    for title, (across, _) in _CURVES.items():
+        if not (lines := [(group, each[title]) for group, each in by_run if len(each[title]) > 1]):
             continue
         with matplotlib.rc_context(_STYLE):
             axes = Figure((5, 3.2), layout="constrained").subplots()
             drawn = {g.number: axes.plot(*zip(*line, strict=True), color=colour(g.number), lw=1.3) for g, line in lines}
-            axes.set_xlabel("step" if across == ("step",) else "KL from the starting model")
-            axes.xaxis.set_major_locator(MaxNLocator(6, integer=across == ("step",)))
+            axes.set_xlabel("step" if across == "step" else "KL from the starting model")
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=across == "step"))
             if len(drawn) <= _MOST_IN_LEGEND:
                 handles, labels = [each[0] for each in drawn.values()], [f"#{number}" for number in drawn]
                 axes.legend(handles, labels, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
@@ -95,21 +97,38 @@ def _label(text: str) -> str:
     return textwrap.shorten(inert(text), 60)
 
 
-def _line(run: Run, across: Sequence[str], up: Sequence[str]) -> list[tuple[float, float]]:
-    rows = run.metrics
-    if up == ("loss",):
-        rows = [row for row in rows if row.get("reward") is None]
-    elif up == ("eval/reward",) and rows:
-        ends = {"before": 0, "after": rows[-1]["step"]}
-        known = [{"step": ends[m], up[0]: run.evaluation[m]["reward"]["mean"]} for m in ends if m in run.evaluation]
-        rows = sorted([*rows, *known], key=lambda row: row["step"]) if ends["after"] else []
-    x, y = (next((name for name in names if any(name in row for row in rows)), "") for names in (across, up))
-    points = [(row[x], row[y]) for row in rows if row.get(x) is not None and row.get(y) is not None]
-    size = max(
-        -(-len(points) // _MOST_POINTS), 1 if x == "step" else len(points) // 10
-    )  # KL is noisy from step to step
-    bins = [points[start : start + size] for start in range(0, len(points), size or 1)]
-    return [(statistics.fmean(p[0] for p in each), statistics.fmean(p[1] for p in each)) for each in bins]
+def _lines(run: Run) -> dict[str, list[tuple[float, float]]]:
+    """By title. One pass over the log counts the points, and another averages them, so that it is never held."""
+    counts = Counter(title for title, _, _ in _points(run))
+    sizes = {  # KL is noisy from step to step
+        title: max(-(-count // _MOST_POINTS), 1 if _CURVES[title][0] == "step" else count // 10)
+        for title, count in counts.items()
+    }
+    bins: dict[str, list[tuple[float, float, int]]] = {title: [] for title in _CURVES}  # two sums and their count
+    for title, x, y in _points(run):
+        is_open = bins[title] and bins[title][-1][2] < sizes.get(title, 1)
+        xs, ys, count = bins[title].pop() if is_open else (0, 0, 0)
+        bins[title].append((xs + x, ys + y, count + 1))
+    return {title: [(xs / count, ys / count) for xs, ys, count in each] for title, each in bins.items()}
+
+
+def _points(run: Run) -> Iterator[tuple[str, float, float]]:
+    for row in _with_evaluations(run):
+        for title, (across, up) in _CURVES.items():
+            is_on_policy_loss = up == "loss" and row.get("reward") is not None
+            if row.get(across) is not None and row.get(up) is not None and not is_on_policy_loss:
+                yield title, row[across], row[up]
+
+
+def _with_evaluations(run: Run) -> Iterator[Row]:
+    """The metrics, between the evaluations before and after training."""
+    means = {name: run.evaluation[name]["reward"]["mean"] for name in ("before", "after") if name in run.evaluation}
+    yield {"step": 0, _HELD_OUT: means.get("before")}
+    row = {"step": 0}
+    for row in run.metrics:
+        yield row
+    if row["step"]:
+        yield {"step": row["step"], _HELD_OUT: means.get("after")}
 
 
 def _svg(axes: Axes) -> str:

@@ -16,6 +16,7 @@ from exp.evaluation.intervals import Summary
 from exp.runs.files import Row, read_rows
 
 _NAMES = {"Soup": "Rewarded Soups", "RewardsInContext": "Rewards-in-Context", "Evaluate": "Evaluation"}
+_SCORED = ("prompt_id", "preference", "reward", "rewards")  # all of a row but its text
 _MARGIN = 0.1  # of the points' span, by which the usual reference point lies beyond the worst of them
 
 
@@ -96,7 +97,7 @@ def _fronts(groups: Sequence[Group], reference: Mapping[str, float] | None) -> F
 def _points(group: Group, signs: Mapping[str, int]) -> list[Point]:
     first = group.scored[0]
     if "front" in first.evaluation:
-        by_seed = [_rows_by_preference(run) for run in group.scored]
+        by_seed: list[Sequence[Sequence[Row]]] = [_rows_by_preference(run) for run in group.scored]
         asked = [rows[0]["preference"] for rows in by_seed[0]]
     else:
         by_seed, sizes = [[run.latest] for run in group.scored], {n: abs(first.rewards[n]["weight"]) for n in signs}
@@ -112,7 +113,8 @@ def _points(group: Group, signs: Mapping[str, int]) -> list[Point]:
 
 
 def _rows_by_preference(run: Run) -> list[list[Row]]:
-    return grouped(read_rows(run.folder.evaluation_file("front")), lambda row: row["preference"])
+    rows = ({key: row[key] for key in _SCORED} for row in read_rows(run.folder.evaluation_file("front")))
+    return grouped(rows, lambda row: row["preference"])
 
 
 def _means(point: Point, signs: Mapping[str, int]) -> list[float]:

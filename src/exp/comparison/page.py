@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from exp.comparison import charts
-from exp.comparison.groups import Group, grouped
+from exp.comparison.groups import Group
 from exp.comparison.tables import Comparison, fronts_caption, fronts_table
 from exp.runs.files import Row
 
@@ -45,10 +45,17 @@ def _samples(group: Group) -> list[Example]:
     run = group.scored[0] if group.scored else None
     if not (run and "stop" in run.latest[0]):
         return []
-    before = {rows[0]["prompt_id"]: rows[0] for rows in grouped(run.before, lambda row: row["prompt_id"])}
-    firsts = [rows[0] for rows in grouped(run.latest, lambda row: row["prompt_id"])[:_PROMPTS_SHOWN]]
+    firsts: dict[int, Row] = {}
+    for row in run.latest:
+        firsts.setdefault(row["prompt_id"], row)
+        if len(firsts) == _PROMPTS_SHOWN:
+            break
     best = max((row for row in run.latest if row["reward"] is not None), key=lambda row: row["reward"], default=None)
-    chosen = [("", row) for row in firsts] + [("Highest reward", row) for row in filter(None, [best])]
+    chosen = [("", row) for row in firsts.values()] + [("Highest reward", row) for row in filter(None, [best])]
+    shown = {row["prompt_id"] for _, row in chosen}
+    before: dict[int, Row] = {}
+    for row in (row for row in run.before if row["prompt_id"] in shown):
+        before.setdefault(row["prompt_id"], row)
     trained = run.evaluated_at != "before"
     return [
         Example(why, _prompt(row), [_reply(before.get(row["prompt_id"])), _reply(row if trained else None)])

@@ -2,20 +2,29 @@
 
 import json
 import statistics
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
+from exp.comparison.logs import Log
 from exp.compat.settings import comparable
 from exp.config.flat import flattened, is_under
 from exp.errors import UserError, first_line
 from exp.runs.compute import device_seconds
-from exp.runs.files import Row, read_json, read_rows
+from exp.runs.files import Row, read_json
 from exp.runs.folder import RunFolder
+
+Scores = dict[Any, float]  # by prompt
 
 TOTAL = "reward"  # the weighted sum, or an offline stage's headline figure
 
 _NUMBERS = {int, float, bool, type(None)}
+_NOT_A_NUMBER = "a metric or a reward is not a number"
 _BOOKKEEPING = (
     *("format_version", "name", "output_root", "run_dir", "dry_run", "launcher", "export", "checkpoint", "eval.every"),
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
@@ -35,14 +44,15 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
     rewards: dict[str, Row] = field(default_factory=dict)  # their settings, with the `measured` scale to show them on
     measured: dict[str, Measured] = field(default_factory=dict)  # the scales that its files are on
-    metrics: list[Row] = field(default_factory=list)
+    metrics: Sequence[Row] = ()
     evaluation: Row = field(default_factory=dict)
-    before: list[Row] = field(default_factory=list)
-    latest: list[Row] = field(default_factory=list)  # the rows of its last evaluation
+    before: Sequence[Row] = ()
+    latest: Sequence[Row] = ()  # the rows of its last evaluation
     evaluated_at: str = ""  # after, step-N or before
     device_seconds: dict[str, float] = field(default_factory=dict)  # by run, since soups share their ingredients
     ingredients: list[dict[str, Any]] = field(default_factory=list)  # the settings of a soup's runs
     problem: str = ""
+    _means: dict[Any, dict[str, Scores]] = field(default_factory=dict, repr=False, compare=False)  # by log and scales
 
     @classmethod
     def read(cls, folder: RunFolder, status: str) -> "Run":
@@ -78,15 +88,26 @@ class Run:
     def is_final(self) -> bool:
         return self.evaluated_at == "after"
 
-    def scores(self, name: str, by_text: bool = False, rows: list[Row] | None = None) -> dict[Any, float]:
+    def scores(self, name: str, by_text: bool = False, rows: Sequence[Row] | None = None) -> Scores:
         """Each prompt's mean. Between different held-out sets, only its text tells that a prompt is the same."""
-        values: dict[Any, list[float]] = {}
-        for row in self.latest if rows is None else rows:
-            if (value := row["reward"] if name == TOTAL else row.get("rewards", {}).get(name)) is not None:
-                value += self._total_shift(row) if name == TOTAL else self._shift(name, row)
-                alike = by_text or "rewards" not in row  # an offline stage has several rows for one prompt
-                values.setdefault(json.dumps(row["prompt"]) if alike else row["prompt_id"], []).append(value)
-        return {prompt: statistics.fmean(each) for prompt, each in values.items()}
+        rows = self.latest if rows is None else rows
+        if not isinstance(rows, Log):
+            return self._prompt_means(rows, by_text).get(name, {})
+        key = rows, by_text, *(self.rewards[measured]["measured"] for measured in self.measured)
+        if key not in self._means:
+            self._means[key] = self._prompt_means(rows, by_text)
+        return self._means[key].get(name, {})
+
+    def _prompt_means(self, rows: Sequence[Row], by_text: bool) -> dict[str, Scores]:
+        values: dict[str, dict[Any, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
+        for row in rows:
+            alike = by_text or "rewards" not in row  # an offline stage has several rows for one prompt
+            prompt = xxhash.xxh3_128_intdigest(json.dumps(row["prompt"]).encode()) if alike else row["prompt_id"]
+            for name, value in {**row.get("rewards", {}), TOTAL: row["reward"]}.items():
+                if value is not None:
+                    shift = self._total_shift(row) if name == TOTAL else self._shift(name, row)
+                    values[name][prompt].append(value + shift)
+        return {name: {prompt: statistics.fmean(each[prompt]) for prompt in each} for name, each in values.items()}
 
     def score_definition(self, name: str) -> Any:
         """Two runs' scores of this name can be compared if this is equal."""
@@ -127,11 +148,11 @@ class Run:
         for name in (name for name in self.rewards if name in measured):
             scale = Measured(float(measured[name]["mean"]), float(measured[name]["std"]))
             self.measured[name] = self.rewards[name]["measured"] = scale
-        self.metrics, self.evaluation = list(read_rows(folder.metrics)), folder.read_evaluation()
+        self.metrics, self.evaluation = Log(folder.metrics, _check_metrics), folder.read_evaluation()
         steps = sorted((file.stem for file in folder.path.glob("evals/step-*.jsonl")), key=lambda name: -int(name[5:]))
         labels = (label for label in ("after", *steps, "before") if folder.evaluation_file(label).exists())
         self.evaluated_at = next(labels, "")
-        self.before, self.latest = (list(read_rows(folder.evaluation_file(m))) for m in ("before", self.evaluated_at))
+        self.before, self.latest = (Log(folder.evaluation_file(m), _check_reply) for m in ("before", self.evaluated_at))
         self.device_seconds = device_seconds(folder)
         self._check()
 
@@ -141,11 +162,18 @@ class Run:
             raise ValueError(f"evals/{self.evaluated_at}.jsonl is empty")
         if "front" in self.evaluation and not self.folder.evaluation_file("front").exists():
             raise ValueError("evals/front.jsonl is missing")
-        if not all({"prompt_id", "prompt", "reward"} <= row.keys() for row in (*self.before, *self.latest)):
-            raise ValueError("a row in evals/ lacks its prompt or reward")
-        values = [*(v for row in self.metrics for v in row.values()), *(row["reward"] for row in self.latest)]
-        if not (all("step" in row for row in self.metrics) and set(map(type, values)) <= _NUMBERS):
-            raise ValueError("a metric or a reward is not a number")
+
+
+def _check_metrics(row: Row) -> None:
+    if "step" not in row or not set(map(type, row.values())) <= _NUMBERS:
+        raise ValueError(_NOT_A_NUMBER)
+
+
+def _check_reply(row: Row) -> None:
+    if not {"prompt_id", "prompt", "reward"} <= row.keys():
+        raise ValueError("a row in evals/ lacks its prompt or reward")
+    if not set(map(type, (row["reward"], *row.get("rewards", {}).values()))) <= _NUMBERS:
+        raise ValueError(_NOT_A_NUMBER)
 
 
 def without(settings: dict[str, Any], *keys: str) -> dict[str, Any]:

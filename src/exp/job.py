@@ -23,12 +23,15 @@ class Job:
     rank: int
     console: Console  # the user's terminal on rank 0, the log file elsewhere
     stop: Stop = field(default_factory=Stop)
+    warnings: list[str] = field(default_factory=list)  # those that it has said
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def say(self, lines: Iterable[tuple[str, str]]) -> None:
+        lines = list(lines)
+        self.warnings.extend(text for label, text in lines if label == "warning")
         print_labelled(self.console, lines)
 
     def note(self, text: str) -> None:

@@ -7,7 +7,7 @@ from exp.errors import Exit
 from exp.launch.checks import complete_config
 from exp.launch.command import Command
 from exp.launch.hardware import declared_machine
-from exp.launch.rehearsal import rehearse
+from exp.launch.rehearsal import shared_rehearsal
 from exp.terminal.text import inert
 
 
@@ -19,7 +19,7 @@ def _fetch(given: RunConfig) -> None:
     config = complete_config(given.model_copy(update={"launcher": LauncherConfig()}), declared_machine(given.hardware))
     config = config.model_copy(update={"launcher": LauncherConfig(after=given.launcher.after)})
     # The rehearsal reads configs, tokenizers and data, and has reward functions load whatever they load.
-    needs, _ = rehearse(config, "functions" if given.launcher.try_rewards else "none")
-    for download in needs.downloads:
+    rehearsal = shared_rehearsal(config, "functions" if given.launcher.try_rewards else "none")
+    for download in () if rehearsal.is_repeat else rehearsal.needs.downloads:
         print(inert(f"ready    {download()}"), flush=True)
     print("The data, tokenizers and weights are in place. launcher.offline=true will use them.")

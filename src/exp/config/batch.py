@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from exp.config.schema import EvalConfig
 from exp.errors import UserError
+
+MOST_IN_A_BATCH = 1_000_000  # completions, over all devices
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Batch:
             f"{self.prompts} prompts x {self.group_size} samples; {self.per_step} a step "
             f"({self.per_device} per device x {self.accumulation} accumulation x {_devices(self.processes)})"
         )
+
+
+def samples_per_prompt(evaluation: EvalConfig) -> int:
+    """Greedy samples would all be the same."""
+    return evaluation.samples if evaluation.temperature else 1
 
 
 def plan_batch(trainer: Mapping[str, Any], processes: int) -> Batch:
@@ -62,13 +70,13 @@ def _check_generation_batch(total: int, per_slice: int, group_size: int) -> None
 
 
 def _check_groups(total: int, factors: dict[str, int], processes: int, group_size: int) -> None:
+    product = " x ".join(f"trainer.{name}={value}" for name, value in factors.items())
+    batch = f"A batch of {total} completions ({product} x {_devices(processes)})"
+    if total > MOST_IN_A_BATCH:
+        raise UserError(f"{batch} is over the limit of {MOST_IN_A_BATCH:,}. Lower one of them.")
     if total % group_size == 0:
         return
-    product = " x ".join(f"trainer.{name}={value}" for name, value in factors.items())
-    lines = [
-        f"A batch of {total} completions ({product} x {_devices(processes)}) doesn't divide into groups of "
-        f"trainer.num_generations={group_size}. Nearest values that do:"
-    ]
+    lines = [f"{batch} doesn't divide into groups of trainer.num_generations={group_size}. Nearest values that do:"]
     for name, value in factors.items():
         unit = group_size // math.gcd(group_size, total // value)
         lines.append(f"  trainer.{name}={_nearest_multiples(value, unit)}")

@@ -1,15 +1,16 @@
 """Estimate a device's memory from models that have shapes but no weights. docs/dry-run.md has how close it comes."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
-from exp.config.batch import Batch
-from exp.estimates.disk import ADAM_BYTES, saved_bytes
+from exp.config.batch import Batch, samples_per_prompt
+from exp.config.trainer import engine_of
+from exp.estimates.disk import ADAM_BYTES, saved_bytes, trained_weight_bytes
 from exp.estimates.needs import Needs
 from exp.evaluation.task import Task
+from exp.models.cache_size import cache_bytes_per_token
 from exp.rewards.model import RewardModel
 from exp.rollout.survey import BYTES_FOR_A_LOGIT, Survey
 from exp.training.vllm.settings import Memory, is_colocated
@@ -37,10 +38,11 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
     in_float32 = hardware.device == "cpu" or not hardware.bf16
     rewards = sum(p.numel() * 4 if in_float32 else p.nbytes for model in reward_models for p in model.parameters())
     resident = {"runtime": runtime, "reward models": rewards}
-    rows = -(-len(task.splits.held_out) // hardware.world_size) * config.eval.samples
+    samples = samples_per_prompt(config.eval)
+    rows = -(-len(task.splits.held_out) // hardware.world_size) * samples
     if training is None:
         resident["weights"] = weights
-        return Needs(resident, {"cache": shape.cache(rows, config.eval.samples, sum(resident.values()))})
+        return Needs(resident, {"cache": shape.cache(rows, samples, sum(resident.values()))})
 
     def share(from_stage: int) -> float:
         return 1 / hardware.world_size if stage >= from_stage else 1
@@ -48,7 +50,7 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
     critic = _weight_bytes(training.critic, task) if training.critic else 0
     models = [model for model in (policy, training.critic) if model]
     trained = sum(p.numel() for model in models for p in model.parameters() if p.requires_grad)
-    trained_bytes = 4 if config.model.lora and not stage else task.policy.precision.weights.itemsize
+    trained_bytes = trained_weight_bytes(config, task.policy.precision.weights)
     # DeepSpeed steps a float32 copy of the weights, with a float32 gradient.
     optimizer = trained * (ADAM_BYTES + (8 if stage else 0)) * share(1)
     frozen = {"weights": weights, "critic": critic, "reference": weights if training.has_reference else 0}
@@ -61,23 +63,20 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
         else:
             resident |= parts
     per_device = training.batch.per_generation // hardware.world_size
+    engine = engine_of(config.trainer, stage == 3)
     sampling = {
-        "gathered weights": weights if stage == 3 and _gathers(config.trainer) else 0,
+        "gathered weights": weights if stage == 3 and engine != "sharded" else 0,
         "copy for merging the adapter": weights * _merged_share(task),
     }
     taken = sum((resident | sampling).values())
-    batches = (rows, config.eval.samples), (per_device, training.batch.group_size)
+    batches = (rows, samples), (per_device, training.batch.group_size)
     sampling["cache"] = max(shape.cache(*batch, taken) for batch in batches)
-    if config.trainer.get("use_vllm"):
+    if engine == "vllm":
         sampling = _vllm(task, policy)
         if is_colocated(config.trainer) and not config.trainer.get("vllm_enable_sleep_mode"):
             resident, sampling = resident | sampling, {}
     saved, final = saved_bytes(config, trained, task.policy.precision.weights, weights)
     return Needs(resident, sampling, {"activations": shape.activations(training)}, offloaded, saved, final)
-
-
-def _gathers(trainer: dict[str, Any]) -> bool:
-    return bool(trainer.get("ds3_gather_for_generation", True) or trainer.get("use_transformers_continuous_batching"))
 
 
 def _vllm(task: Task, policy: nn.Module) -> dict[str, float]:
@@ -112,8 +111,7 @@ class _Shape:
         self._inner = (getattr(model, "intermediate_size", None) or 4 * self._width) * getattr(
             model, "num_experts_per_tok", 1
         )
-        head = getattr(model, "head_dim", None) or self._width // model.num_attention_heads
-        self._key_width = head * (getattr(model, "num_key_value_heads", None) or model.num_attention_heads)
+        self._token_bytes = cache_bytes_per_token(model, task.policy.precision.compute)
         self._bytes = task.policy.precision.compute.itemsize
         self._prompt = task.splits.longest_prompt
         self._reply = task.longest_sequence - self._prompt
@@ -121,7 +119,7 @@ class _Shape:
     def cache(self, rows: int, group_size: int, taken: float) -> float:
         """With the logits of the rows in flight. `taken` is the memory that is in use meanwhile."""
         speed, gpu_gb = self._task.sampler.speed, self._task.job.config.hardware.gpu_memory_gb
-        token_bytes, vocabulary = 2 * self._layers * self._key_width * self._bytes, self._vocabulary
+        token_bytes, vocabulary = self._token_bytes, self._vocabulary
         most = speed.max_rows
         if speed.fast and speed.fills_memory and gpu_gb:
             most = Survey([], token_bytes).rows_in(gpu_gb * 2**30 - taken, self._prompt + self._reply, vocabulary)

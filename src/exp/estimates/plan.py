@@ -7,8 +7,9 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from exp.config.batch import Batch
+from exp.config.batch import Batch, samples_per_prompt
 from exp.config.schema import RunConfig
+from exp.config.trainer import engine_of
 from exp.evaluation.task import Task
 
 Line = tuple[str, str]
@@ -61,11 +62,12 @@ def describe_own_sampler(task: Task) -> str:
 
 def describe_training_sampler(task: Task) -> str:
     config, trainer = task.job.config, task.job.config.trainer
-    if trainer.get("use_vllm"):
+    engine = engine_of(trainer, config.hardware.deepspeed.stage == 3)
+    if engine == "vllm":
         return "vLLM's server" if trainer.get("vllm_mode") == "server" else "vLLM, on the training's devices"
-    if trainer.get("use_transformers_continuous_batching"):
+    if engine == "continuous_batching":
         return "transformers' continuous batching"
-    if config.hardware.deepspeed.stage == 3 and trainer.get("ds3_gather_for_generation") is False:
+    if engine == "sharded":
         return "transformers' generate on sharded weights, since trainer.ds3_gather_for_generation is off"
     if extra := sorted((trainer.get("generation_kwargs") or {}).keys() - {"eos_token_id", "stop_strings"}):
         return f"transformers' generate, which alone has {', '.join(extra)}"
@@ -87,21 +89,17 @@ def describe_training(config: RunConfig, steps: int, evaluated: str) -> list[Lin
 
 
 def evaluated_replies(task: Task) -> int:
-    return len(task.splits.held_out) * _eval_samples(task.job.config)
+    return len(task.splits.held_out) * samples_per_prompt(task.job.config.eval)
 
 
 def describe_evaluated(task: Task) -> str:
-    return f"{len(task.splits.held_out)} prompts x {_counted(_eval_samples(task.job.config), 'sample')}"
+    return f"{len(task.splits.held_out)} prompts x {_counted(samples_per_prompt(task.job.config.eval), 'sample')}"
 
 
 def format_rate(rate: float) -> str:
     """As people type it: 5e-4."""
     digits, exponent = f"{rate:.3e}".split("e")
     return f"{float(digits):g}e{int(exponent)}" if 0 < rate < 1 else f"{rate:g}"
-
-
-def _eval_samples(config: RunConfig) -> int:
-    return config.eval.samples if config.eval.temperature else 1
 
 
 def _describe_rate(trainer: Mapping[str, Any], steps: int) -> str:

@@ -8,12 +8,15 @@ import torch
 from transformers import TrainerState
 
 from exp.data.records import reply_to
+from exp.data.rows import Record
 from exp.environments.collector import Draw
 from exp.errors import UserCodeError, UserError
 from exp.evaluation.task import Task
 from exp.job import Trial
+from exp.once import once
 from exp.rewards.combined import Reward, Rewards
 from exp.rewards.model import RewardModel
+from exp.rollout.record import Rollout
 from exp.rollout.settings import Stopper
 
 _REPLY = "I am sorry to hear that."
@@ -30,21 +33,28 @@ def show_sample(task: Task, trial: Trial) -> None:
         )
         if rollout.episode and rollout.episode.failure:
             raise UserCodeError(f"the episode failed: {rollout.episode.failure}")
-    prompt, read = record["prompt"], tokenizer.decode(rollout.prompt_ids)
+    read = tokenizer.decode(rollout.prompt_ids)
     lines = [("sample", f"the policy reads {read!r}, and suppose it says {rollout.text!r}")]
     if not all(rollout.own_tokens):
         lines.append(("", f"the episode then runs {tokenizer.decode(rollout.completion_ids)!r}"))
+    config = task.job.config
+    rows = config.trainer.get("num_generations", 1)  # some rewards compare the replies of a group
+    tried = repr((config.reward, config.timeout, config.dataset, record, rollout, rows, trial))
+    task.job.say([*lines, *once(("rewards", tried), lambda: _try_rewards(task, trial, record, rollout, rows))])
+
+
+def _try_rewards(task: Task, trial: Trial, record: Record, rollout: Rollout, rows: int) -> list[tuple[str, str]]:
+    lines = []
     for reward in _to_try(task, trial):
         if isinstance(reward.function, RewardModel):
-            read = reward.function.reads(record, reply_to(prompt, rollout.text), rollout.prompt_text)
+            read = reward.function.reads(record, reply_to(record["prompt"], rollout.text), rollout.prompt_text)
             lines.append(("", f"{reward.name} reads {read!r}"))
         if reward.is_stand_in or trial == "none":
             continue
-        rows = task.job.config.trainer.get("num_generations", 1)  # some rewards compare the replies of a group
         with _as_bad_input(task):
             scores = Rewards([reward]).score([record] * rows, [rollout] * rows, trainer_state=TrainerState())
         lines.append(("", f"{reward.name} gives {scores[0][reward.name]}"))
-    task.job.say(lines)
+    return lines
 
 
 @contextmanager

@@ -30,6 +30,7 @@ def try_trainer(job: Job, argument_class: type, build: Callable[[Any], Any], **m
             return
         raise UserError(f"trainer: {first_line(error)}") from error
     _try_optimizer(arguments, trainer.model)
+    try_schedule(arguments)
 
 
 def _try_optimizer(arguments: Any, model: torch.nn.Module) -> None:
@@ -37,6 +38,9 @@ def _try_optimizer(arguments: Any, model: torch.nn.Module) -> None:
         Trainer.get_optimizer_cls_and_kwargs(arguments, model)
     except (ValueError, ImportError) as error:
         raise UserError(f"trainer.optim={arguments.optim.value}: {first_line(error)}") from error
+
+
+def try_schedule(arguments: Any) -> None:
     stand_in = torch.optim.SGD([torch.zeros(1)], arguments.learning_rate)
     try:
         get_scheduler(arguments.lr_scheduler_type, stand_in, 0, 100_000_000, arguments.lr_scheduler_kwargs)

@@ -2,6 +2,7 @@
 
 from exp.config.components import build, checked
 from exp.config.deepspeed import with_file_read
+from exp.config.limits import check_limits
 from exp.config.preferences import with_preference_checked
 from exp.config.scale import with_sizes
 from exp.config.schema import RunConfig
@@ -15,6 +16,7 @@ from exp.worker.environment import prepare_environment, quick_imports
 
 def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
     """The config that the workers will get: checked, and with every default written out."""
+    check_limits(config)
     check_launcher(config)
     config = with_preference_checked(reading_as_begun(config))
     hardware = resolve_hardware(config.hardware, machine)

@@ -11,10 +11,11 @@ from exp.estimates.needs import describe_needs, shortfalls
 from exp.launch.checks import complete_config
 from exp.launch.claim import has_work_left
 from exp.launch.hardware import declared_machine
-from exp.launch.rehearsal import missing_program, rehearse, warnings_in
+from exp.launch.rehearsal import missing_program, shared_rehearsal
 from exp.launch.slurm import script
 from exp.launch.slurm.chain import awaited_jobs
 from exp.launch.slurm.submit import refusal
+from exp.once import once
 from exp.runs.folder import RunFolder
 from exp.terminal.console import new_console, print_labelled
 from exp.terminal.text import inert
@@ -26,21 +27,22 @@ def dry_run(given: RunConfig) -> None:
         has_work_left(folder, config)  # for its refusals
     after = awaited_jobs(config.launcher)
     print_labelled(console, [("hardware", config.hardware.describe(config.hardware.gpu or config.hardware.device))])
-    needs, plan = rehearse(config, "all" if config.launcher.try_rewards else "none")
-    console.print(plan, end="")
-    if settings := deepspeed_json(config.hardware.deepspeed):
-        print_labelled(console, [("zero", json.dumps(settings))])
-    print_labelled(console, describe_needs(needs, config))
+    rehearsal = shared_rehearsal(config, "all" if config.launcher.try_rewards else "none")
+    console.print(rehearsal.plan, end="")
+    if not rehearsal.is_repeat:
+        if settings := deepspeed_json(config.hardware.deepspeed):
+            print_labelled(console, [("zero", json.dumps(settings))])
+        print_labelled(console, describe_needs(rehearsal.needs, config))
     if config.launcher.name == "slurm":
         text = script.preview(config, after)
-        console.print(f"\n{inert(text)}")
-        print_labelled(console, [("slurm", _ask_slurm(text, config)), *missing_program(config.launcher)])
-    if problems := shortfalls(needs, config):
+        once(("script", text), lambda: _show_script(text, config))
+    if problems := shortfalls(rehearsal.needs, config):
         raise UserError("\n".join(problems))
-    count = len(warnings_in(plan))
+    count = 0 if rehearsal.is_repeat else len(rehearsal.warnings)
     caveat = f" But see the {'warning' if count == 1 else f'{count} warnings'} above." if count else ""
     console.print(f"The dry run passed. Nothing was run or written.{caveat}")
-    console.print(f"Not checked: {'; '.join(_unchecked(config))}.")
+    if not rehearsal.is_repeat:
+        console.print(f"Not checked: {'; '.join(_unchecked(config))}.")
 
 
 def _unchecked(config: RunConfig) -> list[str]:
@@ -58,6 +60,12 @@ def _unchecked(config: RunConfig) -> list[str]:
         "the nodes' packages and files": config.launcher.name == "slurm",
     }
     return [doubt for doubt, applies in doubts.items() if applies]
+
+
+def _show_script(text: str, config: RunConfig) -> None:
+    console = new_console()
+    console.print(f"\n{inert(text)}")
+    print_labelled(console, [("slurm", _ask_slurm(text, config)), *missing_program(config.launcher)])
 
 
 def _ask_slurm(text: str, config: RunConfig) -> str:

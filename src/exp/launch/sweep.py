@@ -1,6 +1,5 @@
 """`-m`: the jobs of a sweep, each in a numbered folder under the sweep's."""
 
-import math
 import shutil
 import signal
 import tempfile
@@ -14,6 +13,8 @@ from exp.launch.hardware import under_torchrun
 from exp.launch.job import Invocation, run_job
 from exp.launch.slurm.follow import after_queueing
 from exp.launch.slurm.submit import Submission
+from exp.launch.sweepers import no_result
+from exp.once import Results, sharing
 from exp.run_paths import is_run
 from exp.runs.files import write_json
 from exp.runs.folder import RunFolder, new_folder
@@ -37,6 +38,7 @@ class Sweep:
         self._owns_record = False  # an earlier command's record stands until one of our jobs is accepted
         self._jobs: list[SweepJob] = []
         self._exits: list[Exit] = []
+        self._checked: Results = {}
 
     def choose_folder(self, run_dir: str | None, output_root: str, name: str | None, is_dry: bool) -> str:
         """Hydra asks again for every job, and the first answer stands."""
@@ -63,8 +65,8 @@ class Sweep:
             command = {"arguments": list(self._arguments), "working_directory": str(Path.cwd())}
             write_json(self.folder / SWEEP_FILE, {**command, "all_started": all_started})
 
-    def run(self, make_config: Callable[[], RunConfig], path: Path, invocation: Invocation) -> float:
-        """Run one job, and return its held-out reward for the sweeper: NaN if it failed, so that the sweep goes on."""
+    def run(self, make_config: Callable[[], RunConfig], path: Path, invocation: Invocation) -> float | str:
+        """Run one job, and return its held-out reward for the sweeper. One that fails doesn't end the sweep."""
         folder, self.folder = RunFolder(path), path.parent
         new_console().print(f"\nJob {path.name}: {inert(' '.join(invocation.overrides))}", style="bold")
         try:
@@ -76,7 +78,7 @@ class Sweep:
             self._owns_record = True
             self._record(all_started=False)
         if outcome is None:
-            return math.nan
+            return no_result(path.name)
         self._exits.append(outcome.exit)
         evaluation = {} if refused else folder.read_evaluation()
         status = "refused" if refused and folder.read_record().get("status") != "failed" else outcome.status
@@ -87,15 +89,16 @@ class Sweep:
                 signal.raise_signal(TIME_LIMIT_WARNING)  # now that the job has saved, Hydra's launcher may requeue it
             raise KeyboardInterrupt
         mean = evaluation.get("after", {}).get("reward", {}).get("mean")
-        return math.nan if outcome.exit != Exit.DONE or mean is None else float(mean)
+        return no_result(path.name) if outcome.exit != Exit.DONE or mean is None else float(mean)
 
     def _start(self, config: RunConfig, invocation: Invocation) -> Outcome | None:
-        if config.dry_run:
-            self._instead_of_running(config)
-        elif config.launcher.name == "slurm":
-            self.submission.add(config, invocation)
-        else:
+        if not config.dry_run and config.launcher.name != "slurm":
             return run_job(config, invocation)[1]
+        with sharing(self._checked):
+            if config.dry_run:
+                self._instead_of_running(config)
+            else:
+                self.submission.add(config, invocation)
         return None
 
     def conclude(self, all_started: bool = False) -> Exit:

@@ -28,6 +28,7 @@ from exp.launch.plugins import check_plugins
 from exp.launch.slurm.follow import after_queueing
 from exp.launch.slurm.submit import Submission
 from exp.launch.sweep import Sweep
+from exp.launch.sweepers import adapted_sweepers
 from exp.patching import environment, replaced
 from exp.runs.folder import RunFolder
 from exp.terminal.console import new_console
@@ -62,7 +63,7 @@ class Command:
         as_typed = sys.argv
 
         @hydra.main(str(CONF_DIR), primary, version_base="1.3")
-        def main(composed: DictConfig) -> float | None:
+        def main(composed: DictConfig) -> float | str | None:
             with replaced(sys, "argv", as_typed):
                 return self._task(composed)
 
@@ -72,12 +73,13 @@ class Command:
             with (
                 environment({**os.environ, "HYDRA_FULL_ERROR": "1"}),  # errors come to us, not to Hydra's printer
                 replaced(sys, "argv", [sys.argv[0], *hydra_arguments(options)]),
+                adapted_sweepers(),
             ):
                 main()
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
             raise _as_user_error(error) from error
 
-    def _task(self, composed: DictConfig) -> float | None:
+    def _task(self, composed: DictConfig) -> float | str | None:
         settings = HydraConfig.get()
         as_typed = cast(list[str], OmegaConf.to_container(settings.overrides.task, resolve=False))
         invocation = Invocation(self._arguments, as_typed, settings.mode == RunMode.MULTIRUN)

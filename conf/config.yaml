@@ -35,6 +35,9 @@ timeout: # in seconds; null sets no limit
   reward: null # for one call of a reward, which scores a rank's whole batch
   tool: null # for one call of a tool
   env: null # for one reset or step of an environment
+  warn: 600 # with no progress on any rank, before the run shows each rank's stack and counts as stalled
+  stall: auto # with no progress, before the run is stopped; auto is 7200, or twice the longest other timeout
+  stall_requeues: 2 # how many times in a row a stalled job is requeued on SLURM without a new checkpoint
 
 export:
   merge: false # save whole weights in final_model/, not a LoRA adapter

@@ -53,7 +53,15 @@ GresTypes=gpu
 NodeName=DEFAULT CPUs=64 RealMemory=524288 Gres=gpu:a100:8
 NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=$((port + 1))
 NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=$((port + 2))
-PartitionName=gpu Nodes=node[1-2] Default=YES
+PartitionName=gpu Nodes=node[1-2] Default=YES PreemptMode=OFF
+
+# A job in urgent that needs the nodes (sbatch --partition=urgent --nodes=2 --exclusive) preempts those in the others
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=urgent Nodes=node[1-2] PriorityTier=2 PreemptMode=OFF
+PartitionName=short-grace Nodes=node[1-2] GraceTime=30
+PartitionName=no-grace Nodes=node[1-2]
+PartitionName=requeueing Nodes=node[1-2] PreemptMode=REQUEUE
 EOF
 }
 
@@ -80,7 +88,7 @@ start() {
 }
 
 stop() {
-  if [[ -e $home/controller.pid ]] && scancel --partition=gpu; then wait_until queue_empty || true; fi
+  if [[ -e $home/controller.pid ]] && scancel --user=root; then wait_until queue_empty || true; fi
   for daemon in node1 node2 controller munge; do
     pid=$(cat "$home/$daemon.pid" 2>/dev/null) || continue
     if grep --quiet --extended-regexp 'slurm|munge' "/proc/$pid/comm" 2>/dev/null; then

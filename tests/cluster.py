@@ -36,7 +36,7 @@ def slurm():
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, SLURM_CONF=f"{home}/slurm.conf"):
         try:
             subprocess.run([SCRIPT, "start", home, str(_three_free_ports())], check=True)
-            yield
+            yield Path(home)
         finally:
             subprocess.run([SCRIPT, "stop", home], check=True)
 
@@ -47,6 +47,11 @@ def ask(*command):
 
 def state(job):
     return ask("squeue", "--noheader", "--array", "--states=all", f"--jobs={job}", "--format=%T")
+
+
+def preempt():
+    """Every job outside the partition `gpu`, by one that needs both nodes."""
+    ask("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
 
 
 def wait_until(condition, seconds=400, pause=0.2):

@@ -77,7 +77,7 @@ class LLM:
         self._asleep, self._cache_is_stale = set(), False
         self._stream = torch.Generator().manual_seed(seed)
         runner = SimpleNamespace(model_runner=SimpleNamespace(model=self))
-        self.llm_engine = SimpleNamespace(model_executor=SimpleNamespace(driver_worker=runner))
+        self.llm_engine = SimpleNamespace(model_executor=SimpleNamespace(driver_worker=runner), step=list)
         self.started.append(self)
 
     def apply_model(self, function):
@@ -118,6 +118,7 @@ class LLM:
         has_mask = self.options.get("return_sampling_mask")
         assert len(prompt) + params.max_tokens <= self.context and params.n == 1
         assert not has_mask or (params.temperature > 0 and params.top_k > 0)
+        self.llm_engine.step()
         ids, log_probs, kept = LLM.script(prompt, row, has_mask) if LLM.script else self._sample(prompt, params)
         steps = [{token: SimpleNamespace(logprob=p, rank=1)} for token, p in zip(ids, log_probs, strict=True)]
         mask = SimpleNamespace(token_ids=kept) if has_mask else None

@@ -157,7 +157,7 @@ def test_rows_fill_the_free_memory(model, monkeypatch):
     fitted.fit(model, 100)
     with model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel())):
         fitted.sample(model, requests([PROMPTS[3]], 12), Sampling(10, NEVER))
-    assert Counter(fed) == {1: 1, 40: 3, 4: 27}
+    assert Counter(fed) == {40: 3, 4: 27}  # and no second survey
     gpu = torch.device("cuda")
     assert [Speed.on(gpu, True, rows, None).fills_memory for rows in (None, 8)] == [True, False]
 

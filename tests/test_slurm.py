@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -152,6 +153,7 @@ def test_a_chained_job_gets_a_model_that_did_not_exist_and_wait_returns_its_stat
         ("launcher.setup=['false']", 1, "launcher.setup failed at: false"),
         ("hardware=8xa100", 2, "sees 0 of the 8 GPUs"),
         ("launcher.wrapper=[no_such_container]", 2, "can't start no_such_container"),
+        ("launcher.wrapper=[sh,-c,':']", 1, "ended with status 0, before the run's work was done"),
         ("launcher.wrapper=[sh,-c,'kill -USR2 $PPID; exec sleep 60']", 75, "max_requeues=1 is used up"),
     ],
 )
@@ -169,6 +171,38 @@ def test_a_save_that_fails_at_the_warning_is_a_failure_and_no_requeue(cli, small
     settings = [*small, "reward.custom.function=user_rewards.WarnedWithoutRoom", "launcher=slurm", "launcher.wait=true"]
     result = cli(*settings)
     assert (result.status, "could not be written" in result.out, "Requeueing" in result.out) == (1, True, False)
+
+
+@pytest.mark.parametrize("option", ["mem-per-gpu=8G", "mem-per-cpu=1G", "cpus-per-gpu=4"])
+def test_sbatch_takes_another_way_to_ask_for_a_resource(cli, small, monkeypatch, option):
+    monkeypatch.setenv("SBATCH_MEM_PER_NODE", "1G")
+    result = cli(*small[1:], "hardware=8xa100", *HELD, f"launcher.options.{option}")
+    assert result.status == 0, result.err
+
+
+def test_a_job_that_stalls_again_and_again_is_requeued_a_bounded_number_of_times(cli, small, tmp_path):
+    """The wrapper stands for ranks whose watchdog has stopped them; `make chaos` has real ones."""
+    (tmp_path / "stall.py").write_text(
+        "import pathlib\n"
+        "from exp.runs.outcome import Exit, Outcome, RunFolder, claim_failure\n"
+        "claim_failure(RunFolder(pathlib.Path('run')), Outcome(Exit.FAILED, 'No progress.', stalled=True))\n"
+    )
+    settings = ["launcher=slurm", "launcher.wait=true", f"launcher.wrapper=['{sys.executable}',stall.py]"]
+    result = cli(*small, *settings, "timeout.stall_requeues=1", "run_dir=run")
+    assert (result.status, result.out.count("Requeueing")) == (1, 1), result.out
+    assert "timeout.stall_requeues=1 is used up" in result.out
+    assert read(tmp_path / "run" / "run.json")["error"] == "No progress."
+
+
+def test_a_preemption_with_no_grace_time_requeues_a_job_that_cannot_save(cli, small, tmp_path):
+    waits = "launcher.wrapper=[sh,-c,'trap : TERM; touch started$SLURM_RESTART_COUNT; while :; do sleep 1; done']"
+    assert cli(*small, "launcher=slurm", "launcher.partition=no-grace", waits, "run_dir=run").status == 0
+    job = job_of(tmp_path / "run")
+    wait_for_pause(tmp_path / "run", tmp_path / "started")
+    cluster.preempt()
+    wait_until(lambda: state(job) == "PREEMPTED" or "Restarts=1" in ask("scontrol", "show", "job", job))
+    assert "Restarts=1" in ask("scontrol", "show", "job", job), log_of(tmp_path / "run")
+    ask("scancel", job)
 
 
 def test_a_dropped_request_is_sent_again(tmp_path):

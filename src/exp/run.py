@@ -11,9 +11,10 @@ from exp.launch.hardware import under_torchrun
 from exp.launch.job import work_as_rank
 from exp.quiet import quieten_libraries
 from exp.terminal.text import print_error
-from exp.worker.ending import exit_without_teardown
+from exp.worker.ending import end_process, exit_as_error
 
 
+@exit_as_error()
 def main(arguments: Sequence[str] | None = None) -> int:
     quieten_libraries()
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -46,4 +47,4 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    (exit_without_teardown if under_torchrun() else sys.exit)(main())
+    end_process(main(), in_group=under_torchrun())

@@ -7,6 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from exp.errors import Exit, UserError
 from exp.launch.slurm.follow import until_ended
 from exp.launch.slurm.node import cancel_file
@@ -15,9 +17,13 @@ from exp.launch.status import ACTIVE, is_held, runs_of, true_status
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
-from exp.runs.outcome import INTERRUPTED, record_outcome
-from exp.runs.stop import TIME_LIMIT_WARNING
+from exp.runs.heartbeat import is_stalled
+from exp.runs.outcome import INTERRUPTED, end_ranks, record_outcome
+from exp.runs.stop import TIME_LIMIT_WARNING, WAKE
 from exp.terminal.text import command_for, inert
+
+_TIME_TO_OBEY = 8  # seconds, as is the next
+_REMIND_EVERY = 30
 
 
 def cancel(run: Path, now: bool = False) -> Exit:
@@ -45,6 +51,8 @@ def cancel(run: Path, now: bool = False) -> Exit:
 def _cancel_jobs(jobs: dict[RunFolder, Row], queue: Queue, now: bool) -> None:
     for folder, record in jobs.items():
         cancel_file(folder, record["job_id"]).touch()
+        if now:
+            end_ranks(folder)
     saving = [
         r["job_id"] for r in jobs.values() if not now and r["status"] == "running" and job_state(r, queue) == "RUNNING"
     ]
@@ -56,21 +64,80 @@ def _cancel_jobs(jobs: dict[RunFolder, Row], queue: Queue, now: bool) -> None:
             call("scancel", "--quiet", f"--signal={TIME_LIMIT_WARNING.name.removeprefix('SIG')}", *saving)
     except SlurmError as error:
         raise UserError(str(error)) from None
+    reminder = _Reminder(list(jobs), now)
     for _ in until_ended(list(jobs)) if jobs else ():
-        pass
+        reminder.remind()
 
 
 def _stop_process(folder: RunFolder, record: Row, now: bool) -> None:
     if (host := record["hardware"]["host"]) != platform.node():
         job = f", or end its allocation with scancel {record['job_id']}" if record.get("job_id") else ""
         raise UserError(f"{folder} is running on {host}. Run exp cancel there{job}.")
-    with suppress(ProcessLookupError):
-        os.kill(record["pid"], signal.SIGTERM)
-        if now:
-            time.sleep(0.5)
-            os.kill(record["pid"], signal.SIGINT)
+    owners = _owners(folder, record["pid"])
+    if not owners and is_held(folder):
+        raise UserError(
+            f"{folder} is held by a process that can't be seen from here. Cancel it as the user who ran it."
+        )
+    if now:
+        end_ranks(folder)
+    _send(owners, signal.SIGTERM)
+    if now:
+        _insist(folder, owners)
+    reminder = _Reminder([folder], now)
     while is_held(folder):
+        reminder.remind()
         time.sleep(0.2)
+
+
+def _owners(folder: RunFolder, pid: int) -> list[psutil.Process]:
+    """By now its id may be another program's. If it is gone, a child that it forked may still have the lock."""
+    with suppress(psutil.Error):
+        if _has_lock(process := psutil.Process(pid), folder):
+            return [process]
+    return [process for process in psutil.process_iter() if _has_lock(process, folder)]
+
+
+def _has_lock(process: psutil.Process, folder: RunFolder) -> bool:
+    """`exp ls` opens it too, but only to read."""
+    lock = str(folder.lock_file.resolve())
+    with suppress(psutil.Error):
+        return any(file.path == lock and getattr(file, "mode", "w") != "r" for file in process.open_files())
+    return False
+
+
+def _insist(folder: RunFolder, owners: list[psutil.Process]) -> None:
+    """They get a moment to end by themselves, which spares a notebook that called `exp.train`."""
+    family = list(owners)
+    for owner in owners:
+        with suppress(psutil.Error):
+            family += [child for child in owner.children(recursive=True) if child.pid != os.getpid()]
+    _send(owners, WAKE)
+    deadline = time.monotonic() + _TIME_TO_OBEY
+    while is_held(folder):
+        if time.monotonic() > deadline:
+            _send(family[::-1], signal.SIGKILL)
+            return
+        time.sleep(0.1)
+
+
+def _send(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # which psutil also raises if the id has passed to another
+            process.send_signal(number)
+
+
+class _Reminder:
+    def __init__(self, folders: list[RunFolder], now: bool) -> None:
+        self._saving, self._began, self._next = [] if now else folders, time.monotonic(), 0.0
+
+    def remind(self) -> None:
+        if (waited := time.monotonic() - self._began) < self._next:
+            return
+        if stalled := next(filter(is_stalled, self._saving), None):
+            print(inert(f"{stalled} is stalled, and may never save. --now stops it at once."), flush=True)
+        elif self._next:
+            print(f"Still waiting, after {waited:.0f} s. Ctrl-C leaves it to stop by itself.", flush=True)
+        self._next = waited + _REMIND_EVERY
 
 
 def _report(folder: RunFolder) -> None:

@@ -196,6 +196,9 @@ class TimeoutConfig(Section):
     reward: PositiveFloat | None = None
     tool: PositiveFloat | None = None
     env: PositiveFloat | None = None
+    warn: Annotated[float, Field(ge=1)] | None = 600
+    stall: Annotated[float, Field(ge=1)] | Literal["auto"] | None = "auto"
+    stall_requeues: NonNegativeInt = 2  # a count
 
 
 class DeepSpeedConfig(Section):

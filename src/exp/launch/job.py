@@ -16,6 +16,7 @@ from exp.runs.outcome import DONE, Outcome, forget_failure, record_outcome
 from exp.runs.provenance import provenance
 from exp.terminal.console import new_console
 from exp.terminal.text import command_for, inert, print_error
+from exp.worker.ending import exit_as_error
 from exp.worker.rank import run_rank
 
 
@@ -38,6 +39,7 @@ class Invocation:
         return record | {"overrides": list(self.overrides), "derived": derived_keys(given, config)}
 
 
+@exit_as_error()  # from before the user's modules are imported, which may take `_exit` by name
 def run_job(given: RunConfig, invocation: Invocation) -> tuple[RunFolder, Outcome]:
     config = complete_config(given, this_machine())
     with claimed_folder(config) as folder:

@@ -9,8 +9,9 @@ from exp.launch.slurm.queue import FAILED, Queue, has_live_job, job_state, read_
 from exp.run_paths import is_run
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
+from exp.runs.heartbeat import is_stalled
 
-ACTIVE = ("queued", "running")
+ACTIVE = ("queued", "running", "stalled")
 SETUP_FAILED = "setup-failed-"  # beside a job's log, followed by its place in the array
 _DEEPEST = 3  # levels below a folder in which runs are looked for
 
@@ -52,6 +53,11 @@ def is_held(folder: RunFolder) -> bool:
 
 
 def true_status(folder: RunFolder, record: Row, queue: Queue | None) -> str:
+    status = _status(folder, record, queue)
+    return "stalled" if status == record["status"] == "running" and is_stalled(folder) else status
+
+
+def _status(folder: RunFolder, record: Row, queue: Queue | None) -> str:
     if record["status"] == "finished":
         return "finished"
     on_slurm = record.get("slurm") and queue is not None

@@ -20,7 +20,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from exp.errors import Exit
 from exp.runs.folder import RunFolder
-from exp.runs.outcome import DONE, INTERRUPTED, Outcome, first_failure
+from exp.runs.outcome import INTERRUPTED, Outcome, ended_early, first_failure, proven_done
 from exp.runs.stop import TIME_LIMIT_WARNING, Stop
 
 _ASKED_TO_STOP = (signal.SIGTERM, signal.SIGINT, TIME_LIMIT_WARNING)
@@ -62,7 +62,8 @@ def run_ranks(folder: RunFolder, processes: int, rendezvous: Rendezvous | None =
     except ChildFailedError as error:
         outcome = _why(folder, {rank: failure.exitcode for rank, failure in error.failures.items()})
     else:
-        outcome = DONE
+        first = rendezvous.node * processes if rendezvous else 0
+        outcome = proven_done(folder, range(first, first + processes))
     return replace(outcome, signal=stop.received)
 
 
@@ -98,12 +99,14 @@ def _pass_stop_on() -> None:
 def _why(folder: RunFolder, exit_codes: dict[int, int]) -> Outcome:
     """A rank that was killed could record nothing, and what the others recorded is only its echo."""
     recorded = first_failure(folder)
+    if recorded and (recorded.stalled or recorded.exit != Exit.FAILED):
+        return recorded
     for rank, code in sorted(exit_codes.items()):
-        if code < 0 and -code not in _ASKED_TO_STOP and not (recorded and recorded.exit != Exit.FAILED):
+        if code < 0 and -code not in _ASKED_TO_STOP:
             death = f"Rank {rank} was killed by {signal.Signals(-code).name}.{_LIKELY_CAUSES.get(-code, '')}"
-            return Outcome(
-                Exit.FAILED, f"{death}\nAnother rank then reported: {recorded.message}" if recorded else death
-            )
+            if recorded and recorded != ended_early(rank):
+                death += f"\nAnother rank then reported: {recorded.message}"
+            return Outcome(Exit.FAILED, death)
     if all(-code in _ASKED_TO_STOP for code in exit_codes.values()):
         return recorded or INTERRUPTED
     return recorded or Outcome(Exit.FAILED, f"The ranks ended with statuses {exit_codes}. See {folder}/logs/")

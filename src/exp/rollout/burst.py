@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from exp.progress import made_progress
 from exp.rollout.attention import on_device
 from exp.rollout.cache import Seat
 from exp.rollout.choice import next_tokens
@@ -85,3 +86,4 @@ class Burst:
                 row.is_over = stopper.reason(row.tokens) is not None
                 if row.is_over:
                     break
+        made_progress()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from exp.progress import made_progress
 from exp.rollout.attention import Layout, layout_attention, on_device
 from exp.rollout.burst import ActiveSequence, Burst
 from exp.rollout.cache import Cache, NextTokenLayout, PrefillLayout, Seat
@@ -60,6 +61,7 @@ def prefill(model: PreTrainedModel, cache: Cache, groups: Sequence[Sequence[Acti
     last_tokens = on_device([end - 1 for end in accumulate(map(len, prompts))], device)
     layout = PrefillLayout(cache, [_seats(group) for group in groups])
     logits = layout_logits(model, ids, positions, layout, keep=last_tokens)
+    made_progress()
     return logits[on_device([index for index, group in enumerate(groups) for _ in group], device)]
 
 

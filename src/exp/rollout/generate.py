@@ -8,6 +8,7 @@ from accelerate.utils import gather_object
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria
 
 from exp.patching import replaced
+from exp.progress import made_progress
 from exp.rollout.choice import log_probs_of
 from exp.rollout.packing import by_prompt
 from exp.rollout.record import Request, Rollout
@@ -102,6 +103,7 @@ class _LogProbs(StoppingCriteria):
 
     def keep_logits(self, _: object, __: object, output: Any) -> None:
         self._logits = output.logits[:, -1].clone()  # `generate` may change them in place
+        made_progress()
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: object) -> torch.Tensor:
         if len(input_ids) == len(self._logits):

@@ -49,10 +49,11 @@ class Sampler:
         self.on_own_cache = False
         self.pace = STEP_BY_STEP
         self._may_pad = True
+        self._survey: Survey | None = None
 
     def fit(self, model: nn.Module, longest_sequence: int) -> str | None:
         """Choose the path for this model. Returns why it isn't the fast one, if that was asked for."""
-        reason = None
+        reason = self._survey = None
         with self.inference(model) as inner:
             if self.speed.fast:
                 reason = check_layers(inner, longest_sequence) or self._choose_pace(inner)
@@ -90,7 +91,8 @@ class Sampler:
         if self.speed.fills_memory:
             tokens = max(len(request.prompt_ids) for request in requests) + sampling.max_new_tokens
             vocabulary = model.config.get_text_config().vocab_size
-            rows = Survey.of(model).rows_in(free_memory(model.device), tokens, vocabulary)
+            self._survey = self._survey or Survey.of(model)
+            rows = self._survey.rows_in(free_memory(model.device), tokens, vocabulary)
         with merged_linears(model):
             return decode(model, self.tokenizer, requests, sampling, rows, self.speed.token_budget, self.pace)
 

@@ -18,7 +18,7 @@ from exp.rollout.scorer import packed, score_packed
 from exp.rollout.settings import Sampling
 from exp.rollout.survey import Survey
 
-SampleFunction = Callable[[Sequence[Request], Sampling], list[Rollout]]
+Decoder = Callable[[Sequence[Request], Sampling], list[Rollout]]
 
 _STEPS = 3
 _TEMPERATURE = 2.0  # an error shows more in an unlikely token's log-probability
@@ -59,7 +59,7 @@ def check_layers(model: PreTrainedModel, longest_sequence: int) -> str | None:
     return check_architecture(model.config, longest_sequence, windows)
 
 
-def check_decoding(model: PreTrainedModel, sample: SampleFunction | None = None, burst: int = 1) -> str | None:
+def check_decoding(model: PreTrainedModel, sample: Decoder | None = None, burst: int = 1) -> str | None:
     """`sample` draws a few tokens, and the log-probabilities that it reports must be the model's own.
 
     One that takes `burst` steps at a time goes through two bursts, with every filter, since it may record them too.

@@ -4,16 +4,19 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from exp.errors import Exit, SaveError, UserError
 from exp.runs.files import read_json, write_json
 from exp.runs.folder import RunFolder, Status
+from exp.runs.heartbeat import forget_heartbeat
 from exp.runs.provenance import now
 
 # An error is shown at the last line of the user's own code, if it passed through any.
-_LIBRARIES = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+LIBRARIES = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
 _STATUS: dict[Exit, Status] = {Exit.DONE: "finished", Exit.INTERRUPTED: "interrupted"}
 
 
@@ -23,6 +26,7 @@ class Outcome:
     message: str = ""
     signal: int | None = None  # that asked the run to stop, even if it finished all the same
     in_save: bool = False
+    stalled: bool = False
 
     @property
     def status(self) -> Status:
@@ -35,7 +39,7 @@ class Outcome:
         if isinstance(error, UserError):
             return cls(Exit.BAD_INPUT, str(error))
         frames = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)
-        frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES)), frames[-1])
+        frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(LIBRARIES)), frames[-1])
         lines = [f"{type(error).__name__}: {error}", f"  at {frame.filename}:{frame.lineno}"]
         if "gloo" in str(error) and "Timed out" in str(error):
             lines.append("A rank waited too long for another. If that one was only slow, raise trainer.ddp_timeout.")
@@ -55,14 +59,17 @@ def record_outcome(folder: RunFolder, outcome: Outcome) -> None:
 def claim_failure(folder: RunFolder, outcome: Outcome) -> bool:
     """Record the failure unless another rank already has, and return whether this one was first."""
     draft = folder.logs / f".failure-{os.getpid()}-{os.environ.get('RANK', 0)}"
-    draft.write_text(json.dumps(asdict(outcome)), encoding="utf-8")
     try:
+        draft.write_text(json.dumps(asdict(outcome)), encoding="utf-8")
         os.link(draft, folder.logs / "failure.json")  # atomic, on network file systems too
     except FileExistsError:
         return False
+    except OSError:  # with a full disk, the terminal is the only place for the reason
+        return first_failure(folder) is None
     finally:
-        draft.unlink()
-    record_outcome(folder, outcome)
+        draft.unlink(missing_ok=True)
+    with suppress(OSError):
+        record_outcome(folder, outcome)
     return True
 
 
@@ -71,10 +78,37 @@ def correct_failure(folder: RunFolder, outcome: Outcome) -> None:
     write_json(folder.logs / "failure.json", asdict(outcome))
 
 
+def end_ranks(folder: RunFolder) -> None:
+    """Every rank, or else its watchdog, takes this for the end of the run, on whichever machine it is."""
+    with suppress(OSError):
+        write_json(folder.logs / "failure.json", asdict(first_failure(folder) or INTERRUPTED))
+
+
 def first_failure(folder: RunFolder) -> Outcome | None:
     saved = read_json(folder.logs / "failure.json")
-    return Outcome(Exit(saved["exit"]), saved["message"], in_save=saved["in_save"]) if saved else None
+    if not saved:
+        return None
+    return Outcome(Exit(saved["exit"]), saved["message"], in_save=saved["in_save"], stalled=saved.get("stalled", False))
 
 
 def forget_failure(folder: RunFolder) -> None:
-    (folder.logs / "failure.json").unlink(missing_ok=True)
+    """And all else that tells how the last attempt ended."""
+    for file in (folder.logs / "failure.json", *folder.logs.glob("done-rank*")):
+        file.unlink(missing_ok=True)
+    forget_heartbeat(folder)
+
+
+def mark_done(folder: RunFolder, rank: int) -> None:
+    (folder.logs / f"done-rank{rank}").touch()
+
+
+def proven_done(folder: RunFolder, ranks: Iterable[int]) -> Outcome:
+    """An exit status of 0 proves nothing: any code can end its process with it, and a wrapper can make it up."""
+    if early := [rank for rank in ranks if not (folder.logs / f"done-rank{rank}").exists()]:
+        return first_failure(folder) or ended_early(early[0])
+    return DONE
+
+
+def ended_early(rank: int) -> Outcome:
+    cause = "It was killed, or something that it ran, such as a reward, ended its process."
+    return Outcome(Exit.FAILED, f"Rank {rank} ended before its work was done. {cause}")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 TIME_LIMIT_WARNING = signal.SIGUSR2  # the one that submitit asks SLURM for
+WAKE = signal.SIGURG  # has a rank give its stack, and stop if the run has ended. Other processes ignore it.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, TIME_LIMIT_WARNING)
 
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from trl import GRPOConfig
 
 from exp.private import attention_kernel, vocabulary_chunks
+from exp.progress import made_progress
 from exp.rollout.packing import Tokens, plan_packs, plan_padded
 from exp.rollout.scorer import TokenScores, packed, score_packed, score_padded
 
@@ -85,8 +86,10 @@ class Passes:
             accelerator.sync_gradients = is_last = number == len(losses)
             with self._ready(model), nullcontext() if is_last or deepspeed else accelerator.no_sync(model):
                 accelerator.backward(loss(), **options)
+            made_progress()
 
     def forward(self, model: nn.Module, rows: Sequence[Tokens]) -> list[TokenScores]:
+        made_progress()
         device = self.accelerator.device
         # TRL's head makes several temporaries of each chunk of logits. On a CPU, small ones stay in the cache.
         chunks = vocabulary_chunks(_CPU_VOCABULARY_CHUNK) if device.type == "cpu" else nullcontext()

@@ -10,7 +10,7 @@ from pathlib import Path
 from exp.errors import Exit
 from exp.runs.folder import RunFolder
 from exp.runs.outcome import INTERRUPTED, claim_failure, first_failure
-from exp.worker.ending import exit_without_teardown
+from exp.worker.ending import exit_now, exit_without_teardown
 from exp.worker.rank import run_rank
 
 
@@ -20,9 +20,9 @@ def _end_with_the_run(folder: RunFolder, parent: int) -> None:
         time.sleep(0.5)
     if os.getppid() != parent:
         claim_failure(folder, INTERRUPTED)
-        os._exit(Exit.INTERRUPTED)
+        exit_now(Exit.INTERRUPTED)
     time.sleep(1)  # if the failure is this rank's own, its traceback is being written
-    os._exit(failure.exit if failure else Exit.FAILED)
+    exit_now(failure.exit if failure else Exit.FAILED)
 
 
 def main(path: str, parent: str) -> None:
@@ -31,7 +31,7 @@ def main(path: str, parent: str) -> None:
     threading.Thread(target=_end_with_the_run, args=(folder, int(parent)), daemon=True).start()
     outcome, _ = run_rank(folder)
     if outcome.exit != Exit.DONE:
-        os._exit(outcome.exit)  # an orderly exit can block on the ranks that are still waiting for this one
+        exit_now(outcome.exit)  # an orderly exit can block on the ranks that are still waiting for this one
     exit_without_teardown(Exit.DONE)
 
 

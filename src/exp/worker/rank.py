@@ -2,7 +2,9 @@
 
 import io
 import os
+import signal
 import sys
+import threading
 import traceback
 from contextlib import nullcontext
 from functools import partial
@@ -13,15 +15,19 @@ from rich.console import Console
 from exp.config.components import build
 from exp.config.deepspeed import overruled_note
 from exp.config.schema import RunConfig
-from exp.config.trainer import timeout_of
+from exp.errors import Exit, UserCodeError
+from exp.progress import made_progress
 from exp.runs.compute import counting_time
 from exp.runs.folder import RunFolder
 from exp.runs.frozen import use_frozen_modules, with_frozen_templates
-from exp.runs.outcome import DONE, Outcome, claim_failure
-from exp.runs.stop import Stop
+from exp.runs.outcome import DONE, Outcome, claim_failure, first_failure, mark_done
+from exp.runs.stop import WAKE, Stop
 from exp.terminal.console import new_console
+from exp.worker.ending import exit_as_error
 from exp.worker.environment import prepare_environment, quick_imports
+from exp.worker.limits import Limits, collective_timeout
 from exp.worker.output import descriptor_of, output_to
+from exp.worker.watched import watched
 
 
 def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
@@ -30,19 +36,49 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
     log = f"rank{rank}.log"
     with output_to(folder.logs / log) as terminal:
         stop = Stop(partial(_acknowledge, terminal) if rank == 0 else lambda: None)
+        exits = _ExitAttempts(folder)
         try:
-            with stop.listening():
+            with stop.listening(), exit_as_error(exits.record):
                 use_frozen_modules()
                 config = with_frozen_templates(folder.read_config())
                 prepare_environment(config.hardware)
-                with counting_time(folder, config.hardware.world_size) if rank == 0 else nullcontext():
+                ranks, limits = config.hardware.world_size, Limits.of(config)
+                with (
+                    counting_time(folder, ranks) if rank == 0 else nullcontext(),
+                    watched(folder, rank, ranks, limits, descriptor_of(terminal)),
+                ):
                     _work(config, folder, rank, new_console(terminal if rank == 0 else sys.stderr), stop)
+                exits.raise_if_any()
+                mark_done(folder, rank)
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             outcome = Outcome.of(error, f"{folder}/logs/{log}")
             first = claim_failure(folder, outcome)
             traceback.print_exc()
-            return outcome, first
+            if first or (recorded := first_failure(folder)) is None:
+                return outcome, first
+            return recorded, exits.was_first or (rank == 0 and (recorded.stalled or not _has_peers()))
     return DONE, rank == 0
+
+
+def _has_peers() -> bool:
+    return "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+class _ExitAttempts:
+    """A call of `os._exit` fails the run, whichever thread makes it and whoever catches the error."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._message, self.was_first = folder, "", False
+
+    def record(self, message: str) -> None:
+        self._message = message
+        self.was_first |= claim_failure(self._folder, Outcome(Exit.FAILED, message))
+        if threading.current_thread() is not threading.main_thread():
+            signal.pthread_kill(threading.main_thread().ident or 0, WAKE)
+
+    def raise_if_any(self) -> None:
+        if self._message:
+            raise UserCodeError(self._message)
 
 
 def _acknowledge(stream: TextIO) -> None:
@@ -68,7 +104,9 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
 
         algorithm = build(config.algo, "algo")
 
-    device = devices.join(config.hardware, timeout_of(config.trainer))
+    made_progress()
+    device = devices.join(config.hardware, collective_timeout(config))
+    made_progress()
     job = Job(config, folder, device, rank, console, stop)
     job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
     job.say(overruled_note(config.hardware.deepspeed))

@@ -11,20 +11,32 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 from submitit import JobEnvironment
 
-from exp.config.schema import LauncherConfig
+from exp.config.schema import LauncherConfig, TimeoutConfig
 from exp.errors import Exit
 from exp.launch.job import conclude
+from exp.launch.slurm.preemption import Preemption, time_to_save, was_cut_short
 from exp.launch.slurm.queue import SlurmError, call, job_state, read_queue
 from exp.launch.slurm.script import grace_seconds
 from exp.runs.checkpoints import saved_step
 from exp.runs.files import Row, read_json, write_json
 from exp.runs.folder import RunFolder
-from exp.runs.outcome import DONE, INTERRUPTED, Outcome, claim_failure, first_failure, forget_failure
+from exp.runs.heartbeat import is_stalled
+from exp.runs.outcome import (
+    DONE,
+    INTERRUPTED,
+    Outcome,
+    claim_failure,
+    end_ranks,
+    first_failure,
+    forget_failure,
+    proven_done,
+)
 from exp.runs.stop import Stop
 from exp.terminal.console import new_console
 from exp.terminal.results import print_run
@@ -33,7 +45,7 @@ from exp.terminal.text import print_error
 _PATIENCE = 600  # seconds to wait for the folder's lock, or for the first node
 _TIME_TO_RECORD = 90  # NFS may show an old file for a minute
 _TIME_TO_FAIL = 45  # torchrun gives its ranks 30 seconds to end
-_TIME_TO_REQUEUE = 15  # the part of the grace period that a step or a save may not take
+_TIME_TO_OBEY = 2
 _TRIES = 5  # a busy controller drops requests
 
 
@@ -51,7 +63,7 @@ def run_node(path: str) -> None:
             if status := _lead(folder, job.job_id, stop):
                 sys.exit(status)
         elif rendezvous := _await_rendezvous(folder, job.job_id, stop):
-            _run_ranks(folder, job.node, rendezvous, stop)
+            _run_ranks(folder, job.node, rendezvous, stop, None)
 
 
 def _await_record(folder: RunFolder, job_id: str) -> None:
@@ -76,16 +88,18 @@ def _lead(folder: RunFolder, job_id: str, stop: Stop) -> Exit:
         record["slurm"]["requeues"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         record["hardware"]["host"] = os.environ.get("SLURM_JOB_NODELIST")
         folder.update_record("running", slurm=record["slurm"], hardware=record["hardware"], ended=None, error=None)
-        outcome = _run_ranks(folder, 0, _announce_rendezvous(folder), stop)
-        if outcome.exit == Exit.INTERRUPTED and _requeue(folder, record):
-            return outcome.exit
+        preemption = Preemption(job_id, partial(_requeue, folder, record, INTERRUPTED))
+        outcome = _run_ranks(folder, 0, _announce_rendezvous(folder), stop, preemption)
+        if (outcome.exit == Exit.INTERRUPTED or outcome.stalled) and _requeue(folder, record, outcome):
+            return Exit.INTERRUPTED
         conclude(folder, outcome)
     if outcome.exit == Exit.DONE:
         print_run(new_console(), folder)
     return outcome.exit
 
 
-def _run_ranks(folder: RunFolder, node: int, rendezvous: Row, stop: Stop) -> Outcome:
+def _run_ranks(folder: RunFolder, node: int, rendezvous: Row, stop: Stop, preemption: Preemption | None) -> Outcome:
+    """Only the first node asks SLURM how long the job has left. The others end when it does."""
     launcher = LauncherConfig(**folder.read_config_values()["launcher"])
     python = [*launcher.wrapper, launcher.python or sys.executable, "-P", "-m", "exp.launch.slurm.ranks"]
     try:
@@ -95,28 +109,35 @@ def _run_ranks(folder: RunFolder, node: int, rendezvous: Row, stop: Stop) -> Out
     except OSError as error:
         outcome = Outcome(Exit.BAD_INPUT, f"launcher.wrapper or launcher.python: can't start {python[0]} ({error}).")
     else:
-        status = _supervise(process, folder, stop, grace_seconds(launcher))
-        if status == 0:
+        status = _supervise(process, folder, stop, grace_seconds(launcher), preemption)
+        first_rank = node * (folder.read_config_values()["hardware"]["processes"] or 1)
+        if status == 0 and proven_done(folder, [first_rank]) == DONE:
             return DONE
-        outcome = first_failure(folder) or Outcome(Exit.FAILED, f"{python[0]} ended with status {status}.")
+        unexplained = f"{python[0]} ended with status {status}, before the run's work was done."
+        outcome = first_failure(folder) or Outcome(Exit.FAILED, unexplained)
     # The signal may have caught a process unprepared. A save that failed, though, would fail in every attempt.
-    if stop.received and outcome.exit == Exit.FAILED and not outcome.in_save:
+    if stop.received and outcome.exit == Exit.FAILED and not (outcome.in_save or outcome.stalled):
         print_error(f"While stopping: {outcome.message}")
         outcome = INTERRUPTED
     claim_failure(folder, outcome)  # which ends the other nodes' ranks
     return outcome
 
 
-def _supervise(process: subprocess.Popen[bytes], folder: RunFolder, stop: Stop, grace: int) -> int:
+def _supervise(
+    process: subprocess.Popen[bytes], folder: RunFolder, stop: Stop, grace: int, preemption: Preemption | None
+) -> int:
     """Pass a stop on. If no save comes of it in time, the last checkpoint must do, or there is no requeue."""
     while not _ends_within(process, 0.5) and not stop.received:
         if first_failure(folder) and not _ends_within(process, _TIME_TO_FAIL):  # it waits for a node that failed
             process.kill()
     process.terminate()
-    if not _ends_within(process, max(grace - _TIME_TO_REQUEUE, grace / 2)):
-        process.send_signal(signal.SIGINT)
-        if not _ends_within(process, 5):
-            process.kill()
+    deadline = time.monotonic() + time_to_save(grace)
+    while not _ends_within(process, 0.2):
+        if time.monotonic() > deadline or (preemption and preemption.leaves_no_time()):
+            print_error("There is no time left to save.")
+            end_ranks(folder)
+            if not _ends_within(process, _TIME_TO_OBEY):
+                process.kill()
     return process.wait()
 
 
@@ -126,12 +147,15 @@ def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
     return process.returncode is not None
 
 
-def _requeue(folder: RunFolder, record: Row) -> bool:
+def _requeue(folder: RunFolder, record: Row, outcome: Outcome) -> bool:
+    _count_stalls(folder, record["slurm"], outcome.stalled or is_stalled(folder))
     if reason := _why_not_requeue(folder, record):
         print_error(f"Not requeued: {reason}.")
         return False
+    if outcome.stalled:
+        print_error(outcome.message)
     print_error(f"Requeueing, to go on from step {saved_step(folder)}.")
-    folder.update_record("queued", ended=None, error=None, exit_status=None)
+    folder.update_record("queued", slurm=record["slurm"], ended=None, error=None, exit_status=None)
     try:
         call("scontrol", "requeue", record["job_id"], tries=_TRIES)
     except SlurmError as error:
@@ -140,16 +164,28 @@ def _requeue(folder: RunFolder, record: Row) -> bool:
     return True
 
 
+def _count_stalls(folder: RunFolder, slurm: Row, stalled: bool) -> None:
+    """Since the last new checkpoint. The time limit may come before `timeout.stall` does, and that counts too."""
+    step = saved_step(folder)
+    earlier = slurm.get("stalls", 0) if slurm.get("saved_step") == step else 0
+    slurm.update(stalls=earlier + stalled, saved_step=step)
+
+
 def _why_not_requeue(folder: RunFolder, record: Row) -> str | None:
-    most = folder.read_config_values()["launcher"]["max_requeues"]
+    values = folder.read_config_values()
+    most, most_stalls = values["launcher"]["max_requeues"], TimeoutConfig(**values.get("timeout", {})).stall_requeues
     if cancel_file(folder, record["job_id"]).exists():
         return "the job was cancelled"
     if record["slurm"]["requeues"] >= most:
         return f"launcher.max_requeues={most} is used up"
+    if record["slurm"]["stalls"] > most_stalls:
+        return f"it stalled with no new checkpoint, and timeout.stall_requeues={most_stalls} is used up"
     # scancel and a preemption both send SIGTERM, and a requeue would bring a cancelled job back to life.
     if (queue := read_queue([record], _TRIES)) is None:
         return "squeue doesn't answer"
-    return None if job_state(record, queue) == "RUNNING" else "SLURM has already ended the job, or requeues it itself"
+    if job_state(record, queue) == "RUNNING" or was_cut_short(record["job_id"]):
+        return None
+    return "SLURM has already ended the job, or has it requeued"
 
 
 def _rendezvous_file(folder: RunFolder) -> Path:

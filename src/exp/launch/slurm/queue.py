@@ -27,6 +27,7 @@ def call(*command: str, tries: int = 1) -> str:
         time.sleep(1)
     # People set these to filter what they see, and a job that we can't see counts as ended.
     unfiltered = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    unfiltered["SLURM_TIME_FORMAT"] = "%s"
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60, env=unfiltered).stdout
     except subprocess.CalledProcessError as error:

@@ -15,7 +15,7 @@ from exp.runs.frozen import FROZEN_VARIABLE
 _USUAL_GRACE = 300
 _OWNERS = {
     **{name: f"launcher.{name}" for name in ("partition", "account", "qos", "constraint", "time", "wait")},
-    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node"), "hardware.nodes"),
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu"), "hardware.nodes"),
     **dict.fromkeys(("requeue", "no-requeue"), "launcher.max_requeues"),
     **dict.fromkeys(("output", "error", "open-mode", "chdir"), "run_dir"),
     "cpus-per-task": "hardware.cpus",
@@ -30,6 +30,7 @@ _ALWAYS_OURS = (
     *("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "CPUS_PER_GPU"),
 )
 _MEMORY = ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU")
+_MEMORY_OPTIONS = ("mem-per-cpu", "mem-per-gpu")
 # No -P would put the working directory, with the modules as they are now, ahead of their frozen copies.
 PYTHON = f"{shlex.quote(sys.executable)} -P"
 
@@ -47,6 +48,8 @@ def check_launcher(config: RunConfig) -> None:
             raise UserError(f"launcher.options.{name} is set by the run. Use {_OWNERS[name]} instead.")
         if not name.replace("-", "").isalnum():
             raise UserError(f"launcher.options has {name!r}. Give sbatch's long name, as in mail-type.")
+    if _options(launcher).keys() >= set(_MEMORY_OPTIONS):
+        raise UserError("launcher.options has both mem-per-cpu and mem-per-gpu, and sbatch takes one. Drop the other.")
     if grace_seconds(launcher) >= seconds_of(launcher.time):
         raise UserError(f"launcher.grace_seconds leaves nothing of launcher.time={launcher.time}. Lower it.")
 
@@ -63,12 +66,14 @@ def grace_seconds(launcher: LauncherConfig) -> int:
 def parameters(config: RunConfig, job_name: str, frozen: Path, after: list[str]) -> dict[str, Any]:
     """As submitit's `update_parameters` takes them."""
     hardware, launcher = config.hardware, config.launcher
+    cpus = hardware.cpus or (hardware.processes or 1) * (hardware.threads or 1)
+    memory = hardware.memory_gb and f"{round(hardware.memory_gb * 1024)}M"
     named = {
         "job_name": job_name,
         "nodes": hardware.nodes,
         "ntasks_per_node": 1,  # which starts the node's ranks
-        "cpus_per_task": hardware.cpus or (hardware.processes or 1) * (hardware.threads or 1),
-        "mem": hardware.memory_gb and f"{round(hardware.memory_gb * 1024)}M",
+        "cpus_per_task": None if _asks_for_cpus(launcher) else cpus,
+        "mem": None if _asks_for_memory(launcher) else memory,
         **launcher.model_dump(include={"partition", "account", "qos", "constraint"}),
         "time": -(-seconds_of(launcher.time) // 60),
         "signal_delay_s": grace_seconds(launcher),
@@ -82,7 +87,7 @@ def parameters(config: RunConfig, job_name: str, frozen: Path, after: list[str])
             "--export=ALL",
             "--kill-on-bad-exit=1",
             "--cpu-bind=none",
-            f"--cpus-per-task={named['cpus_per_task']}",
+            *([] if _asks_for_cpus(launcher) else [f"--cpus-per-task={cpus}"]),
         ],
         "stderr_to_stdout": True,
         "wckey": None,  # submitit's own is refused by clusters that check them
@@ -92,7 +97,8 @@ def parameters(config: RunConfig, job_name: str, frozen: Path, after: list[str])
 def environment(config: RunConfig) -> dict[str, str]:
     """For sbatch: ours, without what would overrule the script, and without the shape of a job that we run in."""
     named = [name for name in ("partition", "account", "qos", "constraint") if getattr(config.launcher, name)]
-    stated = [*_ALWAYS_OURS, *named, *_options(config.launcher), *(_MEMORY if config.hardware.memory_gb else ())]
+    memory = _MEMORY if config.hardware.memory_gb or _asks_for_memory(config.launcher) else ()
+    stated = [*_ALWAYS_OURS, *named, *_options(config.launcher), *memory]
     overruling = {f"SBATCH_{name.upper().replace('-', '_')}" for name in stated}
     inherited = {name for name in os.environ if name.startswith(("SLURM_", "SLURMD_", "SUBMITIT_"))}
     dropped = overruling | (inherited - {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"})
@@ -109,10 +115,25 @@ def _options(launcher: LauncherConfig) -> dict[str, Any]:
     return {name.replace("_", "-"): value for name, value in launcher.options.items() if value is not False}
 
 
+def _asks_for_memory(launcher: LauncherConfig) -> bool:
+    """sbatch takes only one way of asking for each resource, and the user's replaces ours."""
+    return not _options(launcher).keys().isdisjoint(_MEMORY_OPTIONS)
+
+
+def _asks_for_cpus(launcher: LauncherConfig) -> bool:
+    options = _options(launcher)
+    return "cpus-per-gpu" in options or "cpu" in str(options.get("tres-per-task", ""))
+
+
+def _asks_for_gpus(launcher: LauncherConfig) -> bool:
+    options = _options(launcher)
+    return any(name.startswith("gpus") for name in options) or "gpu" in str(options.get("tres-per-task", ""))
+
+
 def _further_options(config: RunConfig, after: list[str]) -> dict[str, Any]:
     hardware, options = config.hardware, _options(config.launcher)
     options["requeue" if config.launcher.max_requeues else "no-requeue"] = True
-    if hardware.device == "cuda" and not any(name.startswith("gpus") for name in options):
+    if hardware.device == "cuda" and not _asks_for_gpus(config.launcher):
         options.setdefault("gres", ":".join(filter(None, ["gpu", hardware.gpu, str(hardware.processes)])))
     if after:
         options["dependency"] = ",".join(filter(None, [options.get("dependency"), ":".join(["afterok", *after])]))

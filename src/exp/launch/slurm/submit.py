@@ -25,6 +25,7 @@ from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 from exp.runs.frozen import freeze
 from exp.terminal.console import new_console, print_labelled
+from exp.worker.ending import exit_as_error
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Submission(ExitStack):
         self._runs = []
         super().close()
 
+    @exit_as_error()
     def add(self, given: RunConfig, invocation: Invocation) -> None:
         script.check_launcher(given)
         script.check_log_folder((given.run_dir or given.output_root / str(given.name)).resolve())

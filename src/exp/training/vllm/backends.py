@@ -6,7 +6,7 @@ dtype and revision, and gathers a whole ZeRO-3 model to add an adapter.
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -24,6 +24,8 @@ from trl.import_utils import is_vllm_available
 
 from exp.errors import UserError, first_line
 from exp.evaluation.task import Task
+from exp.patching import replaced
+from exp.progress import made_progress
 from exp.rollout.record import Request
 from exp.training.vllm.settings import Memory, context_length, is_structured
 from exp.training.vllm.weights import Weights
@@ -90,7 +92,9 @@ class Colocated(Backend):
     def _generate(self, requests: Sequence[Request], settings: dict[str, Any], with_candidates: bool) -> list[Reply]:
         prompts = [{"prompt_token_ids": list(request.prompt_ids)} for request in requests]
         each = [sampling_params(_seeded(settings, request)) for request in requests]
-        outputs = [output.outputs[0] for output in self._llm.generate(prompts, each, use_tqdm=False)]
+        engine = self._llm.llm_engine
+        with replaced(engine, "step", partial(_step_with_progress, engine.step)):
+            outputs = [output.outputs[0] for output in self._llm.generate(prompts, each, use_tqdm=False)]
         return [
             Reply(
                 output.token_ids,
@@ -99,6 +103,12 @@ class Colocated(Backend):
             )
             for output in outputs
         ]
+
+
+def _step_with_progress(step: Callable[[], Any]) -> Any:
+    """One call of `generate` can take an hour. It takes a step for each token."""
+    made_progress()
+    return step()
 
 
 def sampling_params(settings: dict[str, Any]) -> Any:
@@ -181,6 +191,7 @@ class Server(Backend):
             generation_kwargs=_seeded(settings, request),
             return_sampling_mask=with_candidates,
         )
+        made_progress()
         log_probs = [torch.nan if step[0] is None else step[0] for step in output["logprobs"][0]]
         return Reply(output["completion_ids"][0], log_probs, output["sampling_mask"][0] if with_candidates else None)
 

@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from exp.models.rounding import stochastically_rounded
 from exp.models.sharding import gathered
+from exp.progress import made_progress
 from exp.rollout.scorer import language_model
 
 _ADAPTERS_OWN = re.compile(r"\.(lora_(embedding_)?[AB]|trainable_tokens_delta)\.")
@@ -46,6 +47,7 @@ class Weights:
             layer = adapters.get(weight)
             with torch.no_grad(), gathered([weight, *(layer.parameters() if layer else ())]):
                 value = self._value(name, weight, layer)
+            made_progress()
             yield from self._as_saved(name, value)
 
     def _as_saved(self, name: str, value: Tensor) -> list[tuple[str, Tensor]]:

@@ -8,6 +8,7 @@ import urllib3
 from pydantic import AfterValidator
 
 from exp.errors import UserCodeError, UserError, first_line
+from exp.progress import made_progress
 
 _WORTH_RETRYING = (408, 425, 429, 500, 502, 503, 504)
 _FAULT_OF_THE_REQUEST = (400, 413, 422)
@@ -59,6 +60,7 @@ class Endpoint:
             response = self._pool.request("POST", self.url, json=body, retries=self._retries, redirect=False)
         except (urllib3.exceptions.HTTPError, ValueError) as error:
             raise self._failure(f"gave no answer: {first_line(getattr(error, 'reason', error))}") from None
+        made_progress()
         text = response.data.decode(errors="replace")
         try:
             if response.status == 200:

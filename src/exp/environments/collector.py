@@ -1,12 +1,12 @@
 """Turn records into rollouts: one reply each, or a whole episode in an environment."""
 
-import copy
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from operator import itemgetter
 from typing import Any
@@ -19,8 +19,12 @@ from exp.data.records import Message, Text, as_messages, as_plain
 from exp.data.rows import BadRow, Record
 from exp.environments.protocol import Environment, EpisodeFailed, Step
 from exp.errors import UserCodeError, UserError
+from exp.progress import made_progress
 from exp.rollout.record import Episode, Request, Rollout
 from exp.rollout.settings import derive_seed
+from exp.user_code.calls import Timeout, call, copied
+from exp.user_code.isolation import OwnSettings, own_random_numbers
+from exp.user_code.timeouts import TimedOut
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -44,6 +48,8 @@ class RolloutCollector:
     new_environment: Callable[[], Environment] | None = None
     pays: bool = False
     policy_prompt: Callable[[Record], Text] = itemgetter("prompt")  # rewards read the record's own
+    timeout: float | None = None  # seconds for one call of the environment
+    settings: OwnSettings = field(default_factory=OwnSettings, compare=False, repr=False)
 
     def collect(self, draws: Sequence[Draw], sample: SampleFunction) -> tuple[list[Record], list[Rollout]]:
         """The records, with the prompts that the model really got, and their rollouts."""
@@ -54,13 +60,29 @@ class RolloutCollector:
     def _collect(self, draws: Sequence[Draw], sample: SampleFunction) -> tuple[list[Record], list[Rollout]]:
         if not (self.config and self.new_environment and draws):
             return [draw.record for draw in draws], sample(list(map(self._request, draws)))
-        episodes = [_LiveEpisode(self, self.new_environment(), draw, self.config.max_turns) for draw in draws]
+        episodes = [_LiveEpisode(self, draw, self.config.max_turns) for draw in draws]
         at_once = self.config.max_episodes or len(episodes)
-        with ThreadPoolExecutor(self.config.threads) as pool:
-            each = pool.map if self.config.threads > 1 else map
+        self._each(_LiveEpisode.make, episodes)
+        pool = ThreadPoolExecutor(self.config.threads)
+        try:
+            each = partial(self._each, mapped=pool.map if self.config.threads > 1 else map)
             for start in range(0, len(episodes), at_once):
                 _run_together(episodes[start : start + at_once], sample, each)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # an error or Ctrl-C doesn't wait for a call that hangs
         return [episode.record for episode in episodes], [episode.rollout() for episode in episodes]
+
+    def _each(
+        self,
+        method: Callable[..., Any],
+        episodes: Sequence["_LiveEpisode"],
+        *more: Sequence[Any],
+        mapped: Callable[..., Iterable[Any]] = map,
+    ) -> list[Any]:
+        """All of the environment's code runs in here."""
+        occasion = method.__name__, [episode.turn_seed for episode in episodes]
+        with self.settings.applied(), own_random_numbers(occasion, only_torch=True):
+            return list(mapped(method, episodes, *more))
 
     def _request(self, draw: Draw) -> Request:
         return Request(
@@ -68,15 +90,26 @@ class RolloutCollector:
         )
 
 
+def call_environment(method: str, work: Callable[[], Any], timeout: float | None) -> Any:
+    try:
+        return call(f"env: {method}", work, Timeout("timeout.env", timeout))
+    except (EpisodeFailed, UserError, UserCodeError):
+        raise
+    except Exception as error:
+        raise UserCodeError(f"env: {method} raised {type(error).__name__}: {error}") from error
+    finally:
+        made_progress()
+
+
 def _run_together(episodes: Sequence["_LiveEpisode"], sample: SampleFunction, each: Callable[..., Any]) -> None:
     with ExitStack() as stack:
         for episode in episodes:
-            stack.callback(episode.close)
-        list(each(_LiveEpisode.reset, episodes))
+            stack.callback(each, _LiveEpisode.close, [episode], mapped=map)
+        each(_LiveEpisode.reset, episodes)
         for episode in episodes:
             episode.read_prompt()
         while live := [episode for episode in episodes if not episode.over]:
-            steps = list(each(_LiveEpisode.step, live, sample([episode.request() for episode in live])))
+            steps = each(_LiveEpisode.step, live, sample([episode.request() for episode in live]))
             for episode, step in zip(live, steps, strict=True):  # not in the threads: a tokenizer serves one at a time
                 episode.go_on(step)
 
@@ -84,8 +117,9 @@ def _run_together(episodes: Sequence["_LiveEpisode"], sample: SampleFunction, ea
 class _LiveEpisode:
     """Tokens are only ever appended, so the model is trained on exactly what it read and wrote."""
 
-    def __init__(self, collector: RolloutCollector, environment: Environment, draw: Draw, max_turns: int) -> None:
-        self.environment, self.record = environment, draw.record
+    def __init__(self, collector: RolloutCollector, draw: Draw, max_turns: int) -> None:
+        self.environment: Any = None
+        self.record = draw.record
         self.over, self.failure = False, ""
         self._collector, self._draw, self._max_turns = collector, draw, max_turns
         self._encoder = collector.encoder.for_record(draw.record)
@@ -98,14 +132,22 @@ class _LiveEpisode:
         self._messages: list[Message] = []
         self._rewards: list[float] = []
         self._metrics: dict[str, float | None] = {}
-        self._cut_short = False
+        self._cut_short = self._timed_out = False
+
+    @property
+    def turn_seed(self) -> int:
+        return derive_seed(self._draw.seed, len(self._replies)) if self._replies else self._draw.seed
+
+    def make(self) -> None:
+        assert self._collector.new_environment
+        self.environment = self._call("__init__", self._collector.new_environment)
 
     def reset(self) -> None:
-        prompt = self._call("reset", copy.deepcopy(self.record))
+        prompt = None if self.failure else self._call("reset", partial(self.environment.reset, copied(self.record)))
         if prompt is not None and not (_is_text(prompt) and as_plain(prompt).strip()):
             raise UserError(f"env: reset returned {prompt!r:.80}. It must return text, messages or None.")
         if prompt and self._is_only_text(prompt, "the prompt"):
-            self.record = {**self.record, "prompt": prompt}
+            self.record = {**self.record, "prompt": copied(prompt)}
 
     def read_prompt(self) -> None:
         try:
@@ -119,14 +161,13 @@ class _LiveEpisode:
             )
 
     def request(self) -> Request:
-        seed = derive_seed(self._draw.seed, len(self._replies)) if self._replies else self._draw.seed
-        return Request((*self._prompt, *self._ids), self._draw.group, seed)
+        return Request((*self._prompt, *self._ids), self._draw.group, self.turn_seed)
 
     def step(self, reply: Rollout) -> Step:
         self._replies.append(reply)
         self._append(reply.completion_ids, reply)
         self._messages += as_messages(reply.text, "assistant")
-        answer = None if self.failure else self._call("step", reply.text)
+        answer = None if self.failure else self._call("step", partial(self.environment.step, reply.text))
         return Step(None, None, True) if self.failure else _checked(answer)
 
     def go_on(self, step: Step) -> None:
@@ -143,12 +184,14 @@ class _LiveEpisode:
 
     def close(self) -> None:
         if hasattr(self.environment, "close"):
-            self._call("close")
+            self._call("close", self.environment.close)
 
     def rollout(self) -> Rollout:
         reward = None if self.failure or not self._rewards else sum(self._rewards)
         counts = {"turns": len(self._replies), "unfinished": self._cut_short} if self._max_turns > 1 else {}
-        metrics = {**({} if self.failure else {**counts, **self._metrics}), "failed": bool(self.failure)}
+        outcome = {"failed": bool(self.failure), **({"timed_out": self._timed_out} if self._collector.timeout else {})}
+        own = {f"own/{name}" if name in counts | outcome else name: value for name, value in self._metrics.items()}
+        metrics = {**({} if self.failure else counts | own), **outcome}
         return replace(
             self._replies[-1],
             prompt_ids=self._prompt,
@@ -177,16 +220,13 @@ class _LiveEpisode:
     def _fits(self, more: int) -> bool:
         return self._collector.room is None or len(self._prompt) + len(self._ids) + more <= self._collector.room
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, work: Callable[[], Any]) -> Any:
         try:
-            return getattr(self.environment, method)(*arguments)
-        except EpisodeFailed as failure:
-            self.failure = str(failure) or "EpisodeFailed"
+            return call_environment(method, work, self._collector.timeout)
+        except (EpisodeFailed, TimedOut) as failure:
+            self.failure = self.failure or str(failure) or "EpisodeFailed"
+            self._timed_out |= isinstance(failure, TimedOut)
             return None
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserCodeError(f"env: {method} raised {type(error).__name__}: {error}") from error
 
 
 def _is_text(value: Any) -> bool:
@@ -207,4 +247,5 @@ def _checked(answer: Any) -> Step:
             f"env: step returned {answer!r:.80}. It must return (observation, reward, done): text unless done, "
             "a finite number or None, and a bool."
         )
-    return step
+    # An environment may use the same list or dict again, in another turn or episode.
+    return step._replace(observation=None if step.done else copied(step.observation), metrics=dict(step.metrics))

@@ -1,8 +1,9 @@
 """`env=tools`: the model may call Python functions, written as for TRL: with type hints and a docstring."""
 
-import inspect
 import json
+import logging
 import re
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -15,15 +16,19 @@ from exp.data.rows import BadRow, Record
 from exp.data.thoughts import without_thoughts
 from exp.environments.protocol import Step
 from exp.errors import UserError, first_line
-from exp.event_loop import run_once
+from exp.progress import made_progress
+from exp.user_code import calls
+from exp.user_code.timeouts import TimedOut
 
 
 class Tools:
     """The episode ends with the first reply that calls none. It earns nothing here: the run's rewards judge it."""
 
+    timeout: float | None = None  # seconds for one call, which the run sets
+
     def __init__(self, functions: Annotated[list[str], Field(min_length=1)]) -> None:
         self._functions = {f.__name__: f for f in (import_object(path, "env.functions") for path in functions)}
-        self._calls = self._failures = 0
+        self._calls = self._failures = self._timeouts = 0
 
     def schemas(self) -> list[dict[str, Any]]:
         """For the chat template."""
@@ -54,21 +59,29 @@ class Tools:
         return None
 
     def step(self, text: str) -> Step:
-        results = [self._run(call) for call in calls_in(text)]
+        results = [self._run(request) for request in calls_in(text)]
         self._calls += len(results)
-        return Step(results, None, not results, {"tool_calls": self._calls, "tool_failures": self._failures})
+        counts = {"tool_calls": self._calls, "tool_failures": self._failures}
+        return Step(results, None, not results, counts | ({"tool_timeouts": self._timeouts} if self.timeout else {}))
 
-    def _run(self, call: dict[str, Any]) -> Message:
+    def _run(self, request: dict[str, Any]) -> Message:
         """A mistake goes back to the model, which may mend it."""
-        name = str(call.get("name"))
+        name = str(request.get("name"))
         try:
             if name not in self._functions:
                 raise LookupError(f"expected JSON that names one of: {', '.join(self._functions)}")
-            result = self._functions[name](**call["arguments"])
-            return _result(name, run_once(result) if inspect.iscoroutine(result) else result)
+            tool = partial(self._functions[name], **request["arguments"])
+            return _result(name, calls.call(name, tool, calls.Timeout("timeout.tool", self.timeout)))
+        except TimedOut as error:
+            logging.getLogger(__name__).warning("%s", error)
+            self._timeouts += 1
+            problem = f"timed out after {self.timeout:g} seconds"
         except Exception as error:
-            self._failures += 1
-            return _result(name, {"error": str(error)})
+            problem = str(error)
+        finally:
+            made_progress()
+        self._failures += 1
+        return _result(name, {"error": problem})
 
 
 def calls_in(text: str) -> list[dict[str, Any]]:

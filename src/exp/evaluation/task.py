@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainerState
 
+from exp.config.limits import check_evaluation_size
 from exp.config.preferences import preference_of
 from exp.config.schema import RunConfig
 from exp.data.columns import column_of, value_at
@@ -23,6 +24,7 @@ from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.models.tokenizer import declared_end_ids
 from exp.private import own_attention_kernel
+from exp.progress import made_progress
 from exp.rewards.combined import Rewards, prompt_readers
 from exp.rewards.episode import EpisodeReward
 from exp.rewards.model import RewardModel
@@ -30,6 +32,7 @@ from exp.rewards.verifiable import Accuracy
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
 from exp.runs.sources import precision_changes, prompting_changes
+from exp.user_code.calls import exits_as_errors
 
 DEFAULT_COMPLETION_LENGTH = 20
 _AS_MEASURED = ", normalized as measured"
@@ -54,13 +57,14 @@ class Task:
         collector = load_collector(config, policy.tokenizer, _room_for_prompt(config, policy))
         readers = prompt_readers(config.reward, config.dataset.bounds_length)
         splits = load_splits(config.dataset, collector.encoder, collector.room, readers=readers, hold_out=hold_out)
+        check_evaluation_size(config, len(splits.held_out))
         if len(splits.train) < fewest_training_prompts:
             raise UserError(
                 f"A batch takes {fewest_training_prompts} prompts, but the dataset has {splits.describe()}. "
                 "Add prompts, lower dataset.eval_size, or lower trainer.gradient_accumulation_steps or "
                 "trainer.per_device_train_batch_size."
             )
-        rewards = Rewards.load(config.reward, splits.train.column_names, job.device)
+        rewards = Rewards.load(config.reward, splits.train.column_names, job.device, config.timeout.reward)
         rewards = rewards.preferring(preference_of(config) or {})
         _check_episode_reward(config, collector, rewards)
         warnings = _check_answers(config, splits, rewards)
@@ -95,7 +99,10 @@ class Task:
 
     def current_record(self, record: Record) -> Record:
         """The training record as it stands now, which a curriculum decides."""
-        return self.splits.curriculum.pose(record, self._may_train_on) if self.splits.curriculum else record
+        if not self.splits.curriculum:
+            return record
+        with exits_as_errors("dataset.curriculum"):
+            return self.splits.curriculum.pose(record, self._may_train_on)
 
     def _may_train_on(self, record: Record) -> bool:
         config, length = self.job.config.dataset, len(self.encoder.for_record(record).encode(record["prompt"]))
@@ -167,6 +174,7 @@ def _check_answers(config: RunConfig, splits: Splits, rewards: Rewards) -> tuple
         for record in itertools.chain(splits.train, splits.held_out):
             if warning := checker.check_row(record):
                 warnings.setdefault(checker, warning)
+            made_progress()
     return tuple(warnings.values())
 
 
@@ -176,8 +184,13 @@ def _check_paths(splits: Splits, rewards: Rewards) -> None:
         for path in getattr(reward.function, "columns", ()):
             is_inside = column_of(path, splits.train.column_names) not in (None, path)
             records = itertools.chain(splits.train, splits.held_out)
-            if is_inside and all(value_at(record, path) is None for record in records):
+            if is_inside and not any(_has_value(record, path) for record in records):
                 raise UserError(f"reward.{reward.name} takes {path!r}, which no row has. Correct the path.")
+
+
+def _has_value(record: Record, path: str) -> bool:
+    made_progress()
+    return value_at(record, path) is not None
 
 
 def _check_episode_reward(config: RunConfig, collector: RolloutCollector, rewards: Rewards) -> None:

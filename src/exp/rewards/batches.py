@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from exp.models.precision import computes_in_float32
+from exp.progress import made_progress
 from exp.rewards.inputs import Encoding
 
 
@@ -32,6 +33,7 @@ class BatchedClassifier:
         for rows in self._batches(encodings):
             batch = [encodings[row] for row in rows]
             found.update(zip(rows, self._forward(batch, len(batch[-1]["input_ids"])), strict=True))
+            made_progress()
         return torch.stack([found[row] for row in range(len(encodings))])
 
     def _batches(self, encodings: Sequence[Encoding]) -> Iterator[list[int]]:

@@ -3,10 +3,12 @@
 import asyncio
 import copy
 import inspect
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -18,13 +20,19 @@ from exp.config.schema import Normalization, RewardConfig
 from exp.data.columns import column_of
 from exp.data.records import Text, as_messages, reply_to
 from exp.errors import UserCodeError, UserError
-from exp.event_loop import run_to_end
 from exp.models.sharding import unsharded
+from exp.progress import made_progress
 from exp.rewards.function import factory_advice
 from exp.rewards.inputs import InputEncoder
+from exp.rewards.metric_names import MetricNames
 from exp.rewards.model import RewardModel
 from exp.rewards.prefill import with_prefill_moved
+from exp.rewards.returned import LARGEST_SCORE, numbers_in, why_not_a_column
+from exp.rewards.verifiable import Accuracy
 from exp.rollout.record import Rollout
+from exp.user_code.calls import Timeout, call, copied
+from exp.user_code.isolation import OwnSettings, loading, own_random_numbers
+from exp.user_code.timeouts import TimedOut
 
 Scores = dict[str, float | None]  # reward name -> value; None where it declined to score
 
@@ -50,21 +58,25 @@ class Reward:
     is_stand_in: bool = False  # for a reward that needs a device, in a rehearsal that has none
     scale: Normalization | None = None
     share: float = 1.0  # by the preference
+    timeout: float | None = None  # seconds for one call
+    settings: OwnSettings = field(default_factory=OwnSettings, compare=False, repr=False)
 
     @property
     def factor(self) -> float:
         return self.weight * self.share
 
     @classmethod
-    def load(cls, name: str, config: RewardConfig, device: torch.device) -> "Reward":
-        setting = f"reward.{name}"
-        target = import_object(config.target, f"{setting}._target_")
+    def load(cls, name: str, config: RewardConfig, device: torch.device, timeout: float | None = None) -> "Reward":
+        setting, settings = f"reward.{name}", OwnSettings()
+        with loading(setting, settings):
+            target = import_object(config.target, f"{setting}._target_")
         stands_in = device.type == "meta" and "device" in inspect.signature(target).parameters
         if stands_in and target is not RewardModel:  # the only one known to do without its weights
             return cls(name, config.weight, _NotLoaded(config.target), stands_in)
-        function = build(config, setting, device=device)
+        with loading(setting, settings):
+            function = build(config, setting, device=device)
         scale = config.normalize if isinstance(config.normalize, Normalization) else None
-        return cls(name, config.weight, function, stands_in, scale)
+        return cls(name, config.weight, function, stands_in, scale, timeout=timeout, settings=settings)
 
     def describe(self) -> str:
         weight = {1.0: "", 0.0: " (logged, not trained on)"}.get(self.factor, f" (weight {self.factor:g})")
@@ -75,6 +87,10 @@ class Reward:
     def _is_custom(self) -> bool:
         """Whether it is from `from_function`, and so has that one's settings."""
         return hasattr(self.function, "takes_messages")
+
+    @property
+    def is_built_in(self) -> bool:
+        return str(getattr(self.function, "__module__", "")).startswith(("exp.", "trl."))
 
     def check_columns(self, columns: Iterable[str]) -> None:
         columns = list(columns)
@@ -100,16 +116,34 @@ class Reward:
             arguments = _as_conversations(arguments)
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        own = {name: _own_copy(name, value) for name, value in arguments.items() if takes_all or name in parameters}
+        setting, count = f"reward.{self.name}", len(arguments["prompts"])
         try:
-            values = self.function(**{k: v for k, v in arguments.items() if takes_all or k in parameters})
-            if inspect.isawaitable(values):
-                values = run_to_end(values, loop)
+            with self.settings.applied():
+                values = call(setting, partial(self._values, own, count), Timeout("timeout.reward", self.timeout), loop)
+        except TimedOut as error:
+            raise TimedOut(f"{error}\nIf it is only slow, raise timeout.reward.") from None
         except (UserError, UserCodeError):
             raise
         except Exception as error:
             raise self._failure(error, arguments["completions"][0]) from error
-        numbers, scale = self._numbers(values, len(arguments["prompts"])), self.scale or Normalization()
-        return [None if number is None else (number - scale.mean) / scale.std for number in numbers]
+        made_progress()
+        if self._is_custom and callable(values):
+            raise UserError(f"{setting} returned a function. {factory_advice(setting)}")
+        return [None if number is None else self._scaled(number) for number in numbers_in(values, count, setting)]
+
+    def _values(self, arguments: Mapping[str, Any], count: int) -> Any:
+        values = self.function(**arguments)
+        return _awaited(values, count) if inspect.isawaitable(values) else _listed(values, count)
+
+    def _scaled(self, number: float) -> float:
+        scaled = (number - self.scale.mean) / self.scale.std if self.scale else number
+        if abs(scaled) * max(1, abs(self.factor)) > LARGEST_SCORE:
+            raise UserError(
+                f"reward.{self.name} returned {number:g}, which is too large for float32 to compare with others. Keep "
+                f"scores within {LARGEST_SCORE:g} of 0 after normalize and weight, or return None to skip a sample."
+            )
+        return scaled
 
     def _failure(self, error: Exception, completion: Text) -> UserCodeError:
         text = f"reward.{self.name} raised {type(error).__name__}: {error}"
@@ -120,20 +154,6 @@ class Reward:
             )
         return UserCodeError(text)
 
-    def _numbers(self, values: Any, expected: int) -> list[float | None]:
-        if self._is_custom and callable(values):
-            raise UserError(f"reward.{self.name} returned a function. {factory_advice(f'reward.{self.name}')}")
-        rule = "It must return a list with one number, or None, for each completion."
-        try:
-            numbers = [math.nan if value is None else float(value + 0) for value in values]  # + 0 refuses text
-        except (TypeError, ValueError, RuntimeError):
-            raise UserError(f"reward.{self.name} returned {values!r:.80}. {rule}") from None
-        if len(numbers) != expected:
-            raise UserError(f"reward.{self.name} returned {len(numbers)} values for {expected} completions. {rule}")
-        if any(map(math.isinf, numbers)):
-            raise UserError(f"reward.{self.name} returned infinity. Return a finite number, or None to skip a sample.")
-        return [None if math.isnan(number) else number for number in numbers]
-
 
 _VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 _TEXT_READ_AS_MESSAGES = re.compile(r"string ind(ices|ex) |'str' object has no attribute 'get'")
@@ -143,15 +163,24 @@ class Rewards:
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self.each = list(rewards)
         self._loop = asyncio.new_event_loop()  # one for the whole run, since async clients bind to theirs
+        checkers = [reward.name for reward in rewards if isinstance(reward.function, Accuracy)]
+        self._names = MetricNames([reward.name for reward in rewards], checkers)
 
     @classmethod
-    def load(cls, configs: Mapping[str, RewardConfig], columns: Sequence[str], device: torch.device) -> "Rewards":
+    def load(
+        cls,
+        configs: Mapping[str, RewardConfig],
+        columns: Sequence[str],
+        device: torch.device,
+        timeout: float | None = None,
+    ) -> "Rewards":
         with unsharded():
-            rewards = [Reward.load(name, config, device) for name, config in configs.items()]
+            rewards = [Reward.load(name, config, device, timeout) for name, config in configs.items()]
             for reward in rewards:
                 reward.check_columns(columns)
             for model in (reward.function for reward in rewards if isinstance(reward.function, RewardModel)):
                 _ = model.model  # loads it, now that the cheap checks have passed
+                made_progress()
         return cls(rewards)
 
     def normalize(self, name: str, scale: Normalization) -> None:
@@ -177,8 +206,29 @@ class Rewards:
             **{"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore, **hooks},
         }
         with unsharded():  # a function may load its model on the first call
-            columns = {reward.name: reward.call(arguments, self._loop) for reward in self.each}
+            columns = {reward.name: self._call(reward, arguments, rollouts) for reward in self.each}
         return [{name: values[row] for name, values in columns.items()} for row in range(len(records))]
+
+    def _call(self, reward: Reward, arguments: Mapping[str, Any], rollouts: Sequence[Rollout]) -> list[float | None]:
+        has_environment = any(arguments["episodes"])
+
+        def named(name: str) -> str:
+            return self._names.logged_as(str(name), reward.name, has_environment)
+
+        def log_metric(name: str, value: float) -> None:
+            arguments["log_metric"](named(name), value)
+
+        def log_extra(name: str, values: Sequence[Any]) -> None:
+            if problem := why_not_a_column(values):
+                raise UserError(f"reward.{reward.name} gave log_extra {problem}. Give one value for each completion.")
+            arguments["log_extra"](named(name), values)
+
+        # Python's and NumPy's generators run on from call to call for one part: the environment, or else this reward.
+        keeps_generators = not has_environment and reward is next((r for r in self.each if not r.is_built_in), None)
+        tokens = hash(tuple((*rollout.prompt_ids, *rollout.completion_ids) for rollout in rollouts))
+        occasion = reward.name, getattr(arguments["trainer_state"], "global_step", 0), tokens
+        with own_random_numbers(occasion, only_torch=keeps_generators):
+            return reward.call({**arguments, "log_metric": log_metric, "log_extra": log_extra}, self._loop)
 
     def judge(
         self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any
@@ -214,6 +264,28 @@ def _exchange(record: Mapping[str, Any], rollout: Rollout) -> tuple[Text, Text, 
     prompt = record["prompt"]
     turns = rollout.episode.messages if rollout.episode and not isinstance(prompt, str) else None
     return with_prefill_moved(prompt, turns or reply_to(prompt, rollout.text), rollout.prompt_text)
+
+
+def _own_copy(name: str, value: Any) -> Any:
+    """So that what a reward changes reaches neither the next reward, the saved samples nor the trainer."""
+    if name in ("log_metric", "log_extra"):
+        return value
+    if name == "trainer_state" and (history := getattr(value, "log_history", None)):
+        state = copy.copy(value)
+        state.log_history = []  # it grows with the run, and its rows are flat
+        state = copy.deepcopy(state)
+        state.log_history = list(map(dict, history))
+        return state
+    return copied(value)
+
+
+def _listed(values: Any, count: int) -> Any:
+    """A generator does its work only now. One more than are wanted shows that it has too many."""
+    return list(itertools.islice(values, count + 1)) if isinstance(values, Iterator) else values
+
+
+async def _awaited(values: Any, count: int) -> Any:
+    return _listed(await values, count)
 
 
 def _as_conversations(arguments: Mapping[str, Any]) -> dict[str, Any]:

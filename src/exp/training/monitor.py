@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -15,10 +15,12 @@ from transformers import TrainerState
 from trl import GRPOConfig
 
 from exp.evaluation.task import Task
+from exp.rewards.metric_names import is_the_trainers
 from exp.rollout.record import Rollout
 from exp.runs.files import Row
 from exp.training.batch import Batch
 from exp.training.completions import CompletionsLog
+from exp.user_code.calls import copied
 
 _FAILED_BATCHES = 3  # in a row, that stop a run. One may be due to one row, which a resumed run would meet again.
 _LARGE_GAP = 0.1  # in nats for each token, which makes the mean probability 10% off
@@ -68,7 +70,7 @@ class Monitor:
 
     def log_metric(self, name: str, value: float) -> None:
         """For the rewards, which may call it on some ranks only."""
-        self._from_rewards.append((name, float(value)))
+        self._from_rewards.append((name, number if math.isfinite(number := float(value)) else math.nan))
 
     def take_samples(self) -> list[Row]:
         samples, self._samples = self._samples, []
@@ -104,7 +106,7 @@ class Monitor:
         self._record_means(gather_object(self._from_rewards))
         self._from_rewards = []
         if curriculum := self._task.splits.curriculum:
-            self._metrics.record(**curriculum.observe(measures))
+            self._record_curriculum(curriculum.observe(copied(measures)), samples[0]["rewards"])
         if self._completions:
             self._completions.samples = list(samples)
 
@@ -141,6 +143,10 @@ class Monitor:
         for name in samples[0]["rewards"]:
             self._record_spread(f"rewards/{name}/mean", f"rewards/{name}/std", [scores[name] for scores in scored])
         self._record_spread("reward", "reward_std", totals)
+
+    def _record_curriculum(self, metrics: Mapping[str, float], rewards: Collection[str]) -> None:
+        for name, value in metrics.items():
+            self._metrics.record(**{f"curriculum/{name}" if is_the_trainers(name, rewards) else name: value})
 
     def _record_spread(self, mean: str, std: str, scores: Sequence[float | None]) -> None:
         given = [score for score in scores if score is not None]

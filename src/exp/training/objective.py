@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor
 from exp.config.components import import_object
 from exp.errors import UserCodeError, UserError, first_line
 from exp.objectives.losses import LossBatch
+from exp.user_code.calls import exits_as_errors
+from exp.user_code.isolation import OwnSettings, loading
 
 _TRIAL_LENGTHS = (7, 3, 5, 1, 4)
 _COUPLED = (
@@ -26,6 +28,7 @@ class UserFunction:
     setting: str
     path: str
     function: Callable[..., Any]
+    settings: OwnSettings = field(default_factory=OwnSettings, compare=False, repr=False)
 
     @classmethod
     def load(cls, setting: str, path: str | None, kwargs: dict[str, Any] | None) -> "UserFunction | None":
@@ -33,28 +36,32 @@ class UserFunction:
             if kwargs:
                 raise UserError(f"{setting}_kwargs are for a function of your own. Set {setting}=module.function.")
             return None
-        function = import_object(path, setting)
+        function, settings = import_object(path, setting), OwnSettings()
         try:
             if isinstance(function, type):  # as for a reward, the settings then make its instance
-                function, kwargs = function(**(kwargs or {})), None
+                with loading(f"{setting}={path}", settings):
+                    function, kwargs = function(**(kwargs or {})), None
             inspect.signature(function).bind(None, **(kwargs or {}))
         except TypeError as error:
             raise UserError(f"{setting}={path} must take one argument, and {setting}_kwargs: {error}.") from None
-        return cls(setting, path, partial(function, **(kwargs or {})))
+        return cls(setting, path, partial(function, **(kwargs or {})), settings)
 
     def __str__(self) -> str:
         return f"{self.setting}={self.path}"
 
     def __call__(self, argument: Any, like: Tensor, shape: str) -> Tensor:
         try:
-            result = self.function(argument)
-        except UserError:
+            with exits_as_errors(str(self)), self.settings.applied():
+                result = self.function(argument)
+        except (UserError, UserCodeError):
             raise
         except Exception as error:
             raise UserCodeError(f"{self} raised {type(error).__name__}: {first_line(error)}") from error
         if not isinstance(result, Tensor) or result.shape != like.shape:
             found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             raise UserError(f"{self} returned {found}. It must return a tensor of {shape}, here {list(like.shape)}.")
+        if result.is_complex():
+            raise UserError(f"{self} returned complex numbers. It must return real ones.")
         return result.to(like.device, torch.float32)
 
 
@@ -153,7 +160,7 @@ def _gradients(losses: Tensor, batch: LossBatch) -> Tensor:
 
 def _copy(batch: LossBatch, part: Any = ...) -> LossBatch:
     """So that a function that changes its inputs in place spoils nothing."""
-    tensors = (vars(batch)[field.name] for field in fields(LossBatch))
+    tensors = (vars(batch)[each.name] for each in fields(LossBatch))
     return _WatchedBatch(*(None if tensor is None else tensor[part].clone() for tensor in tensors))  # type: ignore[arg-type]
 
 

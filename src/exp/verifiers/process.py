@@ -9,6 +9,8 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from exp.progress import made_progress
+
 
 class VerifierError(Exception):
     """The call raised, crashed, or ran out of time."""
@@ -28,6 +30,7 @@ class Verifier:
             with suppress(BrokenPipeError):
                 print(json.dumps([name, seconds, arguments]), file=process.stdin, flush=True)
                 line = process.stdout.readline()
+            made_progress()  # each call has a limit of its own
             if not line:
                 with suppress(BrokenPipeError):
                     process.communicate()

@@ -26,6 +26,7 @@ from exp.evaluation.front import evaluate_front, sample_at, with_room_for_scores
 from exp.evaluation.normalization import normalize_rewards
 from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH, Task
 from exp.job import Job, Trial
+from exp.runs.files import needing_room
 from exp.runs.recorder import Recorder
 from exp.runs.sources import run_that_trained
 from exp.training.health import Health
@@ -92,8 +93,8 @@ def record_evaluation(task: Task, **moments: Evaluation) -> None:
     job, after = task.job, moments["after"]
     Health(task.rewards, f"eval.max_new_tokens={job.config.eval.max_new_tokens}", 1, job.warn).observe(after.rows)
     if job.is_main:
-        job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says
-        with closing(Recorder(job.folder)) as recorder:
+        with needing_room(f"The evaluation in {job.folder}"), closing(Recorder(job.folder, 0, job.warn)) as recorder:
+            job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says
             for label, evaluation in moments.items():
                 evaluation.save(job.folder, label, task.splits.fingerprint)
             recorder.metrics(0, after.scalars())

@@ -32,7 +32,8 @@ from exp.estimates.warnings import warn_of_task
 from exp.evaluation.normalization import normalize_rewards
 from exp.evaluation.task import Task
 from exp.job import Job, Trial
-from exp.runs.files import Row, append_rows, last_row
+from exp.progress import made_progress
+from exp.runs.files import DamagedFile, Row, append_rows, decode, last_row, move_file, needing_room, read_lines
 from exp.runs.recorder import Recorder
 from exp.terminal.console import TrainingProgress
 
@@ -100,6 +101,7 @@ class MakePairs(SamplingAlgorithm):
                 mine = [(number, prompts[number]) for number in numbers[ranks.process_index :: ranks.num_processes]]
                 made = dict(gather_object([(n, ranked) for (n, _), ranked in zip(mine, teacher(mine), strict=True)]))
                 journal.add(step + 1, [(prompts[number], made[number]) for number in numbers])
+                made_progress()
         journal.finish()
 
     def rehearse(self, job: Job, trial: Trial) -> Needs:
@@ -150,15 +152,23 @@ class _Journal:
         if not self._job.is_main:
             return
         folder.update_record("running", steps=steps, data=task.splits.whole_fingerprint)
-        folder.checkpoints.mkdir(exist_ok=True)
-        if folder.pairs.exists():
-            folder.pairs.rename(self._unfinished)
-        self._unfinished.touch()
-        if self._unfinished.stat().st_size < done.get("bytes", 0):
-            raise UserError(f"{self._unfinished} has lost pairs that were made. Give another run_dir.")
-        os.truncate(self._unfinished, done.get("bytes", 0))
-        self._recorder = Recorder(folder, done.get("step", 0))
+        if not folder.pairs.exists():  # which it does if the last attempt was killed as it ended
+            self._cut_to(done.get("bytes", 0))
+        elif done.get("step") != steps:
+            raise UserError(f"{folder.pairs} is complete, and its log is not. Use the pairs, or give another run_dir.")
+        self._recorder = Recorder(folder, done.get("step", 0), self._job.warn)
         self._progress = TrainingProgress(self._job.console, done.get("step", 0), steps)
+
+    def _cut_to(self, size: int) -> None:
+        file = self._unfinished
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+        if file.stat().st_size < size:
+            raise UserError(f"{file} has lost pairs that were made. Give another run_dir.")
+        os.truncate(file, size)
+        for number, line in enumerate(read_lines(file), 1):
+            if decode(line) is None:
+                raise DamagedFile(f"Line {number} of {file} is damaged. Restore the file, or give another run_dir.")
 
     def add(self, step: int, made: Sequence[tuple[Record, list[Row]]]) -> None:
         if not self._job.is_main:
@@ -168,7 +178,8 @@ class _Journal:
         self._counts.update(f"{_LEFT_OUT}{fault}" for fault in faults if fault)
         cut = sum(row["stop"] == "length" for _, ranked in made for row in ranked)
         self._counts.update(pairs=len(pairs), cut_replies=cut)
-        append_rows(self._unfinished, pairs, durably=True)
+        with needing_room(self._unfinished):
+            append_rows(self._unfinished, pairs, durably=True)
         self._recorder.samples(step, [row for _, ranked in made for row in ranked])
         self._recorder.metrics(step, {**self._counts, "bytes": self._unfinished.stat().st_size})
         self._progress.update(step, "pairs", self._counts["pairs"])
@@ -185,7 +196,9 @@ class _Journal:
         faults = "".join(f", {n} left out ({k.removeprefix(_LEFT_OUT)})" for k, n in counts.items() if _LEFT_OUT in k)
         if not counts["pairs"]:
             raise UserError(f"No pair was made{faults}. See {job.folder}/samples.jsonl.")
-        self._unfinished.rename(job.folder.pairs)
+        if not job.folder.pairs.exists():
+            with needing_room(job.folder.pairs):
+                move_file(self._unfinished, job.folder.pairs)
         job.say([("pairs", f"{counts['pairs']} in {job.folder}/{job.folder.pairs.name}{faults}")])
         if counts["cut_replies"]:
             cap = job.config.trainer["max_completion_length"]

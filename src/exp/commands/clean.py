@@ -1,32 +1,41 @@
 """`exp clean`: free the disk that finished runs' checkpoints take."""
 
-import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from exp.errors import Exit
 from exp.launch.claim import owning
 from exp.launch.status import runs_under
-from exp.runs.checkpoints import best_checkpoint, size_on_disk
+from exp.runs.checkpoints import best_checkpoint, deletable, discard, is_elsewhere
+from exp.runs.dependants import needed_checkpoints, needs_of, notes, runs_near
 from exp.runs.folder import RunFolder
 from exp.terminal.text import inert
 
 
 def clean(folders: Sequence[Path], yes: bool = False) -> Exit:
-    sizes = {run: size for run in runs_under(folders) if _is_done(run) and (size := size_on_disk(run.checkpoints))}
-    if not sizes:
-        print("No finished run has checkpoints.")
+    runs = runs_under(folders)
+    done = [run for run in runs if _is_done(run) and run.checkpoints.is_dir()]
+    neighbours = (other for run in {run.path.parent: run for run in done}.values() for other in runs_near(run))
+    needs = needs_of([*runs, *neighbours])
+    for run in done:
+        for path, user in needed_checkpoints(run, needs).items():
+            print(inert(f"{run}/checkpoints/{path.name} is kept, since {user} needs it."))
+    doomed = {run: parts for run in done if (parts := _unneeded(run, needs))}
+    if not doomed:
+        print("No finished run has checkpoints to delete.")
         return Exit.DONE
-    for run, size in sizes.items():
+    for run, parts in doomed.items():
         best = best_checkpoint(run.checkpoints)
-        including = f"  (with {best.path.name}, the best of those evaluated on the way)" if best else ""
-        print(inert(f"{_size(size):>10}  {run}/checkpoints{including}"))
+        is_doomed = best and best.path in parts
+        including = f"  (with {best.path.name}, the best of those evaluated on the way)" if best and is_doomed else ""
+        print(inert(f"{_size(sum(parts.values())):>10}  {run}/checkpoints{including}"))
     print("These runs keep their final_model/, but can then no longer be given more steps.")
-    if not (yes or _confirmed(f"Delete {_size(sum(sizes.values()))}?")):
+    if not (yes or _confirmed(f"Delete {_size(sum(sum(parts.values()) for parts in doomed.values()))}?")):
         print("Nothing was deleted. --yes deletes without asking.")
         return Exit.DONE
-    print(f"Freed {_size(sum(size for run, size in sizes.items() if _delete(run)))}.")
+    print(f"Freed {_size(sum(_delete(run, needs) for run in doomed))}.")
     return Exit.DONE
 
 
@@ -37,6 +46,14 @@ def _is_done(run: RunFolder) -> bool:
         return False
 
 
+def _unneeded(run: RunFolder, needs: dict[RunFolder, set[Path]]) -> dict[Path, int]:
+    """Checkpoints and journals, with their sizes. A journal doesn't say whose it is, so in a linked folder it stays."""
+    needed = needed_checkpoints(run, needs)
+    parts = {path: size for path, size in deletable(run.checkpoints).items() if path not in needed}
+    journals = [] if is_elsewhere(run.checkpoints) else [run.unfinished_front, *run.checkpoints.glob("round-*.jsonl")]
+    return parts | {file: file.lstat().st_size for file in journals if file.is_file()}
+
+
 def _confirmed(question: str) -> bool:
     try:
         return sys.stdin.isatty() and input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
@@ -44,11 +61,17 @@ def _confirmed(question: str) -> bool:
         return False
 
 
-def _delete(run: RunFolder) -> bool:
+def _delete(run: RunFolder, needs: dict[RunFolder, set[Path]]) -> int:
     with owning(run):
-        if done := _is_done(run):  # it may have been resumed while we asked
-            shutil.rmtree(run.checkpoints.resolve())
-    return done
+        parts = _unneeded(run, needs) if _is_done(run) else {}  # it may have been resumed or used while we asked
+        for path in parts:
+            (discard if path.is_dir() else Path.unlink)(path)
+        if not is_elsewhere(run.checkpoints) and set(run.checkpoints.iterdir()) == set(notes(run)):
+            for note in notes(run):
+                note.unlink()
+            with suppress(OSError):
+                run.checkpoints.rmdir()
+    return sum(parts.values())
 
 
 def _size(size: int) -> str:

@@ -13,9 +13,11 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import PreTrainedModel, TrainerState
 
+from exp.config.batch import samples_per_prompt
 from exp.config.schema import EvalConfig
 from exp.environments.collector import Draw, RolloutCollector, SampleFunction
 from exp.evaluation.intervals import Summary, summarise
+from exp.progress import made_progress
 from exp.rewards.combined import Rewards
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
@@ -89,16 +91,18 @@ class Evaluator:
     def sample_and_score(self, model: Policy, prompts: Dataset, ids: Sequence[int], state: TrainerState) -> list[Row]:
         """Every rank must call this, and each gets the full result."""
         ranks = PartialState()
-        samples = self.config.samples if self.sampling.temperature else 1  # greedy samples are all the same
+        samples = samples_per_prompt(self.config)
         mine = {ids[index]: prompts[index] for index in range(ranks.process_index, len(prompts), ranks.num_processes)}
         draws = [Draw(mine[i], i, derive_seed(self.config.seed, i, n)) for i in mine for n in range(samples)]
         with self._serving(model) as sample:
             played = self.collector.collect(draws, sample)
+        made_progress()
         rows = [
             {"prompt_id": draw.group, **row, "reward": self.rewards.total(row["rewards"])}
             for draw, row in zip(draws, self.rewards.judge(*played, trainer_state=state), strict=True)
         ]
         rows = sorted(gather_object(rows), key=lambda row: row["prompt_id"])
+        made_progress()
         self.rewards.check_scored(rows)
         return rows
 

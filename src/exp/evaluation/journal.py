@@ -1,14 +1,17 @@
 """Long work outside the trainer, done in pieces that a resumed run doesn't repeat."""
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from accelerate.utils import gather_object
 
 from exp.errors import UserError
 from exp.evaluation.task import Task
-from exp.runs.files import Row, append_rows, read_rows, write_rows
+from exp.progress import made_progress
+from exp.runs.checksums import checksum_of
+from exp.runs.files import DamagedFile, Row, append_rows, decode, encode, needing_room, read_lines
 
 _SECONDS_BETWEEN_LINES = 20
 
@@ -16,24 +19,40 @@ _SECONDS_BETWEEN_LINES = 20
 def in_pieces(task: Task, file: Path, count: int, make: Callable[[int], list[Row]], label: str) -> list[Row]:
     """The rows of all pieces. Called on every rank, and `make` must give each of them the same."""
     job, data = task.job, task.splits.whole_fingerprint
-    saved = gather_object([_saved(file)] if job.is_main else [])[0]
-    if any(line["data"] != data for line in saved):
-        raise UserError("The dataset's rows have changed since this run began. Restore them, or give another run_dir.")
-    pieces, said = [line["rows"] for line in saved], time.monotonic()
+    saved, pieces, said = _saved(file), [], time.monotonic()
+    while line := gather_object([next(saved, None)] if job.is_main else [])[0]:
+        if line["data"] != data:
+            advice = "Restore them, or give another run_dir."
+            raise UserError(f"The dataset's rows have changed since this run began. {advice}")
+        pieces.append(line["rows"])
     for number in range(len(pieces), count):
         if any(gather_object([bool(job.stop.received)])):
             raise KeyboardInterrupt
         pieces.append(make(number))
+        made_progress()
         if job.is_main:
-            append_rows(file, [{"data": data, "rows": pieces[-1]}], durably=True)
+            _append(file, {"data": data, "rows": pieces[-1]})
         if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
             job.say([("", f"{label}: {(number + 1) / count:.0%}")])
             said = time.monotonic()
     return [row for piece in pieces for row in piece]
 
 
-def _saved(file: Path) -> list[Row]:
-    lines = list(read_rows(file))
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_rows(file, lines)  # without a line that a kill cut short
-    return lines
+def _append(file: Path, piece: Row) -> None:
+    as_read = decode(encode(piece)) or {}
+    with needing_room(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        append_rows(file, [{**as_read, "checksum": checksum_of(as_read)}], durably=True)
+
+
+def _saved(file: Path) -> Iterator[Row]:
+    size = 0
+    for number, line in enumerate(read_lines(file), 1):
+        piece = decode(line) or {}
+        is_old = piece.keys() == {"data", "rows"}  # earlier releases wrote no checksum
+        if not is_old and piece.pop("checksum", None) != checksum_of(piece):
+            raise DamagedFile(f"Line {number} of {file} is damaged. Delete that file to have its work done again.")
+        size += len(line)
+        yield piece
+    if file.is_file():
+        os.truncate(file, size)  # without a line that a kill cut short

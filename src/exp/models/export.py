@@ -1,6 +1,5 @@
 """Turn the trainer's saved weights into a folder that plain transformers or peft can load."""
 
-import shutil
 from pathlib import Path
 
 import torch
@@ -16,14 +15,24 @@ from exp.models.policy import PolicyLoader
 from exp.models.rounding import Rounding
 from exp.models.sharding import unsharded
 from exp.models.source import Location
-from exp.run_paths import owning_run
+from exp.progress import made_progress
+from exp.run_paths import is_run
 
 
 def saves_adapter(policy: PolicyLoader, export: ExportConfig) -> bool:
-    """An adapter is merged if it has no base to name: on top of another one, or on a run's model, which may change."""
-    base = Path(policy.source.base.path)
-    has_base = policy.source.adapter is None and owning_run(base) != base.parent
-    return policy.saves_adapters and policy.config.lora is not None and not export.merge and has_base
+    return policy.saves_adapters and policy.config.lora is not None and not export.merge and has_lasting_base(policy)
+
+
+def has_lasting_base(policy: PolicyLoader) -> bool:
+    """If not, an adapter is merged: another adapter can't be named as a base, and a run's models change or go."""
+    named = Path(policy.source.base.path)
+    return policy.source.adapter is None and not any(map(_is_of_a_run, (named, named.resolve())))
+
+
+def _is_of_a_run(model: Path) -> bool:
+    """A checkpoint that a link has taken out of its run is known by its seal."""
+    is_checkpoint = model.name.startswith("checkpoint-") and is_run(model.parent.parent)
+    return is_run(model.parent) or is_checkpoint or (model / "complete.json").exists()
 
 
 def save_stop_tokens(model: torch.nn.Module, folder: Path) -> None:
@@ -41,17 +50,11 @@ def merge_in_place(folder: Path, policy: PolicyLoader, dtype: str = "auto") -> R
         model = merged(with_adapter(base, Location(str(folder)), "model", torch_device="cpu"), rounding)
     if (folder / GENERATION_CONFIG_NAME).exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
+    made_progress()
     model.save_pretrained(folder)
     for file in folder.glob("adapter_*"):
         file.unlink()
     return rounding
-
-
-def publish(staged: Path, final: Path) -> None:
-    """A `final_model/` that exists is complete."""
-    (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle, and config.yaml says the same
-    shutil.rmtree(final, ignore_errors=True)
-    staged.rename(final)
 
 
 def check_hub_access(export: ExportConfig) -> None:

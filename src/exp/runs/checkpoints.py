@@ -1,18 +1,25 @@
-"""Which checkpoints can be resumed, and which are kept.
+"""Which checkpoints can be resumed, which are kept, and which are ours to delete.
 
-A checkpoint counts once it has a seal, which is written last and lists every other file with its size.
+A checkpoint counts once it has a seal, which is written last and lists every other file with its size and checksum.
+While it is being written or deleted it holds its run's mark instead. Listing checkpoints reads only their sizes.
 """
 
-import os
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from exp.runs.files import last_row, read_json, write_json
+from exp.progress import made_progress
+from exp.run_paths import is_run
+from exp.runs.checksums import checksum_of, checksums
+from exp.runs.files import Row, decode, flush, last_row, write_json
 from exp.runs.folder import RunFolder
 
-_SEAL = "complete.json"
+SEAL = "complete.json"
+_UNFINISHED = ".unfinished-"  # followed by the run's mark
+_DAMAGED = "damaged-"
 
 
 @dataclass(frozen=True)
@@ -21,29 +28,63 @@ class Checkpoint:
     step: int
     score: float | None  # the held-out reward, if these very weights were evaluated
     data: str  # a fingerprint of the rows that the run reads
+    is_closing: bool = False  # it only keeps the last weights until they are exported, and can't be trained on from
 
 
 def checkpoint_path(checkpoints: Path, step: int) -> Path:
     return checkpoints / f"checkpoint-{step}"
 
 
+def choose_mark(folder: RunFolder) -> None:
+    """By which the run knows its own checkpoints, should `checkpoints/` become a link to a folder that others use."""
+    if not _mark(folder.checkpoints):
+        folder.update_record("running", checkpoint_mark=uuid.uuid4().hex)
+
+
+def begin_writing(path: Path) -> None:
+    path.mkdir(parents=True, exist_ok=True)
+    _unfinished_file(path).touch()
+
+
 def flush_to_disk(folder: Path) -> None:
     """Or a node that loses power could leave a seal over files that never left its memory."""
-    for file in _files(folder):
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
+    for path in [*folder.rglob("*"), folder]:
+        flush(path)
 
 
-def seal(checkpoints: Path, step: int, score: float | None, data: str) -> None:
+def file_names(path: Path) -> list[str]:
+    """What a seal lists."""
+    files = (file for file in _files(path) if not file.name.startswith((_UNFINISHED, ".nfs")))
+    return sorted(str(file.relative_to(path)) for file in files if file != path / SEAL)
+
+
+def seal(
+    checkpoints: Path,
+    step: int,
+    score: float | None,
+    data: str,
+    sums: dict[str, str] | None = None,
+    is_closing: bool = False,
+) -> None:
+    """`sums` are the files' checksums, where the ranks have already made them."""
     path = checkpoint_path(checkpoints, step)
-    sizes = {str(file.relative_to(path)): file.stat().st_size for file in _files(path)}
-    write_json(path / _SEAL, {"step": step, "score": score, "data": data, "sizes": sizes})
+    sums = checksums(path, file_names(path)) if sums is None else sums
+    sizes = {name: (path / name).stat().st_size for name in sums}
+    values = {"step": step, "score": score, "data": data, "sizes": sizes, "checksums": sums}
+    values |= {"mark": _mark(checkpoints), "is_closing": is_closing}
+    write_json(path / SEAL, {**values, "own_checksum": checksum_of(values)})
+    _unfinished_file(path).unlink(missing_ok=True)
+    flush(path)
 
 
 def sound_checkpoints(checkpoints: Path) -> list[Checkpoint]:
-    """Oldest first."""
-    seals = {path: read_json(path / _SEAL) for path in _candidates(checkpoints) if _damage(path) is None}
-    found = (Checkpoint(path, seal["step"], seal["score"], seal["data"]) for path, seal in seals.items() if seal)
+    """Oldest first. Their contents are not read: see `altered_files`."""
+    seals = {path: _read_seal(path) for path in _candidates(checkpoints) if _is_ours(path)}
+    found = (
+        Checkpoint(path, seal["step"], seal["score"], seal["data"], seal.get("is_closing", False))
+        for path, seal in seals.items()
+        if seal and _damage(path) is None
+    )
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
@@ -56,52 +97,83 @@ def best_checkpoint(checkpoints: Path) -> Checkpoint | None:
     return max(scored, key=lambda checkpoint: checkpoint.score or 0, default=None)
 
 
+def altered_files(path: Path, rank: int = 0, ranks: int = 1) -> list[str]:
+    """Of this rank's share. The seals of earlier releases have no checksums."""
+    sealed = _read_seal(path).get("checksums", {})
+    return [name for name, found in checksums(path, list(sealed), rank, ranks).items() if found != sealed[name]]
+
+
 def clear_unsound(checkpoints: Path) -> Iterator[str]:
     """Make way for the same steps to be saved again. Yields a sentence for each checkpoint that is passed over."""
-    for path in _candidates(checkpoints):
-        if not (path / _SEAL).exists():
-            shutil.rmtree(path)
+    latest = latest_checkpoint(checkpoints)
+    for path in filter(_is_ours, _candidates(checkpoints)):
+        if _is_torn(path):
+            discard(path)
             yield f"{path.name} was not saved to the end, and is discarded"
+        elif not (path / SEAL).exists() and latest and _step(path) < latest.step:
+            continue  # what someone else had put into a checkpoint that is gone
         elif damage := _damage(path):
-            aside = path.with_name(f"damaged-{path.name}")
-            shutil.rmtree(aside, ignore_errors=True)
-            path.rename(aside)
-            yield f"{path.name} is damaged ({damage}); it is passed over, and kept as {aside.name}"
+            yield set_aside(path, damage)
 
 
-def prune(checkpoints: Path, keep_last: int | None, keep_best: bool) -> None:
+def set_aside(path: Path, damage: str) -> str:
+    aside = path.with_name(_DAMAGED + path.name)
+    while aside.exists():
+        aside = aside.with_name(_DAMAGED + aside.name)
+    path.rename(aside)
+    return f"{path.name} is damaged ({damage}); it is passed over, and kept as {aside.name}"
+
+
+def damaged_checkpoints(checkpoints: Path) -> list[Path]:
+    return sorted(filter(_is_ours, checkpoints.glob(f"{_DAMAGED}*checkpoint-*")))
+
+
+def in_the_way(checkpoints: Path, step: int) -> list[Path]:
+    """Other people's folders, under names that the steps after `step` may be saved as."""
+    return [path for path in _candidates(checkpoints) if _step(path) > step and not _is_ours(path)]
+
+
+def prune(checkpoints: Path, keep_last: int | None, keep_best: bool, needed: Container[Path] = ()) -> None:
     if not keep_last:
         return
     best = best_checkpoint(checkpoints) if keep_best else None
-    for old in sound_checkpoints(checkpoints)[:-keep_last]:
-        if old != best:
-            (old.path / _SEAL).unlink()  # first, so that a kill in between leaves nothing that looks damaged
-            shutil.rmtree(old.path, ignore_errors=True)
+    for old in [checkpoint for checkpoint in sound_checkpoints(checkpoints) if not checkpoint.is_closing][:-keep_last]:
+        if old != best and old.path not in needed:
+            discard(old.path)
+
+
+def deletable(checkpoints: Path) -> dict[Path, int]:
+    """The checkpoints that this run wrote, each with the bytes that `discard` frees."""
+    paths = [*filter(_is_ours, _candidates(checkpoints)), *damaged_checkpoints(checkpoints)]
+    ours = (path for path in paths if _is_torn(path) or _read_seal(path))
+    return {path: sum(file.lstat().st_size for file in _written_files(path)) for path in ours}
+
+
+def discard(path: Path) -> None:
+    """Delete the files that we wrote there. Anything else stays, and so does whatever a link leads to."""
+    if path.is_symlink():
+        path.unlink()
+        return
+    if _is_torn(path):
+        shutil.rmtree(path, ignore_errors=True)
+        return
+    files = _written_files(path)
+    (path / SEAL).replace(_unfinished_file(path))  # first, so that a kill in between leaves nothing that looks damaged
+    for file in [*files, _unfinished_file(path)]:
+        file.unlink(missing_ok=True)
+        made_progress()
+    for folder in sorted({parent for file in files for parent in file.parents if parent.is_relative_to(path)})[::-1]:
+        with suppress(OSError):  # it is not empty
+            folder.rmdir()
+
+
+def is_elsewhere(checkpoints: Path) -> bool:
+    """Whether the folder may hold more than this run's files."""
+    return checkpoints.is_symlink() or checkpoints.is_mount()
 
 
 def size_on_disk(folder: Path) -> int:
     return sum(file.lstat().st_size for file in _files(folder))
-
-
-def _candidates(checkpoints: Path) -> list[Path]:
-    return sorted(path for path in checkpoints.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit())
-
-
-def _files(folder: Path) -> list[Path]:
-    return [path for path in folder.rglob("*") if path.is_file()]
-
-
-def _damage(path: Path) -> str | None:
-    try:
-        sizes = read_json(path / _SEAL)["sizes"]
-    except (ValueError, KeyError, TypeError):
-        return f"{_SEAL} can't be read"
-    for name, size in sizes.items():
-        if not (path / name).is_file():
-            return f"{name} is missing"
-        if (found := (path / name).stat().st_size) != size:
-            return f"{name} has {found} bytes, not {size}"
-    return None
 
 
 def saved_step(folder: RunFolder) -> int:
@@ -110,3 +182,71 @@ def saved_step(folder: RunFolder) -> int:
         return int(last_row(folder.metrics).get("step", 0))
     checkpoint = latest_checkpoint(folder.checkpoints)
     return checkpoint.step if checkpoint else 0
+
+
+def _candidates(checkpoints: Path) -> list[Path]:
+    paths = checkpoints.glob("checkpoint-*")
+    return sorted(path for path in paths if path.name.removeprefix("checkpoint-").isdigit() and path.is_dir())
+
+
+def _step(path: Path) -> int:
+    return int(path.name.removeprefix("checkpoint-"))
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def _written_files(path: Path) -> list[Path]:
+    if path.is_symlink():
+        return []
+    names = {SEAL, *_read_seal(path).get("sizes", ())}
+    return _files(path) if _is_torn(path) else [file for file in _files(path) if str(file.relative_to(path)) in names]
+
+
+def _mark(checkpoints: Path) -> str:
+    """Empty for a run of an earlier release."""
+    return str(RunFolder(checkpoints.parent).read_record().get("checkpoint_mark", ""))
+
+
+def _unfinished_file(path: Path) -> Path:
+    return path / (_UNFINISHED + _mark(path.parent))
+
+
+def _is_ours(path: Path) -> bool:
+    if not is_elsewhere(path.parent):
+        return True
+    if not (path / SEAL).exists():
+        return _unfinished_file(path).exists()
+    if mark := _read_seal(path).get("mark"):
+        return bool(mark == _mark(path.parent))
+    home = path.parent.resolve().parent
+    return not is_run(home) or home == path.parent.parent.resolve()
+
+
+def _is_torn(path: Path) -> bool:
+    """As opposed to one that has lost its seal. Earlier releases left no mark to tell the two apart."""
+    if (path / SEAL).exists() or path.name.startswith(_DAMAGED):
+        return False
+    return _unfinished_file(path).exists() or not _mark(path.parent) or not any(path.iterdir())
+
+
+def _read_seal(path: Path) -> Row:
+    """Empty if it is missing or damaged."""
+    try:
+        values = decode((path / SEAL).read_bytes()) or {}
+    except FileNotFoundError:
+        return {}
+    is_old = values.keys() == {"step", "score", "data", "sizes"} and isinstance(values["sizes"], dict)
+    return values if is_old or values.pop("own_checksum", None) == checksum_of(values) else {}
+
+
+def _damage(path: Path) -> str | None:
+    if not (values := _read_seal(path)):
+        return f"{SEAL} can't be read" if (path / SEAL).exists() else f"{SEAL} is missing"
+    for name, size in values["sizes"].items():
+        if not (path / name).is_file():
+            return f"{name} is missing"
+        if (found := (path / name).stat().st_size) != size:
+            return f"{name} has {found} bytes, not {size}"
+    return None

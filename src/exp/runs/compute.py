@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from exp.runs.files import read_json, write_json
+from exp.runs.backlog import reserving_room
+from exp.runs.files import DamagedFile, read_json, write_json
 from exp.runs.folder import RunFolder
 
 _FILE = "compute.json"
@@ -12,10 +13,17 @@ _FILE = "compute.json"
 
 @contextmanager
 def counting_time(folder: RunFolder, devices: int) -> Iterator[None]:
-    earlier, began = _seconds(folder) or 0, time.time()
-    write_json(folder.path / _FILE, {"devices": devices, "seconds": earlier, "working_since": began})
+    began = time.time()
     try:
-        yield
+        earlier = _seconds(folder) or 0
+    except DamagedFile:
+        earlier = 0
+        print(f"{folder}/{_FILE} is damaged, so the time of earlier attempts is not counted.")
+    with suppress(OSError):
+        write_json(folder.path / _FILE, {"devices": devices, "seconds": earlier, "working_since": began})
+    try:
+        with reserving_room(folder):
+            yield
     finally:
         with suppress(OSError):  # a full disk has its own error, which this one must not replace
             write_json(folder.path / _FILE, {"devices": devices, "seconds": earlier + time.time() - began})

@@ -1,69 +1,179 @@
-"""JSON files that a crash can't leave half-written, and JSONL files that can be rewound."""
+"""JSON files that a crash can't leave half-written, and JSONL files that a full disk can't leave with half a line."""
 
+import errno
 import json
 import math
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
+from exp.errors import SaveError, UserError, first_line
+from exp.progress import made_progress
+
 Row = dict[str, Any]
 
-_LONGEST_ROWS = 2**16  # bytes; room for two rows of metrics
+_LAST_ROWS = 2**16  # bytes; usually room for two rows of metrics
+_CHUNK = 2**20
+
+
+class DamagedFile(UserError, ValueError):
+    """A file of a run no longer holds what was written to it."""
 
 
 def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    write_chunks(path, [text.encode()])
+
+
+def write_chunks(path: Path, chunks: Iterable[bytes]) -> None:
+    """The file is replaced only once all of them are on disk."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with _naming(path), draft.open("wb") as file:
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Row) -> None:
-    write_atomically(path, _encode(value, indent=2))
+    write_chunks(path, [encode(value, indent=2)])
 
 
 def read_json(path: Path) -> Row:
     """The file's object, or an empty one if the file is not there yet."""
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    if not path.exists():
+        return {}
+    if (value := decode(content := path.read_bytes())) is None:
+        problem = "it is not a JSON object" if content else "it is empty"
+        raise DamagedFile(f"{path} is damaged: {problem}. Restore it from a copy, or start anew in another run_dir.")
+    return value
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    write_atomically(path, "".join(map(_encode, rows)))
+    write_chunks(path, map(encode, rows))
 
 
 def append_rows(path: Path, rows: Iterable[Row], durably: bool = False) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.writelines(map(_encode, rows))
-        if durably:
-            file.flush()
-            os.fsync(file.fileno())
+    append_bytes(path, b"".join(map(encode, rows)), durably)
+
+
+def append_bytes(path: Path, content: bytes, durably: bool = False) -> None:
+    """All of them or none, since half a line would spoil the next one too."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with _naming(path), path.open("ab") as file:
+            file.write(content)
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
+def read_lines(path: Path) -> Iterator[bytes]:
+    """The file's lines, except a last one that its writer didn't finish."""
+    if path.is_file():
+        with path.open("rb") as file:
+            for line in file:
+                made_progress()
+                if line.endswith(b"\n"):
+                    yield line
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """The file's rows, except a last line that its writer didn't finish."""
-    if path.exists():
-        with path.open("rb") as file:
-            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+    for number, line in enumerate(read_lines(path), 1):
+        if (row := decode(line)) is None:
+            raise DamagedFile(f"Line {number} of {path} is damaged. Delete that line, or restore the file from a copy.")
+        yield row
 
 
 def last_row(path: Path) -> Row:
-    """The same as the last of `read_rows`, or an empty one, without reading the rest."""
-    if not path.exists():
+    """The last row that can be read, or an empty one, without reading the rest."""
+    if not path.is_file():
         return {}
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _LONGEST_ROWS))
-        lines = file.read().rsplit(b"\n", 2)
-    return json.loads(lines[-2]) if len(lines) > 1 else {}
+        start, window = file.seek(0, os.SEEK_END), _LAST_ROWS
+        while start:
+            start = file.seek(max(0, start - window))
+            lines = file.read().split(b"\n")[1 if start else 0 : -1]
+            for line in reversed(lines):
+                if (row := decode(line)) is not None:
+                    return row
+            window *= 2
+    return {}
 
 
-def _encode(value: Row, indent: int | None = None) -> str:
-    return json.dumps(_finite(value), indent=indent) + "\n"
+def move_file(source: Path, target: Path) -> None:
+    """To another disk too, where the target appears only once it is whole."""
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        write_chunks(target, read_chunks(source))
+        source.unlink()
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        for chunk in iter(partial(file.read, _CHUNK), b""):
+            made_progress()
+            yield chunk
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems can't be asked about a folder
+            raise
+    finally:
+        os.close(descriptor)
+    made_progress()
+
+
+@contextmanager
+def needing_room(what: object) -> Iterator[None]:
+    """Around writes that the run can't go on without."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        advice = "If the disk or your quota is full, make room and resume."
+        raise SaveError(f"{what} could not be written ({first_line(error)}). {advice}") from error
+
+
+def encode(value: Row, indent: int | None = None) -> bytes:
+    return (json.dumps(_finite(value), indent=indent) + "\n").encode()
+
+
+def decode(content: bytes) -> Row | None:
+    """None if it is not a JSON object."""
+    try:
+        value = json.loads(content.decode())
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The system's error for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
 
 
 def _finite(value: Any) -> Any:

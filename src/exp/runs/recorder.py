@@ -1,16 +1,21 @@
 """Write a run's metrics and samples, to JSONL and to TensorBoard."""
 
-import itertools
+import io
 import json
 import os
+import socket
 import textwrap
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
-from tensorboard.compat.proto.event_pb2 import Event
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
 
-from exp.runs.files import Row, append_rows
+from exp.progress import made_progress
+from exp.runs.backlog import Backlog
+from exp.runs.files import Row, encode
 from exp.runs.folder import RunFolder
 from exp.runs.rewind import rewind
 
@@ -21,34 +26,44 @@ _RECORD_FRAME = 16  # bytes around each event in a file: its length and two chec
 class Recorder:
     """Used by rank 0 alone. Opening it drops whatever an earlier attempt logged after `from_step`."""
 
-    def __init__(self, folder: RunFolder, from_step: int = 0) -> None:
-        rewind(folder, from_step)
+    def __init__(self, folder: RunFolder, from_step: int = 0, warn: Callable[[str], None] = print) -> None:
+        rewind(folder, from_step, warn)
         _rewind_board(folder, from_step)
-        self._folder = folder
-        self._board = SummaryWriter(str(folder.tensorboard), purge_step=from_step + 1 if from_step else 0)
+        self._folder, self.backlog = folder, Backlog(warn)
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads the files in the order of their names
+        self._board = folder.tensorboard / f"events.out.tfevents.{seconds}.{socket.gethostname()}.{nanoseconds:09}"
+        self.backlog.write(self._board, lambda: folder.tensorboard.mkdir(exist_ok=True))
+        restart = Event(step=from_step + 1 if from_step else 0, session_log=SessionLog(status=SessionLog.START))
+        self._add_events([Event(file_version="brain.Event:2"), restart])
 
     def metrics(self, step: int, values: Mapping[str, float | None]) -> None:
-        append_rows(self._folder.metrics, [{"step": step, **values}])
+        self.backlog.append(self._folder.metrics, encode({"step": step, **values}))
         self.plot(step, values)
 
     def plot(self, step: int, values: Mapping[str, float | None]) -> None:
-        for name, value in values.items():
-            if value is not None:
-                self._board.add_scalar(name, value, step)
-        self._board.flush()
+        known = (summary.scalar(name, value) for name, value in values.items() if value is not None)
+        self._add_events(Event(step=step, summary=scalar) for scalar in known)
 
     def samples(self, step: int, rows: Sequence[Row]) -> None:
-        append_rows(self._folder.samples, ({"step": step, **row} for row in rows))
+        self.backlog.append(self._folder.samples, b"".join(encode({"step": step, **row}) for row in rows))
         shown = rows[:: max(1, len(rows) // _SAMPLES_IN_TENSORBOARD)]
-        self._board.add_text("samples", "\n\n---\n\n".join(map(_as_code_block, shown)), step)
-        self._board.flush()
+        text = summary.text("samples", "\n\n---\n\n".join(map(_as_code_block, shown)))
+        self._add_events([Event(step=step, summary=text)])
 
     def close(self) -> None:
-        self._board.close()
+        self.backlog.close()
+
+    def _add_events(self, events: Iterable[Event]) -> None:
+        """Not through SummaryWriter, whose thread dies of a full disk, and leaves half a record."""
+        records = io.BytesIO()
+        for event in events:
+            event.wall_time = time.time()
+            RecordWriter(records).write(event.SerializeToString())
+        self.backlog.append(self._board, records.getvalue())
 
 
 def _rewind_board(folder: RunFolder, step: int) -> None:
-    """`purge_step` tells a TensorBoard that is running. Other readers ignore it, so the files are cut too."""
+    """An event of a restart tells a TensorBoard that is running. Other readers ignore it, so the files are cut too."""
     keeps_evaluation = folder.evaluation_file(f"step-{step}").exists()  # as opposed to the one after training
 
     def stands(event: Event) -> bool:
@@ -56,9 +71,13 @@ def _rewind_board(folder: RunFolder, step: int) -> None:
         return event.step < step or (event.step == step > 0 and (keeps_evaluation or not is_evaluation))
 
     for file in folder.tensorboard.glob("events.out.tfevents.*"):
-        records = RawEventFileLoader(str(file)).Load()
-        standing = itertools.takewhile(lambda record: stands(Event.FromString(record)), records)
-        if size := sum(len(record) + _RECORD_FRAME for record in standing):
+        size = 0
+        for record in RawEventFileLoader(str(file)).Load():
+            if not stands(Event.FromString(record)):
+                break
+            size += len(record) + _RECORD_FRAME
+            made_progress()
+        if size:
             os.truncate(file, size)
         else:
             file.unlink()

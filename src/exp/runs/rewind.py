@@ -1,17 +1,59 @@
 """Take a run's logs and evaluations back to the step that it goes on from."""
 
-from exp.runs.files import read_rows, write_json, write_rows
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from exp.runs.files import append_bytes, decode, read_lines, write_chunks, write_json
 from exp.runs.folder import RunFolder
 
 
-def rewind(folder: RunFolder, step: int) -> None:
+def rewind(folder: RunFolder, step: int, warn: Callable[[str], None] = print) -> None:
     folder.forget_finished()
     for file in (folder.metrics, folder.samples):
-        write_rows(file, [row for row in read_rows(file) if row["step"] <= step])
+        if damaged := _cut_after(file, step):
+            aside = folder.logs / f"damaged-{file.name}"
+            _move_damaged_lines(file, aside)
+            warn(f"line {damaged} of {folder}/{file.name} is damaged; such lines are moved to logs/{aside.name}")
+    evaluation = folder.read_evaluation()
     for file in folder.path.glob("evals/step-*.jsonl"):
-        if int(file.stem.removeprefix("step-")) > step:
+        number = file.stem.removeprefix("step-")
+        if number.isdigit() and int(number) > step and number not in evaluation.get("earlier", {}):
             file.unlink()
     stale = ("after", "front") if step else ("before", "after", "front")
-    write_json(folder.path / "eval.json", {k: v for k, v in folder.read_evaluation().items() if k not in stale})
+    if evaluation.keys() & stale:
+        write_json(folder.path / "eval.json", {k: v for k, v in evaluation.items() if k not in stale})
     for label in stale:
         folder.evaluation_file(label).unlink(missing_ok=True)
+
+
+def _cut_after(file: Path, step: int) -> int | None:
+    """In place, which takes neither memory nor room on the disk. Returns the first damaged line that stays."""
+    position = end = 0
+    damaged, is_past = None, False
+    for number, line in enumerate(read_lines(file), 1):
+        position += len(line)
+        if (logged := _step_of(line)) is not None:
+            is_past = logged > step
+        elif not is_past:
+            damaged = damaged or number
+        if not is_past:
+            end = position
+    if file.is_file():
+        os.truncate(file, end)
+    elif not file.exists():
+        file.touch()
+    return damaged
+
+
+def _move_damaged_lines(file: Path, aside: Path) -> None:
+    aside.parent.mkdir(exist_ok=True)
+    for line in read_lines(file):
+        if _step_of(line) is None:
+            append_bytes(aside, line)
+    write_chunks(file.resolve(), (line for line in read_lines(file) if _step_of(line) is not None))
+
+
+def _step_of(line: bytes) -> int | None:
+    step = (decode(line) or {}).get("step")
+    return step if isinstance(step, int) else None

@@ -1,5 +1,6 @@
 """The terminal while a run is going: its plan and its progress."""
 
+import sys
 import time
 from collections.abc import Iterable
 from datetime import timedelta
@@ -9,16 +10,22 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
-from exp.terminal.text import inert
+from exp.terminal.streams import forgiving
+from exp.terminal.text import inert, print_error
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 
 
 def new_console(file: TextIO | None = None) -> Console:
-    console = Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    stream = forgiving(file or sys.stdout, _complain)
+    console = Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = 240  # a log has no right margin
     return console
+
+
+def _complain(error: OSError) -> None:
+    print_error(f"Some output could not be shown ({error.strerror}). That doesn't stop a run.")
 
 
 def print_labelled(console: Console, lines: Iterable[tuple[str, str]]) -> None:

@@ -5,6 +5,7 @@ import shlex
 import sys
 
 from exp.runs.folder import RunFolder
+from exp.terminal.streams import forgiving
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -15,7 +16,7 @@ def inert(text: str) -> str:
 
 
 def print_error(message: str) -> None:
-    print(inert(message), file=sys.stderr, flush=True)
+    print(inert(message), file=forgiving(sys.stderr), flush=True)
 
 
 def command_for(name: str, folder: RunFolder) -> str:

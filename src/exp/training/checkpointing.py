@@ -4,18 +4,26 @@ import pickle
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from exp.data.splits import Splits
 from exp.errors import SaveError, UserError, first_line
+from exp.progress import made_progress
 from exp.runs import checkpoints
 from exp.runs.checkpoints import Checkpoint
+from exp.runs.checksums import checksums
+from exp.runs.dependants import needed_checkpoints, needs_of, runs_near
+from exp.runs.files import flush
+from exp.runs.folder import RunFolder
 from exp.training.stage import Stage
+from exp.training.start import choose_start
 
 
 @runtime_checkable
@@ -44,27 +52,33 @@ class Checkpointing(TrainerCallback):
         # Trainer would delete the oldest checkpoint before the newest is sealed.
         self._keep_last, stage.trainer.args.save_total_limit = stage.trainer.args.save_total_limit, None
         self._saved_state: dict[str, Any] = {}
-        self._start: Path | None = None
+        self._start: Checkpoint | None = None
+        self._neighbours: list[RunFolder] = []  # runs nearby that need some run's checkpoint
         self._best_score: float | None = None
-        self._due = self._stopping = False
+        self._due = self._stopping = self._closing = self._may_prune = False
         self._saving: Path | None = None
         self._saved_at, self._saved_step = time.monotonic(), 0
 
     def find_start(self) -> Checkpoint | None:
-        if self._job.is_main:
-            for sentence in checkpoints.clear_unsound(self._folder):
-                self._job.note(sentence)
-        self._trainer.accelerator.wait_for_everyone()
-        best = checkpoints.best_checkpoint(self._folder)
+        folder = self._job.folder
+        self._start = start = choose_start(self._job)
+        best = gather_object([checkpoints.best_checkpoint(self._folder)] if self._job.is_main else [])[0]
         self._best_score = best.score if best else None
-        if start := checkpoints.latest_checkpoint(self._folder):
+        if start:
             check_same_data(start, self._stage.splits)
-            self._start, self._saved_state = start.path, pickle.loads(self._state_file(start.path).read_bytes())
+            self._saved_state = pickle.loads(self._state_file(start.path).read_bytes())
+        if start and self._job.is_main:
+            self._neighbours = list(needs_of(runs_near(folder)))
         return start
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._start and self._start.is_closing and state.max_steps > self._start.step:
+            raise UserError(
+                f"{self._start.path.name} holds only what is needed to finish the run, and can't be trained on from. "
+                f"Finish it first, by resuming with trainer.max_steps={self._start.step}."
+            )
         if self._start:
-            self._trainer.load_files(self._start)
+            self._trainer.load_files(self._start.path)
         for name, part in self._parts().items():
             if name in self._saved_state:
                 part.load_state_dict(self._saved_state.pop(name))
@@ -72,6 +86,7 @@ class Checkpointing(TrainerCallback):
         self._job.stop.defer()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._prune()  # only now, when the newest checkpoint's weights have been good for another step
         saves, minutes = args.save_strategy != "no", self._settings.minutes
         overdue = saves and minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
         # Signals and clocks differ between ranks, and a save takes all of them.
@@ -84,6 +99,10 @@ class Checkpointing(TrainerCallback):
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._due |= control.should_save and state.global_step != self._saved_step  # never write over a sealed one
         self._save_if(self._due, state, control)
+        if state.global_step >= state.max_steps and state.global_step != self._saved_step and not control.should_save:
+            # The last evaluation may yet fail. DeepSpeed can't load weights without their optimizer.
+            self._closing, args.save_only_model = True, not self._trainer.is_deepspeed_enabled
+            self._begin_save(state, control)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         step, barrier = state.global_step, self._trainer.accelerator.wait_for_everyone
@@ -92,20 +111,29 @@ class Checkpointing(TrainerCallback):
         self._trainer.save_files(path)
         own_state = {name: part.state_dict() for name, part in self._parts().items()}
         self._state_file(path).write_bytes(pickle.dumps(own_state))
+        made_progress()
         barrier()
-        if self._trainer.accelerator.is_local_main_process:
-            checkpoints.flush_to_disk(path)
-        barrier()
+        sums = dict(gather_object(list(self._flush_and_hash(path).items())))
         if self._job.is_main:
-            checkpoints.seal(self._folder, step, self._score_at(step), self._stage.splits.whole_fingerprint)
-            checkpoints.prune(self._folder, self._keep_last, self._settings.keep_best)
-        self._saving, self._due = None, False
+            data = self._stage.splits.whole_fingerprint
+            checkpoints.seal(self._folder, step, self._score_at(step), data, sums, self._closing)
+        self._saving, self._due, self._may_prune = None, False, True
+        if self._stopping:
+            self._prune()
         self._saved_at, self._saved_step = time.monotonic(), step
         barrier()
         if self._is_best(step):
             self._best_score = self._score_at(step)
         if self._stopping:
             raise KeyboardInterrupt
+
+    def finish(self) -> None:
+        """Once the final model is in place."""
+        self._may_prune = True
+        self._prune()
+        latest = checkpoints.latest_checkpoint(self._folder) if self._job.is_main else None
+        if latest and latest.is_closing and latest.path not in self._needed():
+            checkpoints.discard(latest.path)
 
     @contextmanager
     def explaining_failed_saves(self) -> Iterator[None]:
@@ -116,7 +144,7 @@ class Checkpointing(TrainerCallback):
             path, latest = self._saving, checkpoints.latest_checkpoint(self._folder)
             if path is None or (latest and latest.path == path):
                 raise
-            free = shutil.disk_usage(self._job.folder.path).free
+            free = shutil.disk_usage(self._folder if self._folder.exists() else self._job.folder.path).free
             shutil.rmtree(path, ignore_errors=True)  # which leaves room to record the failure
             kept = f" {latest.path.name} is intact." if latest else ""
             raise SaveError(
@@ -125,9 +153,35 @@ class Checkpointing(TrainerCallback):
             ) from error
 
     def _save_if(self, wanted: bool, state: TrainerState, control: TrainerControl) -> None:
-        control.should_save = wanted and self._trainer.may_save()
-        if control.should_save:
-            self._saving = checkpoints.checkpoint_path(self._folder, state.global_step)
+        control.should_save = False
+        if wanted and self._trainer.may_save():
+            self._begin_save(state, control)
+
+    def _begin_save(self, state: TrainerState, control: TrainerControl) -> None:
+        control.should_save, self._saving = True, checkpoints.checkpoint_path(self._folder, state.global_step)
+        if self._job.is_main:
+            checkpoints.begin_writing(self._saving)
+        self._trainer.accelerator.wait_for_everyone()
+
+    def _flush_and_hash(self, path: Path) -> dict[str, str]:
+        """Both at once, since one waits for the disk and the other for the processor."""
+        ranks = self._trainer.accelerator
+        with ThreadPoolExecutor(1) as thread:
+            sums = thread.submit(checksums, path, checkpoints.file_names(path), self._job.rank, ranks.num_processes)
+            if ranks.is_local_main_process:
+                checkpoints.flush_to_disk(path)
+            for log in (self._job.folder.metrics, self._job.folder.samples) if self._job.is_main else ():
+                with suppress(OSError):  # a log is no reason to lose the checkpoint
+                    flush(log)
+            return sums.result()
+
+    def _prune(self) -> None:
+        if self._may_prune and self._job.is_main:
+            checkpoints.prune(self._folder, self._keep_last, self._settings.keep_best, self._needed())
+        self._may_prune = False
+
+    def _needed(self) -> dict[Path, RunFolder]:
+        return needed_checkpoints(self._job.folder, needs_of(self._neighbours))
 
     def _is_best(self, step: int) -> bool:
         score = self._score_at(step) if self._settings.keep_best else None

@@ -32,8 +32,15 @@ class CompletionsLog:
         print_prompt_completions_sample(*texts.values(), shown, self.advantages, step, count, extra)
         columns = {"step": [step] * len(self.samples), **texts, **rewards, **extra, "advantage": self.advantages}
         table = Dataset.from_dict(columns, on_mixed_types="use_json")
-        table.to_parquet(self._folder / f"completions_{step:05d}.parquet")
+        self._save(table, self._folder / f"completions_{step:05d}.parquet")
         self._send(table)
+
+    def _save(self, table: Dataset, file: Path) -> None:
+        try:
+            table.to_parquet(file)
+        except OSError as error:
+            file.unlink(missing_ok=True)
+            print(f"{file} can't be written ({error}). The run goes on.")
 
     def _columns(self, key: str) -> dict[str, list[object]]:
         rows = [sample.get(key, {}) for sample in self.samples]

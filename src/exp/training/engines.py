@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.generation import ContinuousBatchingConfig
 from trl import GRPOConfig
 
+from exp.config.trainer import engine_of
 from exp.environments.collector import SampleFunction
 from exp.errors import UserError, first_line
 from exp.evaluation.evaluator import ServedPolicy
@@ -39,11 +40,8 @@ def training_sampling(args: GRPOConfig, stops: Sampling) -> Sampling:
 
 
 def load_engine(trainer: Any) -> "Engine":
-    if trainer.args.use_vllm:
-        return VLLM(trainer)
-    if trainer.args.use_transformers_continuous_batching:
-        return ContinuousBatching(trainer)
-    return Sharded(trainer) if trainer.is_zero3 and not trainer.args.ds3_gather_for_generation else Engine(trainer)
+    engines = {"vllm": VLLM, "continuous_batching": ContinuousBatching, "sharded": Sharded, "own": Engine}
+    return engines[engine_of(vars(trainer.args), trainer.is_zero3)](trainer)
 
 
 class Engine(ServedPolicy):
@@ -65,11 +63,8 @@ class Engine(ServedPolicy):
         """As in training."""
         return self.serving(self._sampling)
 
-    def serving(self, sampling: Sampling) -> AbstractContextManager[SampleFunction]:
-        return self._on_whole_weights(sampling)
-
     @contextmanager
-    def _on_whole_weights(self, sampling: Sampling) -> Iterator[SampleFunction]:
+    def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
         with self.policy() as policy:
             yield lambda requests: self._task.sampler.sample(policy, requests, sampling, False)
 

@@ -1,19 +1,25 @@
 """A training run from start to end: resume, evaluate, train, record, and save the result."""
 
-import shutil
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from exp.evaluation.earlier import add_to_metrics, keep_last_evaluation
 from exp.models import export
+from exp.progress import made_progress
+from exp.run_paths import RUN_FILE
+from exp.runs.files import needing_room
+from exp.runs.final_model import draft_of, drafting
 from exp.runs.recorder import Recorder
 from exp.runs.sources import check_same_sources, source_steps
 from exp.terminal.console import TrainingProgress
 from exp.terminal.results import format_summary
 from exp.training.checkpointing import Checkpointing
+from exp.training.divergence import DivergenceCheck
 from exp.training.merging import merge_if
 from exp.training.model_card import model_card
 from exp.training.stage import Stage
@@ -31,12 +37,14 @@ def train(stage: Stage, algorithm: str) -> None:
         towers = {"frozen_towers": True} if stage.loader.is_multimodal else {}
         job.folder.update_record("running", source_steps=source_steps(job.config), **towers)
     log = RunLog(stage, start.step if start else 0, scores)
+    divergence = DivergenceCheck(trainer, job.folder)
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(log)
-    trainer.add_callback(checkpointing)
-    with closing(log), checkpointing.explaining_failed_saves():
+    for callback in (divergence, log, checkpointing):
+        trainer.add_callback(callback)
+    with closing(log), checkpointing.explaining_failed_saves(), divergence.watching_gradients():
         trainer.train(resume_from_checkpoint=str(start.path) if start else None)
     _save_final_model(stage, algorithm)
+    checkpointing.finish()
 
 
 class RunLog(TrainerCallback):
@@ -44,7 +52,7 @@ class RunLog(TrainerCallback):
 
     def __init__(self, stage: Stage, first_step: int, scores: dict[int, float | None]) -> None:
         self._stage, self._job, self._first_step, self._scores = stage, stage.job, first_step, scores
-        self._recorder = Recorder(self._job.folder, first_step) if self._job.is_main else None
+        self._recorder: Recorder | None = None
         self._progress: TrainingProgress | None = None
         self._throughput = Throughput()
         self._evaluated: dict[str, float | None] = {}  # joins this step's row of metrics
@@ -53,12 +61,13 @@ class RunLog(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         state.compute_steps(args, state.max_steps)  # a resumed state would keep the old intervals
-        if self._recorder:
-            self._job.folder.update_record("running", steps=state.max_steps)
+        if self._job.is_main:
+            with needing_room(f"{self._job.folder}/{RUN_FILE}"):
+                self._job.folder.update_record("running", steps=state.max_steps)
         self._stage.begin(resumed=bool(self._first_step))
         if not self._first_step:
             self._plot(state, self._evaluate(state, "before"))
-        if self._recorder:
+        if self._job.is_main:
             self._progress = TrainingProgress(self._job.console, self._first_step, state.max_steps)
         self._throughput.start(state.num_input_tokens_seen)
 
@@ -67,6 +76,8 @@ class RunLog(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._throughput.end_step()
+        made_progress()
+        self._open(state)
         step, (samples, reward) = state.global_step, self._stage.take_samples(state.global_step >= state.max_steps)
         if self._recorder and samples:
             self._recorder.samples(step, samples)
@@ -95,10 +106,26 @@ class RunLog(TrainerCallback):
         if self._recorder:
             self._recorder.close()
 
+    def _open(self, state: TrainerState) -> None:
+        """This rewinds the logs, so it waits until there is something to write. A failed resume then costs nothing."""
+        if self._recorder or not self._job.is_main:
+            return
+        folder = self._job.folder
+        with needing_room(f"The logs of {folder}"):
+            keep_last_evaluation(folder, self._first_step, state.max_steps)
+            self._recorder = Recorder(folder, self._first_step, self._job.warn)
+            add_to_metrics(folder, self._first_step)
+
     def _evaluate(self, state: TrainerState, label: str) -> dict[str, float | None]:
         evaluation = self._stage.evaluate(state)
-        if self._job.is_main:
-            evaluation.save(self._job.folder, label, self._stage.splits.fingerprint)
+        self._open(state)
+        file = self._job.folder.evaluation_file(label)
+        save = partial(evaluation.save, self._job.folder, label, self._stage.splits.fingerprint)
+        if self._recorder and label == "after":  # the run's result, which resuming makes again
+            with needing_room(file):
+                save()
+        elif self._recorder:
+            self._recorder.backlog.write(file, save)
         if label != "after":
             # Where no reward is involved, the first metric is what people look for.
             name, summary = ("", evaluation.reward) if evaluation.rewards else next(iter(evaluation.metrics.items()))
@@ -140,16 +167,15 @@ class Throughput:
 
 def _save_final_model(stage: Stage, algorithm: str) -> None:
     job, policy, trainer = stage.job, stage.loader, stage.trainer
-    staged = job.folder.checkpoints / "final"
-    if job.is_main:
-        shutil.rmtree(staged, ignore_errors=True)
-    trainer.save_model(str(staged))  # on every rank, to gather sharded weights
     if not job.is_main:
+        trainer.save_model(str(draft_of(job.folder.final_model)))  # all ranks take part in gathering sharded weights
         return
-    adapter = export.saves_adapter(policy, job.config.export)
-    merge_if(bool(job.config.model.lora) and not adapter, job, staged, policy)
-    stage.describe_use(staged)
-    card = model_card(job.folder, job.config.model.path, algorithm, adapter, policy.auto_class.__name__)
-    (staged / "README.md").write_text(card, encoding="utf-8")
-    export.publish(staged, job.folder.final_model)
+    with drafting(job.folder) as draft:
+        trainer.save_model(str(draft))
+        made_progress()
+        adapter = export.saves_adapter(policy, job.config.export)
+        merge_if(bool(job.config.model.lora) and not adapter, job, draft, policy)
+        stage.describe_use(draft)
+        card = model_card(job.folder, job.config.model.path, algorithm, adapter, policy.auto_class.__name__)
+        (draft / "README.md").write_text(card, encoding="utf-8")
     export.push(job.folder.final_model, job.config.export)

@@ -12,7 +12,10 @@ from trl import SyncRefModelCallback
 from trl.models.utils import add_hooks, remove_hooks
 
 from exp.models.export import save_stop_tokens
+from exp.models.sharding import gathered
 from exp.training.reference_sync import ReferenceSync
+
+_LONGEST_HISTORY = 1000  # rows that Trainer keeps in memory and in every checkpoint; metrics.jsonl has all
 
 
 class Resumable(Trainer):
@@ -25,6 +28,11 @@ class Resumable(Trainer):
     def unlogged(self) -> dict[str, list[float]]:
         """The metrics since the last log."""
         raise NotImplementedError
+
+    @property
+    def unlogged_loss(self) -> Tensor | float:
+        """This rank's sum since the last log."""
+        return self._loss_sum
 
     @property
     def is_zero3(self) -> bool:
@@ -64,19 +72,14 @@ class Resumable(Trainer):
         if not (gather and self.is_zero3):
             yield self.model
             return
-        import deepspeed
-
-        with deepspeed.zero.GatheredParameters(self.model.parameters()):
+        with gathered(list(self.model.parameters())):
             remove_hooks(self.model_wrapped)
             yield self.model
             add_hooks(self.model_wrapped)
 
     def count_loss(self, loss: Tensor) -> Tensor:
         """Toward the next log."""
-        if self.args.logging_nan_inf_filter and not loss.isfinite():
-            self._loss_sum += self._loss_sum / (1 + self.state.global_step - self._logged_step)
-        else:
-            self._loss_sum = self._loss_sum + loss.detach().float()
+        self._loss_sum = self._loss_sum + loss.detach().float()
         return loss
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
@@ -85,6 +88,7 @@ class Resumable(Trainer):
             logs["loss"] = sums.mean().item() / (self.state.global_step - self._logged_step)
             self._loss_sum, self._logged_step = 0.0, self.state.global_step
         super().log(logs, start_time)
+        del self.state.log_history[:-_LONGEST_HISTORY]
 
     def train(self, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
         if resume_from_checkpoint:

@@ -4,8 +4,11 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TextIO
+
+from exp.terminal.streams import forgiving
 
 
 @contextmanager
@@ -21,13 +24,19 @@ def output_to(log: Path) -> Iterator[TextIO]:
             os.dup2(file.fileno(), descriptor)
         try:
             # Log handlers made in here keep their stream, so it must be one that outlives the file.
-            with redirect_stdout(sys.__stderr__), redirect_stderr(sys.__stderr__):
+            stream = forgiving(sys.__stderr__ or sys.stderr, partial(_complain, log, terminal))
+            with redirect_stdout(stream), redirect_stderr(stream):
                 yield terminal
         finally:
             _flush()
             for descriptor, original in saved.items():
                 os.dup2(original, descriptor)
                 os.close(original)
+
+
+def _complain(log: Path, terminal: TextIO, error: OSError) -> None:
+    if not terminal.closed:
+        print(f"{log} can't be written ({error.strerror}). The run goes on.", file=forgiving(terminal), flush=True)
 
 
 def descriptor_of(stream: TextIO) -> int | None:
@@ -47,4 +56,4 @@ def _terminal() -> AbstractContextManager[TextIO]:
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         if stream:
-            stream.flush()
+            forgiving(stream).flush()

@@ -1,6 +1,7 @@
 """What SFT, DPO and reward modelling have in common, from checking their settings to evaluating."""
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -36,6 +37,7 @@ from exp.runs.folder import RunFolder
 from exp.runs.sources import precision_changes, prompting_changes
 from exp.training.arguments import training_arguments, try_arguments
 from exp.training.checkpointing import check_same_data
+from exp.training.divergence import diverged
 from exp.training.loop import train
 from exp.training.stage import Stage
 from exp.training.trainable import check_tokens, describe_trainable, load_trainable, warn_of_unlearnt_end
@@ -209,6 +211,8 @@ class _OfflineStage(Stage):
             headline, metrics = self.algorithm.judge(record, measures)
             texts = {name: record[name] for name in ("prompt", "completion", "chosen", "rejected") if name in record}
             rows.append({"prompt_id": number, **texts, "reward": headline, "scores": measures, "metrics": metrics})
+        if state.global_step and not any(math.isfinite(sum(row["scores"].values())) for row in rows):
+            raise diverged(self.job.folder, "every held-out score", state.global_step)
         summary = _by_prompt(rows)
         metrics_summary = {name: summary(lambda row, n=name: row["metrics"][n]) for name in rows[0]["metrics"]}
         return Evaluation(rows, summary(lambda row: row["reward"]), {}, metrics_summary)

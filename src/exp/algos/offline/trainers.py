@@ -13,6 +13,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from exp.data.rows import Record
 from exp.models.lora import without_reference_adapter
 from exp.private import SupervisedHooks
+from exp.progress import made_progress
 from exp.training.resumable import Resumable
 
 Measures = dict[str, Tensor]  # each has a value for every record of a batch
@@ -42,6 +43,7 @@ class OfflineTrainer(SupervisedHooks, Resumable):
             with self.accelerator.autocast():
                 measures = self.measure(batch)
             found += [(index, {k: v[row].item() for k, v in measures.items()}) for row, index in enumerate(indices)]
+            made_progress()
         self.model.train(was_training)
         return [measures for _, measures in sorted(gather_object(found), key=lambda item: item[0])]
 

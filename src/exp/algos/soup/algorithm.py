@@ -23,6 +23,8 @@ from exp.job import Job, Trial
 from exp.models import export
 from exp.models.policy import PolicyLoader
 from exp.runs.compute import device_seconds
+from exp.runs.files import needing_room
+from exp.runs.final_model import drafting
 from exp.training.merging import merge_if
 from exp.training.model_card import model_card
 
@@ -85,27 +87,28 @@ class Soup(Evaluate):
 
 
 def _pot(job: Job) -> Path:
-    return job.folder.checkpoints / "soup"
+    return job.folder.checkpoints / ".soup-being-evaluated"
 
 
 def _load(task: Task, models: list[Weights], preference: Preference) -> PreTrainedModel:
     job, ranks = task.job, PartialState()
     if job.is_main:
-        mix(models, list(preference.values()), _pot(job))
+        with needing_room(_pot(job)):
+            mix(models, list(preference.values()), _pot(job))
     ranks.wait_for_everyone()
     config = job.config.model.model_copy(update={"path": str(_pot(job)), "revision": None})
     return replace(task, policy=PolicyLoader(config, job.config.hardware, job.device)).load_whole()
 
 
 def _keep_or_clear(task: Task, models: list[Weights]) -> None:
-    job, pot = task.job, _pot(task.job)
+    job = task.job
+    shutil.rmtree(_pot(job), ignore_errors=True)
     if job.config.preference is None:
-        shutil.rmtree(pot, ignore_errors=True)
         return
-    mix(models, list(main_preference(task).values()), pot)
-    adapter = models[0].is_adapter and not job.config.export.merge
-    merge_if(models[0].is_adapter and not adapter, job, pot, task.policy)
-    card = model_card(job.folder, job.config.model.path, "Rewarded Soups", adapter, task.policy.auto_class.__name__)
-    (pot / "README.md").write_text(card, encoding="utf-8")
-    export.publish(pot, job.folder.final_model)
+    with drafting(job.folder) as draft:
+        mix(models, list(main_preference(task).values()), draft)
+        adapter = models[0].is_adapter and not job.config.export.merge and export.has_lasting_base(task.policy)
+        merge_if(models[0].is_adapter and not adapter, job, draft, task.policy)
+        card = model_card(job.folder, job.config.model.path, "Rewarded Soups", adapter, task.policy.auto_class.__name__)
+        (draft / "README.md").write_text(card, encoding="utf-8")
     export.push(job.folder.final_model, job.config.export)

@@ -12,8 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from exp.errors import UserError
 from exp.models.rounding import Rounding
 from exp.models.source import Location
+from exp.progress import made_progress
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
@@ -40,6 +42,11 @@ class Weights:
     def read(self, name: str) -> Tensor:
         with safe_open(self._files[name], "pt") as opened:  # a file left open would keep what was read in memory
             tensor: Tensor = opened.get_tensor(name)
+        made_progress()
+        if not tensor.isfinite().all():
+            raise UserError(
+                f"algo.runs: {name} of {self.folder} holds NaN or infinity. Give a model that did not diverge."
+            )
         return tensor
 
     @property

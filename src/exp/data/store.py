@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from exp.data.mapped import mapped_table, note_read
 from exp.data.rows import DEEPEST_ROW, LARGEST_ROW, BadRow, Record, Written, too_deep, too_large
 from exp.errors import UserError
 from exp.progress import made_progress
@@ -82,6 +83,7 @@ def _from_cells(text_columns: Sequence[str], batch: Mapping[str, list[str | None
     def value(cell: str | None, as_text: bool) -> Any:
         return cell if cell is None or (as_text and _is_number(cell[0])) else json.loads(cell)
 
+    note_read(sum(len(cell) for cells in batch.values() for cell in cells if cell))
     return {name: [value(cell, name in text_columns) for cell in cells] for name, cells in batch.items()}
 
 
@@ -133,17 +135,13 @@ class Prepared:
     @classmethod
     def open(cls, folder: Path) -> "Prepared":
         facts = json.loads((folder / "facts.json").read_bytes())
-        parts = [_mapped(file) for file in sorted(folder.glob("records-*.arrow"))]
+        parts = [mapped_table(file) for file in sorted(folder.glob("records-*.arrow"))]
         records = datasets.Dataset(pa.concat_tables(parts, promote_options="default"), fingerprint=digest(folder)[:16])
         records.set_transform(partial(_from_cells, facts["text_columns"]))
-        return cls(records, _mapped(folder / "index.arrow"), facts)
+        return cls(records, mapped_table(folder / "index.arrow"), facts)
 
     def column(self, name: str) -> np.ndarray:
         return np.asarray(self.index[name].to_numpy())
-
-
-def _mapped(file: Path) -> pa.Table:
-    return pa.ipc.open_stream(pa.memory_map(str(file))).read_all()
 
 
 def prepared(key: str | None, write: Callable[[Writer], None]) -> Prepared:

@@ -28,7 +28,7 @@ _NOT_A_NUMBER = "a metric or a reward is not a number"
 _BOOKKEEPING = (
     *("format_version", "name", "output_root", "run_dir", "dry_run", "launcher", "export", "checkpoint", "eval.every"),
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
-    "trainer.ddp_timeout",
+    *("trainer.ddp_timeout", "timeout"),
 )
 
 

@@ -16,6 +16,7 @@ from exp.data.prepare import Reader, Tokenize, prepare
 from exp.data.rows import Curriculum, Kind, Record, Source, Table, numbered
 from exp.data.store import Prepared
 from exp.errors import UserError
+from exp.user_code.isolation import loading
 
 _MOST_HELD_OUT_BY_DEFAULT = 64
 _READERS = {
@@ -79,10 +80,11 @@ def load_splits(
 
     `hold_out` may be another reading of this dataset, whose held-out prompts this one then keeps out of training.
     """
-    given = build(config, "dataset")
-    rows = Table("dataset", lambda: numbered("dataset", given), is_arrow=isinstance(given, Dataset))
-    source = given if isinstance(given, Source) else Source([rows])
-    data = prepare(source, config, kind, encoder, readers, tokenize)
+    with loading("dataset"):
+        given = build(config, "dataset")
+        rows = Table("dataset", lambda: numbered("dataset", given), is_arrow=isinstance(given, Dataset))
+        source = given if isinstance(given, Source) else Source([rows])
+        data = prepare(source, config, kind, encoder, readers, tokenize)
     division = _Division(data, config, source, kind)
     held_out = division.like(hold_out) if isinstance(hold_out, Splits) else division.held_out() if hold_out else _NONE
     train = division.train(held_out)

@@ -71,4 +71,5 @@ def _as_bad_input(task: Task) -> Iterator[None]:
 def _to_try(task: Task, trial: Trial) -> list[Reward]:
     if trial != "all":
         return task.rewards.each
-    return Rewards.load(task.job.config.reward, task.splits.train.column_names, torch.device("cpu")).each
+    config = task.job.config
+    return Rewards.load(config.reward, task.splits.train.column_names, torch.device("cpu"), config.timeout.reward).each

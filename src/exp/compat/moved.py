@@ -37,6 +37,7 @@ MODULES: dict[str, tuple[str, ...]] = {
 
 # An old name in a module, and where it is now.
 NAMES: dict[str, str] = {
+    "exp.models.export:publish": "exp.runs.final_model:publish",
     "exp.algos.grpo:GroupTrainer": "exp.compat.group_trainer:GroupTrainer",
     "exp.algos.ppo.trainer:Targets": "exp.training.batch:Batch",
     "exp.algos.trl_bridge.actor_critic:Episodes": "exp.training.batch:Batch",

@@ -27,7 +27,7 @@ from exp.rewards.verifiable import Accuracy
 from exp.rollout.record import Episode, Rollout
 from exp.training.objective import UserFunction
 from harness import TESTS, assert_same_run, assert_same_weights, finish, read, start
-from loading import chat, write
+from loading import chat, splits, write
 from test_environments import TOOL_TEMPLATE, play
 
 MOODY = ["env=custom", "env._target_=user_mischief.Moody", "reward=env"]
@@ -137,9 +137,22 @@ def test_an_objective_keeps_its_settings_to_itself_and_returns_real_numbers():
         function(ones * 1j, ones, "")
 
 
-def test_a_dry_run_whose_reward_exits_has_not_passed(cli, small):
-    result = cli(*small, "reward.custom.function=user_mischief.exits", "dry_run=true")
-    assert (result.status, "reward.custom raised SystemExit(0)" in result.err) == (2, True), result.err
+@pytest.mark.parametrize(
+    ("name", "expected"), [("exits", "raised SystemExit(0)"), ("sleeps", "took over timeout.reward")]
+)
+def test_a_dry_run_whose_reward_exits_or_hangs_has_not_passed(cli, small, name, expected):
+    result = cli(*small, f"reward.custom.function=user_mischief.{name}", f"timeout.reward={ROOMY}", "dry_run=true")
+    assert (result.status, f"reward.custom {expected}" in result.err) == (2, True), result.err
+
+
+def test_a_dataset_neither_ends_nor_changes_the_process(cli, small):
+    home, generator = Path.cwd(), torch.get_rng_state()
+    assert splits("user_mischief.meddling_rows").train
+    assert (torch.is_grad_enabled(), torch.get_default_dtype(), Path.cwd()) == (True, torch.float32, home)
+    assert torch.equal(torch.get_rng_state(), generator)
+    settings = [setting for setting in small if not setting.startswith("dataset")]
+    result = cli(*settings, "dataset._target_=user_mischief.exiting_rows", "dry_run=true")
+    assert (result.status, "dataset raised SystemExit(0)" in result.err) == (2, True), result.err
 
 
 def test_a_reward_changes_only_its_own_copies():

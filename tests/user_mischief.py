@@ -84,6 +84,12 @@ def exiting_rows():
     sys.exit(0)
 
 
+def meddling_rows():
+    reseed()
+    change_settings()
+    return [{"prompt": "a " * count + "day"} for count in range(10)]
+
+
 def noise(completions):
     return [random.random() + np.random.rand() + torch.rand(()).item() for _ in completions]
 

@@ -38,14 +38,14 @@ def call(name: str, work: Callable[[], Any], timeout: Timeout, loop: asyncio.Abs
 
 
 @contextmanager
-def exits_as_errors(name: str) -> Iterator[None]:
+def exits_as_errors(name: str, kind: type[Exception] = UserCodeError) -> Iterator[None]:
     """`sys.exit(0)` would pass for success, and a CancelledError get past every handler. Ctrl-C stays what it is."""
     try:
         yield
     except (Exception, KeyboardInterrupt, Interruption):
         raise
     except BaseException as error:
-        raise UserCodeError(f"{name} raised {error!r}") from error
+        raise kind(f"{name} raised {error!r}") from error
 
 
 def copied(value: Any) -> Any:

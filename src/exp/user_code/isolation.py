@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from exp.errors import UserError
 from exp.user_code.calls import exits_as_errors
 
 
@@ -90,5 +91,6 @@ def own_random_numbers(occasion: object = None, only_torch: bool = False) -> Ite
 @contextmanager
 def loading(name: str, settings: OwnSettings | None = None) -> Iterator[None]:
     """Around a constructor, or the reading of a dataset. `torch.manual_seed` there would decide the new adapter."""
-    with exits_as_errors(name), (settings or OwnSettings()).applied(), own_random_numbers(only_torch=True):
+    settings = settings or OwnSettings()
+    with exits_as_errors(name, UserError), settings.applied(), own_random_numbers(only_torch=True):
         yield

@@ -80,10 +80,11 @@ def test_a_job_that_hydra_cannot_compose_stops_the_sweep_before_the_first(cli, s
     assert (result.status, "Job 0" in result.out) == (2, False)
 
 
-def test_optuna_names_no_best_if_every_trial_fails(cli, small, tmp_path):
+def test_optuna_names_no_best_if_every_trial_fails(cli, small, tmp_path, caplog):
     result = cli(*OPTUNA, *small, "hydra.sweeper.n_trials=3", "trainer.top_p=interval(2,3)")
     assert (result.status, result.out.count("Job ")) == (2, 3)
     assert not (tmp_path / "sweep" / "optimization_results.yaml").exists()
+    assert "float-castable" not in caplog.text + result.err
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What Hydra's sweepers need in order to refuse a huge sweep, start a large one soon, and go on past a failure."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,10 @@ from exp.errors import UserError
 from exp.patching import replaced
 
 _NO_BEST_TRIAL = ("No trials are completed yet", "Record does not exist")  # Optuna's words, in memory and in a database
+_NO_RESULT = "has no held-out reward"
+
+# The job has said why, and Optuna's plugin would add that its "return value must be float-castable".
+logging.getLogger("hydra_plugins.hydra_optuna_sweeper._impl").addFilter(lambda log: _NO_RESULT not in log.getMessage())
 
 
 @contextmanager
@@ -48,7 +53,7 @@ def no_result(job: str) -> float | str:
     Optuna's plugin crashes on NaN, and could choose any number as the best. What is no number, it counts as a failure.
     """
     is_optuna = HydraConfig.initialized() and "optuna" in HydraConfig.get().sweeper["_target_"].lower()
-    return f"job {job} has no held-out reward" if is_optuna else math.nan
+    return f"job {job} {_NO_RESULT}" if is_optuna else math.nan
 
 
 def _check_job_count(overrides: Sequence[Override]) -> None:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ import psutil
 import pytest
 
 import exp as api
+import fake_vllm
 from cluster import wait_until
 from exp.launch.claim import owning
 from exp.launch.slurm import preemption, script
@@ -22,6 +24,7 @@ from exp.runs.folder import RunFolder
 from exp.runs.heartbeat import beat, mark_stalled
 from exp.worker.limits import Limits, collective_timeout
 from exp.worker.watchdog import Watchdog
+from exp.worker.watched import watched
 from harness import PYTHONPATH, TORCHRUN, assert_same_run, complete, compose, execute, finish, read, start
 
 MISBEHAVING = ["reward.custom.function=hanging_rewards.reward", "trainer.save_steps=1"]
@@ -60,6 +63,19 @@ def python(tmp_path):
     for process in started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def progress_from(monkeypatch):
+    """How often each file has reported progress."""
+    counts = Counter()
+
+    def clock():
+        counts[Path(sys._getframe(2).f_code.co_filename).name] += 1
+        return time.monotonic()
+
+    monkeypatch.setattr("exp.progress.time", SimpleNamespace(monotonic=clock))
+    return counts
 
 
 def status(exp):
@@ -107,6 +123,17 @@ def test_the_default_limits_give_way_to_any_longer_one(small):
     assert collective_timeout(complete(*small)) > timedelta(days=1)
     assert collective_timeout(compose(*small, "trainer.ddp_timeout=60")) == timedelta(seconds=60)
     assert collective_timeout(compose(*small, "timeout.stall=null")) == timedelta(minutes=30)
+
+
+@pytest.mark.parametrize(
+    ("setting", "sampler"),
+    [("algo.fast=true", "burst.py"), ("algo.fast=false", "generate.py"), ("trainer.use_vllm=true", "backends.py")],
+)
+def test_tokens_and_passes_are_progress(run, progress_from, monkeypatch, setting, sampler):
+    fake_vllm.install(monkeypatch)
+    run(setting, "trainer.max_steps=1", "dataset.eval_size=2")
+    assert progress_from[sampler] >= 6
+    assert progress_from["passes.py"] >= 2
 
 
 def test_ls_shows_a_stall_by_its_mark_or_by_a_heartbeat_older_than_any_clock_skew(exp, folder):
@@ -157,6 +184,13 @@ def test_a_hung_process_shows_where_it_is_and_is_ended(python, folder, mishap, s
     assert ("no rank has made progress for 2 s" in out, shown in out) == (True, True), out
     assert ("was killed" in out) == (mishap != "sleeps_in_a_thread")
     assert "raise timeout.stall" in folder.read_record()["error"]
+
+
+def test_the_loss_of_a_watchdog_is_told(folder, capfd):
+    with watched(folder, 0, 1, Limits(1, math.inf), None):
+        (watchdog,) = [child for child in psutil.Process().children() if str(folder.path) in child.cmdline()]
+        watchdog.kill()
+        wait_until(lambda: "watchdog has ended" in capfd.readouterr().out, 60)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 
 from exp.progress import made_progress, seconds_without_progress
@@ -21,8 +22,12 @@ from exp.worker.limits import Limits
 END_OF_REPORT = b"\0"
 PROGRESS = b"+"  # any other report is a stack, or empty
 
-# A run that is over within one tick is spared the watchdog's imports.
-_PROGRAM = "import select; select.select([0], [], [], {}); from exp.worker.watchdog import main; main()"
+# A run that is over within one tick is spared the watchdog's imports. Its script may have put `exp` on the path.
+_PROGRAM = """import select, sys
+select.select([0], [], [], {tick})
+sys.path.append({home!r})
+from exp.worker.watchdog import main
+main()"""
 
 
 @contextmanager
@@ -34,15 +39,12 @@ def watched(folder: RunFolder, rank: int, ranks: int, limits: Limits, terminal: 
         reading, reports = os.pipe()
         undo.callback(os.close, reports)
         os.set_blocking(reports, False)  # a watchdog that doesn't read must not hold the rank up
-        started = folder.read_record().get("started")
-        arguments = [folder.path, rank, ranks, os.getpid(), limits.warn, limits.stall, started]
-        command = [sys.executable, "-P", "-c", _PROGRAM.format(limits.tick), *map(str, arguments)]
         with _signals_blocked(), os.fdopen(reading, "rb") as stdin:
-            watchdog = subprocess.Popen(command, stdin=stdin, stdout=terminal)
+            watchdog = subprocess.Popen(_command(folder, rank, ranks, limits), stdin=stdin, stdout=terminal)
         undo.callback(watchdog.wait)
         undo.callback(watchdog.kill)
         over = threading.Event()
-        reporter = threading.Thread(target=_report, args=(reports, limits, over), daemon=True)
+        reporter = threading.Thread(target=_report, args=(reports, limits, over, terminal), daemon=True)
         reporter.start()
         undo.callback(reporter.join)
         undo.callback(over.set)
@@ -51,6 +53,12 @@ def watched(folder: RunFolder, rank: int, ranks: int, limits: Limits, terminal: 
         faulthandler.register(WAKE, reports, chain=True)  # its handler is C, and needs no GIL
         undo.callback(faulthandler.unregister, WAKE)
         yield
+
+
+def _command(folder: RunFolder, rank: int, ranks: int, limits: Limits) -> list[str]:
+    program = _PROGRAM.format(tick=limits.tick, home=str(Path(__file__).parents[2]))
+    arguments = [folder.path, rank, ranks, os.getpid(), limits.warn, limits.stall, folder.read_record().get("started")]
+    return [sys.executable, "-P", "-c", program, *map(str, arguments)]
 
 
 @contextmanager
@@ -64,7 +72,7 @@ def _signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _report(reports: int, limits: Limits, over: threading.Event) -> None:
+def _report(reports: int, limits: Limits, over: threading.Event, terminal: int | None) -> None:
     """Stacks are taken here where possible: without the GIL, reading a running thread's can crash the process."""
     looked = time.monotonic()
     while not over.wait(limits.tick):
@@ -72,8 +80,14 @@ def _report(reports: int, limits: Limits, over: threading.Event) -> None:
         silence = seconds_without_progress()
         if silence > limits.first / 2:
             faulthandler.dump_traceback(reports)
-        with suppress(OSError):
+        try:
             os.write(reports, END_OF_REPORT + (PROGRESS if silence < looked - before else b"") + END_OF_REPORT)
+        except BlockingIOError:
+            continue
+        except BrokenPipeError:
+            with suppress(OSError):
+                os.write(terminal or 1, b"warning  a rank's watchdog has ended, so its hang would go unnoticed\n")
+            return
 
 
 class _Interrupter:

@@ -26,7 +26,7 @@ from exp.launch.slurm.script import grace_seconds
 from exp.runs.checkpoints import saved_step
 from exp.runs.files import Row, read_json, write_json
 from exp.runs.folder import RunFolder
-from exp.runs.heartbeat import is_stalled
+from exp.runs.heartbeat import beat, is_stalled
 from exp.runs.outcome import (
     DONE,
     INTERRUPTED,
@@ -85,6 +85,7 @@ def _lead(folder: RunFolder, job_id: str, stop: Stop) -> Exit:
         if record["status"] == "finished":  # requeued by SLURM in its last moment
             return Exit.DONE
         forget_failure(folder)
+        beat(folder)  # so that a wrapper that hangs shows as stalled
         record["slurm"]["requeues"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         record["hardware"]["host"] = os.environ.get("SLURM_JOB_NODELIST")
         folder.update_record("running", slurm=record["slurm"], hardware=record["hardware"], ended=None, error=None)

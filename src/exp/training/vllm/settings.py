@@ -13,6 +13,7 @@ from trl import GRPOConfig
 from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.evaluation.task import Task
+from exp.models.cache_size import cache_bytes_per_token
 from exp.models.adapter import has_tied_head
 from exp.rollout.scorer import language_model
 from exp.rollout.settings import Sampling
@@ -108,9 +109,7 @@ class Memory:
     def of(cls, task: Task, policy: nn.Module) -> "Memory":
         model, trainer, dtype = task.policy.architecture, task.job.config.trainer, task.policy.precision.compute
         gpus = trainer.get("vllm_tensor_parallel_size", 1)
-        head = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
-        heads = math.ceil((getattr(model, "num_key_value_heads", None) or model.num_attention_heads) / gpus)
-        sequence = context_length(task) * 2 * model.num_hidden_layers * heads * head * dtype.itemsize
+        sequence = context_length(task) * cache_bytes_per_token(model, dtype, gpus)
         weights = sum(map(math.prod, Weights(policy, dtype).shapes.values())) * dtype.itemsize / gpus
         return cls(weights, sequence, _gpu_bytes(task), trainer.get("vllm_gpu_memory_utilization"))
 

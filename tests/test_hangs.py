@@ -18,10 +18,13 @@ import pytest
 import exp as api
 import fake_vllm
 from cluster import wait_until
+from exp.errors import Exit
 from exp.launch.claim import owning
+from exp.launch.job import conclude
 from exp.launch.slurm import preemption, script
 from exp.runs.folder import RunFolder
 from exp.runs.heartbeat import beat, mark_stalled
+from exp.runs.outcome import DONE, Outcome, claim_failure
 from exp.worker.limits import Limits, collective_timeout
 from exp.worker.watchdog import Watchdog
 from exp.worker.watched import watched
@@ -78,6 +81,10 @@ def progress_from(monkeypatch):
     return counts
 
 
+def no_room(*_, **__):
+    raise OSError(28, "No space left on device")
+
+
 def status(exp):
     return exp("ls", "run").out.splitlines()[1].split()[1]
 
@@ -113,6 +120,16 @@ def test_os_exit_raises_from_python_and_the_run_resumes_whole(run, exp, small, t
 def test_os_exit_does_not_pass_a_dry_run(cli, small):
     result = cli(*small, "reward.custom.function=hanging_rewards.exits_at_once", "dry_run=true")
     assert (result.status != 0, "os._exit(0)" in result.err) == (True, True)
+
+
+@pytest.mark.parametrize("outcome", [DONE, Outcome(Exit.FAILED, "the judge is offline")])
+def test_a_full_disk_does_not_hide_how_a_run_ended(folder, capsys, monkeypatch, outcome):
+    monkeypatch.setattr(Path, "write_text", no_room)
+    monkeypatch.setattr(RunFolder, "update_record", no_room)
+    assert claim_failure(folder, outcome)
+    conclude(folder, outcome)
+    err = capsys.readouterr().err
+    assert ("run.json can't be written (No space left on device)" in err, outcome.message in err) == (True, True)
 
 
 def test_the_default_limits_give_way_to_any_longer_one(small):
@@ -155,9 +172,6 @@ def test_neither_another_ranks_clock_nor_a_suspension_nor_a_full_disk_makes_a_st
         if rank.looks % 7 == 0:
             os.utime(folder.logs / "heartbeat", (0, rank.looks))
         return rank.looks > 90
-
-    def no_room(*_):
-        raise OSError(28, "No space left on device")
 
     beat(folder)
     monkeypatch.setattr(Path, "touch", no_room)

@@ -10,6 +10,7 @@ from exp.launch.checks import complete_config, derived_keys
 from exp.launch.claim import claimed_folder, has_work_left
 from exp.launch.hardware import this_machine, under_torchrun
 from exp.runs.checkpoints import saved_step
+from exp.runs.dependants import announce_use
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder, Status
 from exp.runs.outcome import DONE, Outcome, forget_failure, record_outcome
@@ -61,6 +62,7 @@ def record_start(folder: RunFolder, config: RunConfig, status: Status, record: R
     blank = {"ended": None, "error": None, "exit_status": None, "slurm": None, "steps": steps if steps > 0 else None}
     folder.update_record(status, **{**blank, **record})
     folder.write_config(config.model_copy(update={"run_dir": folder.path}))
+    announce_use(folder)
 
 
 def work_as_rank(folder: RunFolder, quiet: bool = False) -> Outcome:
@@ -89,13 +91,16 @@ def _execute(folder: RunFolder, config: RunConfig, invocation: Invocation) -> Ou
 
 
 def conclude(folder: RunFolder, outcome: Outcome, resume_hint: bool = True, quiet: bool = False) -> None:
-    record_outcome(folder, outcome)
-    if outcome.exit == Exit.BAD_INPUT:
-        folder.return_to_finished()
+    try:
+        record_outcome(folder, outcome)
+        if outcome.exit == Exit.BAD_INPUT:
+            folder.return_to_finished()
+    except OSError as error:
+        print_error(f"{folder}/run.json can't be written ({error.strerror}), so it won't say how the run ended.")
     if quiet or outcome.exit == Exit.DONE:
         return
     print_error(outcome.message if outcome.exit == Exit.INTERRUPTED else f"Error: {outcome.message}")
     step = saved_step(folder)
-    can_go_on = folder.read_record()["status"] != "finished"
+    can_go_on = folder.read_record()["status"] != "finished" and not outcome.diverged
     if resume_hint and can_go_on and (step or outcome.exit == Exit.INTERRUPTED):
         print_error(f"To go on from step {step}: {command_for('resume', folder)}")

@@ -32,6 +32,10 @@ class Outcome:
     def status(self) -> Status:
         return _STATUS.get(self.exit, "failed")
 
+    @property
+    def diverged(self) -> bool:
+        return self.message.startswith("Diverged:")
+
     @classmethod
     def of(cls, error: BaseException, log: str = "") -> "Outcome":
         if isinstance(error, KeyboardInterrupt):
@@ -75,13 +79,13 @@ def claim_failure(folder: RunFolder, outcome: Outcome) -> bool:
 
 def correct_failure(folder: RunFolder, outcome: Outcome) -> None:
     """For one who knows better than the ranks, having seen one of them killed."""
-    write_json(folder.logs / "failure.json", asdict(outcome))
+    with suppress(OSError):
+        write_json(folder.logs / "failure.json", asdict(outcome))
 
 
 def end_ranks(folder: RunFolder) -> None:
     """Every rank, or else its watchdog, takes this for the end of the run, on whichever machine it is."""
-    with suppress(OSError):
-        write_json(folder.logs / "failure.json", asdict(first_failure(folder) or INTERRUPTED))
+    correct_failure(folder, first_failure(folder) or INTERRUPTED)
 
 
 def first_failure(folder: RunFolder) -> Outcome | None:
@@ -99,7 +103,8 @@ def forget_failure(folder: RunFolder) -> None:
 
 
 def mark_done(folder: RunFolder, rank: int) -> None:
-    (folder.logs / f"done-rank{rank}").touch()
+    with suppress(OSError):  # an empty file needs next to no room, and a lone process needs no proof
+        (folder.logs / f"done-rank{rank}").touch()
 
 
 def proven_done(folder: RunFolder, ranks: Iterable[int]) -> Outcome:

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import traceback
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TextIO
 
@@ -113,5 +113,6 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
     set_seed(config.seed)  # the same on every rank, so that all start from the same adapter
     algorithm.run(job)
     if job.is_main:
-        folder.update_record("running", peak_memory_gb=devices.peak_memory_gb(device))
+        with suppress(OSError):  # the results are in place, even if they filled the disk
+            folder.update_record("running", peak_memory_gb=devices.peak_memory_gb(device))
     devices.leave()

@@ -116,8 +116,8 @@ def _run_ranks(folder: RunFolder, node: int, rendezvous: Row, stop: Stop, preemp
             return DONE
         unexplained = f"{python[0]} ended with status {status}, before the run's work was done."
         outcome = first_failure(folder) or Outcome(Exit.FAILED, unexplained)
-    # The signal may have caught a process unprepared. A save that failed, though, would fail in every attempt.
-    if stop.received and outcome.exit == Exit.FAILED and not (outcome.in_save or outcome.stalled):
+    # The signal may have caught a process unprepared. These, though, are no accidents.
+    if stop.received and outcome.exit == Exit.FAILED and not (outcome.in_save or outcome.diverged or outcome.stalled):
         print_error(f"While stopping: {outcome.message}")
         outcome = INTERRUPTED
     claim_failure(folder, outcome)  # which ends the other nodes' ranks
@@ -156,10 +156,10 @@ def _requeue(folder: RunFolder, record: Row, outcome: Outcome) -> bool:
     if outcome.stalled:
         print_error(outcome.message)
     print_error(f"Requeueing, to go on from step {saved_step(folder)}.")
-    folder.update_record("queued", slurm=record["slurm"], ended=None, error=None, exit_status=None)
     try:
+        folder.update_record("queued", slurm=record["slurm"], ended=None, error=None, exit_status=None)
         call("scontrol", "requeue", record["job_id"], tries=_TRIES)
-    except SlurmError as error:
+    except (SlurmError, OSError) as error:
         print_error(f"Not requeued: {error}")
         return False
     return True

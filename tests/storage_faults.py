@@ -1,6 +1,5 @@
 """Faults of disks and of numbers, for runs to meet."""
 
-import errno
 import os
 from pathlib import Path
 
@@ -30,12 +29,14 @@ def fails_at(completion_ids, trainer_state, **kwargs):
     return varied(completion_ids)
 
 
-HOOKS = {}  # by the steps done, what happens once as the next reward is computed
+HOOKS, CALLS = {}, []  # what happens once in a reward, by the steps done or by "call N"
 
 
 def hooked(completion_ids, trainer_state, **kwargs):
-    HOOKS.pop(trainer_state.global_step, lambda: None)()
-    print("chatter for the rank's log")
+    CALLS.append(None)
+    for moment in (trainer_state.global_step, f"call {len(CALLS)}"):
+        HOOKS.pop(moment, lambda: None)()
+    print("chatter for the rank's log " * 200)
     return varied(completion_ids)
 
 
@@ -46,7 +47,3 @@ def spoils_a_gradient(batch):
     if losses.requires_grad and is_last and Path(os.environ["SPOIL_ONCE"]).exists():
         losses.register_hook(lambda gradient: gradient * torch.nan)
     return losses
-
-
-def no_room(*_, **__):
-    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -358,6 +358,15 @@ def test_a_run_goes_on_though_its_logs_have_no_room_and_its_reader_has_left(cli,
     assert not storage_faults.HOOKS and (folder / "final_model/README.md").exists()
 
 
+def test_a_resume_without_room_is_refused_with_the_files_name(run, exp):
+    folder = run("trainer.max_steps=1")
+    kept = contents(folder, "*", "*/*/*")
+    with files_limited_to(400):
+        result = exp("resume", folder, "trainer.max_steps=2")
+    assert (result.status, ".json can't be written" in result.err, "Make room" in result.err) == (2, True, True)
+    assert contents(folder, "*", "*/*/*") == kept
+
+
 def test_a_ranks_log_without_room_is_named(capfd):
     with output_to(Path("/dev/full")):
         print("chatter", flush=True)

@@ -181,7 +181,7 @@ class _Journal:
         with needing_room(self._unfinished):
             append_rows(self._unfinished, pairs, durably=True)
         self._recorder.samples(step, [row for _, ranked in made for row in ranked])
-        self._recorder.metrics(step, {**self._counts, "bytes": self._unfinished.stat().st_size})
+        self._recorder.commit(step, {**self._counts, "bytes": self._unfinished.stat().st_size})
         self._progress.update(step, "pairs", self._counts["pairs"])
 
     def close(self) -> None:

@@ -25,6 +25,13 @@ class DamagedFile(UserError, ValueError):
     """A file of a run no longer holds what was written to it."""
 
 
+class NoRoom(UserError, OSError):
+    """The disk or the user's quota is full."""
+
+    def __str__(self) -> str:
+        return f"{self.filename} can't be written ({self.strerror}). Make room on its disk, and try again."
+
+
 def write_atomically(path: Path, text: str) -> None:
     write_chunks(path, [text.encode()])
 
@@ -149,8 +156,9 @@ def needing_room(what: object) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
         advice = "If the disk or your quota is full, make room and resume."
-        raise SaveError(f"{what} could not be written ({first_line(error)}). {advice}") from error
+        raise SaveError(f"{what} could not be written ({reason}). {advice}") from error
 
 
 def encode(value: Row, indent: int | None = None) -> bytes:
@@ -172,7 +180,8 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        error.filename = error.filename or str(path)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise NoRoom(error.errno, error.strerror, str(path)) from error
         raise
 
 

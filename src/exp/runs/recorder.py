@@ -7,6 +7,7 @@ import socket
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -15,7 +16,7 @@ from torch.utils.tensorboard import summary
 
 from exp.progress import made_progress
 from exp.runs.backlog import Backlog
-from exp.runs.files import Row, encode
+from exp.runs.files import Row, append_bytes, encode
 from exp.runs.folder import RunFolder
 from exp.runs.rewind import rewind
 
@@ -38,6 +39,12 @@ class Recorder:
 
     def metrics(self, step: int, values: Mapping[str, float | None]) -> None:
         self.backlog.append(self._folder.metrics, encode({"step": step, **values}))
+        self.plot(step, values)
+
+    def commit(self, step: int, values: Mapping[str, float | None]) -> None:
+        """Metrics whose row says that the step is done, and which therefore wait for its samples."""
+        row = encode({"step": step, **values})
+        self.backlog.write(self._folder.samples, partial(append_bytes, self._folder.metrics, row), len(row))
         self.plot(step, values)
 
     def plot(self, step: int, values: Mapping[str, float | None]) -> None:

@@ -27,6 +27,8 @@ class CompletionsLog:
             return
         texts = {name: [sample[name] for sample in self.samples] for name in ("prompt", "completion")}
         rewards, extra = self._columns("rewards"), self._columns("metrics") | self._columns("extra")
+        taken = {"step", *texts, *rewards, "advantage"}
+        extra = {f"extra/{name}" if name in taken else name: values for name, values in extra.items()}
         shown = {name: [float("nan") if v is None else v for v in values] for name, values in rewards.items()}
         count = self._args.num_completions_to_print
         print_prompt_completions_sample(*texts.values(), shown, self.advantages, step, count, extra)

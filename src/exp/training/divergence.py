@@ -1,6 +1,5 @@
 """Stop all ranks at the first loss, gradient or weight that is not a finite number, before it is logged or saved."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -53,13 +52,18 @@ class DivergenceCheck(TrainerCallback):
         values = {
             "the loss": self._trainer.unlogged_loss,
             "the gradient": sum(self._norms),
-            "a weight": torch.nn.utils.get_total_norm(self._trained_weights(), math.inf),
+            "a weight": self._largest_weight(args.device),
         }
         self._norms = []
         faults = torch.stack([~torch.as_tensor(value, device=args.device).isfinite() for value in values.values()])
         for what, ranks in zip(values, self._trainer.accelerator.reduce(faults.float(), "sum").tolist(), strict=True):
             if ranks:
                 raise diverged(self._folder, what, state.global_step)
+
+    def _largest_weight(self, device: torch.device) -> Tensor | float:
+        """Not by a norm, which is ten times as slow on a CPU, or can overflow."""
+        ends = [end.to(device) for weight in self._trained_weights() for end in weight.aminmax()]
+        return torch.stack(ends).abs().max() if ends else 0.0
 
     def _trained_weights(self) -> list[Tensor]:
         weights = (weight for weight in self._trainer.model_wrapped.parameters() if weight.requires_grad)

@@ -17,6 +17,7 @@ from exp.errors import UserError, first_line
 from exp.evaluation.evaluator import ServedPolicy
 from exp.models.sharding import gather_throughout
 from exp.patching import replaced
+from exp.progress import made_progress
 from exp.rollout.generate import generation_config
 from exp.rollout.record import Request, Rollout
 from exp.rollout.scorer import language_model
@@ -193,11 +194,12 @@ class ContinuousBatching(Engine):
             "seed": requests[0].seed % 2**31,
             **(self._args.transformers_continuous_batching_config or {}),
         }
-        outputs = model.generate_batch(
-            [list(request.prompt_ids) for request in requests],
-            generation_config=generation_config(self._sampling, self._trainer.processing_class.pad_token_id),
-            continuous_batching_config=ContinuousBatchingConfig(**settings),
-        )
+        with model.register_forward_hook(lambda *_: made_progress()):
+            outputs = model.generate_batch(
+                [list(request.prompt_ids) for request in requests],
+                generation_config=generation_config(self._sampling, self._trainer.processing_class.pad_token_id),
+                continuous_batching_config=ContinuousBatchingConfig(**settings),
+            )
         errors = [output.error for output in outputs.values() if output.error]
         if errors or len(outputs) < len(requests):  # which it only logs
             raise RuntimeError(f"continuous batching failed: {errors[0] if errors else 'replies are missing'}")

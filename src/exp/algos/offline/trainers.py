@@ -29,6 +29,7 @@ class OfflineTrainer(SupervisedHooks, Resumable):
 
     def training_step(self, *arguments: Any) -> Tensor:
         loss = super().training_step(*arguments)
+        made_progress()
         self._tokens = self._earlier_tokens + int(self.unlogged["num_tokens"][-1])
         self.unlogged["num_tokens"] = [self._tokens]
         return self.count_loss(loss)

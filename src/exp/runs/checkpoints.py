@@ -4,7 +4,6 @@ A checkpoint counts once it has a seal, which is written last and lists every ot
 While it is being written or deleted it holds its run's mark instead. Listing checkpoints reads only their sizes.
 """
 
-import shutil
 import uuid
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -154,17 +153,20 @@ def discard(path: Path) -> None:
     if path.is_symlink():
         path.unlink()
         return
-    if _is_torn(path):
-        shutil.rmtree(path, ignore_errors=True)
-        return
-    files = _written_files(path)
-    (path / SEAL).replace(_unfinished_file(path))  # first, so that a kill in between leaves nothing that looks damaged
-    for file in [*files, _unfinished_file(path)]:
+    files, mark = _written_files(path), _unfinished_file(path)
+    if (path / SEAL).exists():
+        (path / SEAL).replace(mark)  # first, so that a kill in between leaves nothing that looks damaged
+    for file in [*(file for file in files if file != mark), mark]:
         file.unlink(missing_ok=True)
         made_progress()
-    for folder in sorted({parent for file in files for parent in file.parents if parent.is_relative_to(path)})[::-1]:
+    for folder in sorted([path, *(inner for inner in path.rglob("*") if inner.is_dir())], reverse=True):
         with suppress(OSError):  # it is not empty
             folder.rmdir()
+
+
+def proof_of_saving(folder: RunFolder) -> Path:
+    """A file that outlives the checkpoints, as when a scratch disk is purged."""
+    return folder.logs / "has-saved"
 
 
 def is_elsewhere(checkpoints: Path) -> bool:

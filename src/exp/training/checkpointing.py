@@ -117,6 +117,8 @@ class Checkpointing(TrainerCallback):
         if self._job.is_main:
             data = self._stage.splits.whole_fingerprint
             checkpoints.seal(self._folder, step, self._score_at(step), data, sums, self._closing)
+            with suppress(OSError):
+                checkpoints.proof_of_saving(self._job.folder).touch()
         self._saving, self._due, self._may_prune = None, False, True
         if self._stopping:
             self._prune()
@@ -145,7 +147,10 @@ class Checkpointing(TrainerCallback):
             if path is None or (latest and latest.path == path):
                 raise
             free = shutil.disk_usage(self._folder if self._folder.exists() else self._job.folder.path).free
-            shutil.rmtree(path, ignore_errors=True)  # which leaves room to record the failure
+            with suppress(OSError):
+                checkpoints.discard(path)  # which leaves room to record the failure
+                if self._trainer.accelerator.num_processes > 1:
+                    checkpoints.begin_writing(path)  # or what other ranks still write would pass for damage
             kept = f" {latest.path.name} is intact." if latest else ""
             raise SaveError(
                 f"{path.name} could not be written ({first_line(error)}). Its disk had {free / 1e9:.2f} GB free; "

@@ -30,7 +30,7 @@ test: .venv/installed-openenv ## Run the tests, but for the slow ones
 test-slow: install ## Run the tests that need several ranks or SLURM
 	$(PYTEST) -m slow $(ARGS)
 
-chaos: install ## Kill runs 30 times, and check that they resume to the same weights
+chaos: install ## Kill runs, fill their disk, hang them and more, and check that nothing is lost
 	OMP_NUM_THREADS=1 $(BIN)/python tests/chaos.py $(ARGS)
 
 bench: install ## Compare speed and memory with stock TRL (about two hours on 2 cores)

@@ -17,6 +17,7 @@ name: null # ends the folder's name; null uses the algorithm's
 output_root: outputs
 run_dir: null # null makes a new folder under output_root; an existing run's folder resumes it
 dry_run: false # check everything and estimate the memory, but run nothing
+accept_changes: false # resume although your code or a file that it reads has changed
 preference: null # each reward's share, such as [0.3,0.7]; it multiplies their weights
 
 eval:

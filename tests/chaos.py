@@ -1,7 +1,8 @@
-"""`make chaos`: kill runs with SIGKILL at seeded random moments, resume them, and compare with uninterrupted ones."""
+"""`make chaos`: kill runs and give them other seeded faults, resume them, and compare with uninterrupted ones."""
 
 import argparse
 import json
+import os
 import random
 import tempfile
 import time
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import psutil
 
+import chaos_jobs
+import chaos_storage
+import chaos_user_code
 import tiny
 from cluster import wait_until
 from exp.runs.files import last_row
@@ -21,6 +25,7 @@ ALGORITHMS = {
     "ppo": ["algo=ppo", "algo.critic=policy", "trainer.adap_kl_ctrl=true"],
 }
 SCENARIOS = {f"{a}-{b}": ALGORITHMS[a] + LAYOUTS[b] for a in ALGORITHMS for b in LAYOUTS}
+FAULTS = chaos_storage.FAULTS | chaos_user_code.FAULTS | chaos_jobs.FAULTS
 STEPS_PER_KILL = 6
 
 
@@ -44,7 +49,7 @@ def kill_once(process, folder, number, draw):
     wait_until(lambda: is_due() or process.poll() is not None, pause=0.002)
     assert process.poll() is None, process.communicate()
     parent = psutil.Process(process.pid)
-    ranks = parent.children()
+    ranks = [child for child in parent.children() if "exp.worker" in child.cmdline()]
     name, victims = draw.choice(
         [("everything", [*ranks, parent]), ("the parent", [parent]), ("one rank", [draw.choice(ranks or [parent])])]
     )
@@ -77,18 +82,37 @@ def survive(home, scenario, kills, seed):
     return in_saves
 
 
+def endure(home, fault, seed):
+    """How each of its cases ended."""
+    print(fault, flush=True)
+    endings = []
+    for line in FAULTS[fault](home, random.Random(f"{seed} {fault}")):
+        print(f"  {line}", flush=True)
+        endings.append(line.split()[-1])
+    assert set(endings) <= {"identical", "refused"}
+    return endings
+
+
+def prepared(home):
+    tiny.save(home / "policy", tiny.causal_lm())
+    (home / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in tiny.PROMPTS]))
+    return home
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--only", nargs="+", choices=[*SCENARIOS, *FAULTS], default=[*SCENARIOS, *FAULTS])
     parser.add_argument("--kills", type=int, default=5, help="in each scenario")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    scenarios, faults = ([name for name in options.only if name in known] for known in (SCENARIOS, FAULTS))
     with tempfile.TemporaryDirectory() as scratch:
-        home = Path(scratch)
-        tiny.save(home / "policy", tiny.causal_lm())
-        (home / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in tiny.PROMPTS]))
-        in_saves = sum(survive(home, scenario, options.kills, options.seed) for scenario in options.only)
-    print(f"All {options.kills * len(options.only)} kills were survived; {in_saves} left a checkpoint half written.")
+        os.environ["XDG_STATE_HOME"] = scratch
+        in_saves = sum(survive(prepared(Path(scratch, n)), n, options.kills, options.seed) for n in scenarios)
+        endings = [ending for n in faults for ending in endure(prepared(Path(scratch, n)), n, options.seed)]
+    print(f"All {options.kills * len(scenarios)} kills were survived; {in_saves} left a checkpoint half written.")
+    identical, refused = endings.count("identical"), endings.count("refused")
+    print(f"Of {len(endings)} other faults, {identical} ended in the uninterrupted run, and {refused} in a refusal.")
 
 
 if __name__ == "__main__":

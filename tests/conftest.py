@@ -33,9 +33,10 @@ def quick_collections():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Prepared data is kept there, by this process and by those that it starts."""
+    """Prepared data and the user's key are kept there, by this process and by those that it starts."""
     datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("cache")
     os.environ["HF_DATASETS_CACHE"] = str(datasets.config.HF_DATASETS_CACHE)
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,7 @@ def test_the_run_folder_keeps_the_contract(run, tmp_path):
     classifier = tiny.save(tmp_path / "classifier", tiny.classifier())
     folder = run("reward=[rm,custom]", f"reward.rm.path={classifier}", "reward.custom.weight=0.5")
     assert {path.name for path in folder.iterdir()} == {
-        *("config.yaml", "run.json", "metrics.jsonl", "samples.jsonl", "eval.json", "compute.json"),
+        *("config.yaml", "run.json", "metrics.jsonl", "samples.jsonl", "eval.json", "compute.json", "inputs.json"),
         *("evals", "tensorboard", "final_model", "logs", "checkpoints"),
     }
     record = read(folder / "run.json")

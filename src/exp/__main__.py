@@ -6,13 +6,15 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from exp.errors import Exit, UserError
 from exp.quiet import quieten_libraries
 from exp.terminal.text import print_error
+from exp.worker.ending import end_process, exit_as_error
 
 _RUN = {"type": Path, "metavar": "RUN", "help": "a run's or a sweep's folder"}
+_TRUST = {"action": "store_true", "help": "run the code that someone else's folder names"}
 _FOLDERS = {"type": Path, "nargs": "*", "metavar": "FOLDER", "default": [Path("outputs")], "help": "default: outputs"}
 
 
@@ -31,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
 
     overrides = {"nargs": "*", "metavar": "KEY=VALUE", "help": "such as trainer.max_steps=200 or launcher.time=8:00:00"}
     command("ls", "list runs, with their status, progress and reward", folders=_FOLDERS)
-    command("resume", "go on from the last checkpoint", run=_RUN, overrides=overrides)
+    command("resume", "go on from the last checkpoint", run=_RUN, overrides=overrides, trust=_TRUST)
     command("cancel", "save, and stop", run=_RUN, now={"action": "store_true", "help": "don't wait for a save"})
     command(
         "clean",
@@ -50,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         temperature={"type": float, "default": 0.0, "metavar": "T", "help": "default: 0, which is greedy"},
         seed={"type": int, "default": 0},
         preference={"default": None, "metavar": "A,B", "help": "each reward's share, for algo=ric; default: equal"},
+        trust=_TRUST,
     )
     command(
         "report",
@@ -80,6 +83,8 @@ def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any
         options["arguments"] = rest
     elif name == "generate" and len(rest) == 1 and options["prompt"] is None and not rest[0].startswith("--"):
         options["prompt"] = rest[0]  # argparse loses an optional argument that follows an option
+    elif name == "resume" and not any(argument.startswith("-") for argument in rest):
+        options["overrides"] += rest  # likewise
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return name, options
@@ -89,7 +94,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     quieten_libraries()
     name, options = parse_arguments(arguments)
     try:
-        return int(getattr(importlib.import_module(f"exp.commands.{name}"), name)(**options))
+        with exit_as_error():
+            return int(getattr(importlib.import_module(f"exp.commands.{name}"), name)(**options))
     except UserError as error:
         print_error(f"Error: {error}")
         return Exit.BAD_INPUT
@@ -100,5 +106,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return Exit.DONE
 
 
+def run_command() -> NoReturn:
+    end_process(main())
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    run_command()

@@ -1,7 +1,7 @@
 """A run's folder, as Python objects. Only the model needs torch."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,14 +21,17 @@ if TYPE_CHECKING:
 Prompt = str | list[dict[str, str]]
 
 
-def load(folder: str | Path) -> "Run":
-    """Open a run's folder, whether or not the run has finished."""
+def load(folder: str | Path, *, trust: bool = False) -> "Run":
+    """Open a run's folder, whether or not the run has finished.
+
+    Loading the model of someone else's run takes `trust`, if its config names code.
+    """
     path = Path(folder).expanduser().resolve()
     if (path / "sweep.json").is_file():
         raise UserError(f"{folder} holds a sweep. Load one of its jobs, such as {Path(folder, '0')}.")
     if not (path / "run.json").is_file():
         raise UserError(f"{folder} is not a run's folder: it has no run.json. `exp ls` lists the runs.")
-    return Run(path)
+    return Run(path, trust)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Run:
     """Each attribute reads the folder anew, and so follows a run that is still going."""
 
     path: Path
+    trust: bool = field(default=False, repr=False, compare=False)
 
     @property
     def _folder(self) -> RunFolder:
@@ -43,7 +47,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """`queued`, `running`, `finished`, `failed` or `interrupted`, as `exp ls` shows it."""
+        """`queued`, `running`, `stalled`, `finished`, `failed` or `interrupted`, as `exp ls` shows it."""
         return read_statuses([self._folder])[self._folder]
 
     @property
@@ -86,7 +90,7 @@ class Run:
         with left_as_found(), without_library_noise():
             from exp.commands.generate import load_final_model
 
-            return load_final_model(self._folder, dtype)
+            return load_final_model(self._trusted_folder(), dtype)
 
     def generate(
         self,
@@ -104,9 +108,16 @@ class Run:
         with left_as_found(), without_library_noise():
             from exp.commands.generate import FinalModel
 
-            model = FinalModel(self._folder, max_new_tokens, temperature, spell=str)
+            model = FinalModel(self._trusted_folder(), max_new_tokens, temperature, spell=str)
             model.steer(preference)
             return [rollout.text for rollout in model.answer(records, seed)]
+
+    def _trusted_folder(self) -> RunFolder:
+        from exp.commands.generate import check_model_code
+
+        if not self.trust:
+            check_model_code(self._folder, "trust=True to exp.load")
+        return self._folder
 
 
 def _table(rows: Iterable[Row], columns_if_empty: list[str]) -> pd.DataFrame:

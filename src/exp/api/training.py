@@ -9,6 +9,7 @@ from typing import Any
 from exp.api.compose import compose, split_arguments
 from exp.api.process import fresh_accelerate, left_as_found
 from exp.api.run import Run, load
+from exp.config.credentials import hide_in_override
 from exp.config.deepspeed import with_file_read
 from exp.config.schema import RunConfig
 from exp.errors import Exit, RunFailed, RunInterrupted, UserError
@@ -24,6 +25,7 @@ from exp.runs.outcome import Outcome
 from exp.terminal.console import new_console
 from exp.terminal.results import print_run
 from exp.terminal.text import override
+from exp.worker.ending import exit_as_error
 
 Function = Callable[..., Any]
 Functions = Function | Sequence[Function] | Mapping[str, Function]
@@ -40,14 +42,19 @@ def train(*overrides: str, reward: Functions | None = None) -> Run | None:
     if under_torchrun():
         raise UserError("exp.train starts the ranks itself. Run the script with python, and set hardware.processes.")
     functions = {} if reward is None else _by_name(reward)
-    lines, config_dir = split_arguments(overrides)
+    arguments = [argument for argument in overrides if argument != "--trust"]
+    lines, config_dir = split_arguments(arguments)
     config = compose(lines, config_dir, functions)
-    invocation = Invocation(overrides, lines, from_python=True, functions=list(functions))
     with _one_at_a_time(), left_as_found(), fresh_accelerate(), giving(functions):
+        arguments, lines = [*map(hide_in_override, arguments)], [*map(hide_in_override, lines)]
+        invocation = Invocation(
+            arguments, lines, from_python=True, functions=list(functions), trust="--trust" in overrides
+        )
         if functions:
             _check_one_process(config)
         if config.dry_run:
-            dry_run(config)
+            with exit_as_error():
+                dry_run(config)
             return None
         return _submit(config, invocation) if config.launcher.name == "slurm" else _run_here(config, invocation)
 

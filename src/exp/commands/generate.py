@@ -27,12 +27,15 @@ from exp.models.tokenizer import declared_end_ids
 from exp.rollout.record import Request, Rollout
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling, derive_seed
+from exp.runs.continuity import change_of_base
 from exp.runs.folder import RunFolder
 from exp.runs.sources import is_merged_in_float32
+from exp.runs.trust import check_code
 from exp.terminal.text import inert
 
 _PROMPTS_AT_ONCE = 64
 _USUAL_LENGTH = 256
+_LOADING = ("model_class", "trust_remote_code", "kwargs")
 
 
 def generate(
@@ -43,6 +46,7 @@ def generate(
     temperature: float,
     seed: int,
     preference: str | None = None,
+    trust: bool = False,
 ) -> Exit:
     if (prompt is None) == (file is None) or (prompt is not None and not prompt.strip()):
         raise UserError("Give a prompt, or --file with a file of them.")
@@ -50,7 +54,10 @@ def generate(
         raise UserError("The prompt is not valid UTF-8.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = FinalModel(RunFolder(run.expanduser().resolve()), max_new_tokens, temperature, spell=_as_flag)
+    folder = RunFolder(run.expanduser().resolve())
+    if not trust:
+        check_model_code(folder, "--trust")
+    model = FinalModel(folder, max_new_tokens, temperature, spell=_as_flag)
     model.steer(preference)
     records = model.read(file) if file else [{"prompt": str(prompt)}]
     for rollout in model.answer(records, seed):
@@ -61,6 +68,13 @@ def generate(
 
 def _as_flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def check_model_code(folder: RunFolder, flag: str) -> None:
+    """Of the settings that loading its final model uses."""
+    if folder.final_model.is_dir():
+        model = folder.read_saved_config()["model"]
+        check_code(folder, {"model": {name: model[name] for name in _LOADING}}, flag)
 
 
 def load_final_model(folder: RunFolder, dtype: DType = "auto") -> transformers.PreTrainedModel:
@@ -167,8 +181,11 @@ def _config_of(folder: RunFolder, dtype: DType = "auto") -> RunConfig:
         raise UserError(f"{folder} has no final_model/. Give the folder of a finished training run.")
     if _holds_reward_model(folder):
         raise UserError(f"{folder} holds a reward model, which scores text and writes none. Use it as reward.rm.path.")
-    values = folder.read_config_values()
-    kept = {name: values["model"][name] for name in ("model_class", "trust_remote_code", "kwargs")}
+    arguments = [f"dataset.{name}" for name in folder.read_saved_config()["dataset"] if name != "system_prompt"]
+    values = folder.read_settings(unneeded=("reward", "env", "algo", "launcher", "trainer", *arguments))
+    kept = {name: values["model"][name] for name in _LOADING}
+    if (folder.final_model / "adapter_config.json").exists() and (change := change_of_base(folder)):
+        logging.getLogger(__name__).warning("The adapter's base is no longer the one it was trained on: %s", change)
     dtype = "float32" if dtype == "auto" and is_merged_in_float32(folder) else dtype
     model = ModelConfig(path=str(folder.path), dtype=dtype, **kept).model_dump()
     dataset = {**values["dataset"], "template": saved_template(folder.final_model)}

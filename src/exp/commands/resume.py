@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from exp.config.compose import compose_saved
+from exp.config.credentials import export_typed, hide_in_override
 from exp.config.overrides import check_overrides, group_choices, overridden_keys
 from exp.config.schema import RunConfig
 from exp.errors import Exit, UserError
@@ -15,21 +16,27 @@ from exp.launch.command import Command, run_alone
 from exp.launch.job import Invocation
 from exp.launch.slurm.queue import read_queue
 from exp.launch.status import ACTIVE, runs_of, true_status
-from exp.launch.sweep import SWEEP_FILE, Sweep
+from exp.launch.sweep import Sweep
 from exp.patching import environment
+from exp.run_paths import SWEEP_FILE, named_by
 from exp.runs.files import Row, read_json
 from exp.runs.folder import TYPED_IN, RunFolder
+from exp.runs.trust import adopt, check_own
 from exp.terminal.text import inert, override
 
 
-def resume(run: Path, overrides: Sequence[str]) -> Exit:
+def resume(run: Path, overrides: Sequence[str], trust: bool = False) -> Exit:
     folders, path = runs_of(run), run.expanduser().resolve()
     is_sweep = folders != [RunFolder(path)]
     origin = read_json(path / SWEEP_FILE) if is_sweep else folders[0].read_record()
-    with environment({**os.environ, TYPED_IN: str(Path.cwd())}), chdir(_working_directory(origin)):
+    for each in dict.fromkeys([path, *(folder.path for folder in folders)]):
+        adopt(each) if trust else check_own(each)
+    with environment({**os.environ, TYPED_IN: str(Path.cwd())}), chdir(_working_directory(origin, folders)):
         if not is_sweep:
-            return run_alone(_config(folders[0], overrides), Invocation(overrides, (), resumes=True))
+            invocation = Invocation([*map(hide_in_override, overrides)], (), resumes=True)
+            return run_alone(_config(folders[0], overrides), invocation)
         if origin and not origin["all_started"]:  # only the command knows the jobs that have no folder yet
+            export_typed(" ".join(origin["arguments"]))
             return Command([*origin["arguments"], *overrides, override("run_dir", str(path))]).execute()
         return _resume_jobs(path, folders, overrides)
 
@@ -47,9 +54,11 @@ def _resume_jobs(path: Path, folders: Sequence[RunFolder], overrides: Sequence[s
         return sweep.conclude()
 
 
-def _working_directory(origin: Row) -> str:
+def _working_directory(origin: Row, folders: Sequence[RunFolder]) -> str:
     """The first command's, where the user's modules are."""
     directory: str = origin.get("working_directory", ".")
+    if folders:
+        directory = named_by(folders[0].config_file, directory)
     return directory if os.access(directory, os.X_OK) else "."
 
 
@@ -57,8 +66,8 @@ def _config(folder: RunFolder, overrides: Sequence[str]) -> RunConfig:
     record = folder.read_record()
     if not folder.config_file.exists():
         raise UserError(f"{folder} was refused before it began: {record.get('error')}\nCorrect its command instead.")
-    values, groups = folder.read_config_values(), check_overrides(overrides, group_choices(), sweep=False)
-    keys = overridden_keys(overrides)
+    groups, keys = check_overrides(overrides, group_choices(), sweep=False), overridden_keys(overrides)
+    values = folder.read_settings(unneeded=(key for key in keys if key in groups or "." in key))
     if "run_dir" in keys:
         raise UserError(f"exp resume stays in its folder. For a new run: python -m exp.run --config-path {folder}")
     if keys & set(LENGTH) and "trainer.max_steps" in record.get("derived", []):

@@ -13,6 +13,7 @@ import xxhash
 
 from exp.comparison.logs import Log
 from exp.compat.settings import comparable
+from exp.config.credentials import mask
 from exp.config.flat import flattened, is_under
 from exp.errors import UserError, first_line
 from exp.runs.compute import device_seconds
@@ -136,7 +137,7 @@ class Run:
 
     def _read_files(self) -> None:
         folder = self.folder
-        self.problem = (folder.read_record().get("error") or "").partition("\n")[0]
+        self.problem = mask(folder.read_record().get("error") or "").partition("\n")[0]
         if not folder.config_file.exists():  # a sweep's job that was refused
             return
         config, measured = folder.read_config_values(), read_json(folder.normalization)

@@ -21,10 +21,14 @@ ComponentT = TypeVar("ComponentT", bound=Component)
 _PROVIDED = ("device", "setting", "count_tokens")
 
 
-def import_object(path: str, setting: str) -> Any:
-    """The object at `module.name` or `module:name`, where the module may be in the working directory."""
+def search_working_directory() -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+
+
+def import_object(path: str, setting: str) -> Any:
+    """The object at `module.name` or `module:name`, where the module may be in the working directory."""
+    search_working_directory()
     try:
         return pkgutil.resolve_name(path)
     except ModuleNotFoundError as error:
@@ -33,7 +37,7 @@ def import_object(path: str, setting: str) -> Any:
     except AttributeError as error:
         hint = did_you_mean(error.name or "", dir(error.obj))
         raise UserError(f"{setting}={path}: {first_line(error)}.{hint}") from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{setting}={path} can't be imported as module.name: {type(error).__name__}: {error}") from None
 
 

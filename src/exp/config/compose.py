@@ -1,7 +1,7 @@
 """What Hydra needs to compose our configs, and the way from its result to a typed one."""
 
+import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import hydra
@@ -13,15 +13,12 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from exp.config.parse import parse
 from exp.config.scale import AUTO, FOLLOW_DEVICES
 from exp.config.schema import RunConfig
+from exp.config.shipped import CONF_DIR
 from exp.config.trainer import TASK_FIELDS
 from exp.errors import UserError, first_line
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries conf/ inside the package; a checkout has it at the top.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
-
 GROUPS = ("model", "dataset", "reward", "env", "algo", "hardware", "hardware/deepspeed", "launcher", "experiment")
-_SECTIONS = "model dataset reward env algo trainer eval checkpoint export hardware launcher".split()
+_SECTIONS = "model dataset reward env algo trainer eval checkpoint timeout export hardware launcher".split()
 
 # We make the folders and keep the logs, so Hydra must do neither.
 _HYDRA = {
@@ -30,6 +27,7 @@ _HYDRA = {
     "output_subdir": None,
     "job": {"name": "exp", "chdir": False},
 }
+_LACKING = {"scale": "quick", "name": None, "preference": None, "accept_changes": False}  # from a saved config
 _QUIET = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
 
 
@@ -88,7 +86,7 @@ def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Ite
         values["trainer"] = {name: value for name, value in values["trainer"].items() if name in TASK_FIELDS}
     kept = {key: literal(value) for key, value in values.items() if key not in groups and value is not None}
     defaults = ["base", "_self_", *({group: None} for group in groups)]
-    node = {"scale": "quick", "name": None, "preference": None, **kept, "defaults": defaults, "run_dir": None}
+    node = {**_LACKING, **kept, "defaults": defaults, "run_dir": None}
     ConfigStore.instance().store(name="saved", node=node)
     return "saved"
 
@@ -110,7 +108,9 @@ def literal(value: Any) -> Any:
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
         return [literal(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    if value == "???":  # OmegaConf's mark of a missing value
+        return "?${oc.select:no_such_key,'?'}?"
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def to_run_config(composed: DictConfig) -> RunConfig:

@@ -262,6 +262,7 @@ class RunConfig(Section):
     output_root: Path = Path("outputs")
     run_dir: Path | None = None
     dry_run: bool = False
+    accept_changes: bool = Field(False, exclude=True)  # for one attempt, so it is never saved
     model: ModelConfig
     dataset: DatasetConfig
     reward: Annotated[dict[str, RewardConfig], Field(min_length=1)]

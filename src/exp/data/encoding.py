@@ -8,6 +8,7 @@ from typing import Any, Self
 from transformers import PreTrainedTokenizerBase
 
 from exp.config.schema import DatasetConfig
+from exp.data.clock import date_in
 from exp.data.dialect import ANSWER, OPENED_THOUGHT, QUESTION, THINK, THOUGHT_END, Dialect
 from exp.data.records import (
     TEMPLATE_OPTIONS,
@@ -34,7 +35,7 @@ def starts_with_bos(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
 
 def tokenizer_identity(tokenizer: PreTrainedTokenizerBase) -> str:
     core = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    return digest([core, tokenizer.special_tokens_map, tokenizer.chat_template])
+    return digest([core, tokenizer.special_tokens_map, tokenizer.chat_template, date_in(tokenizer.chat_template)])
 
 
 class PromptEncoder:

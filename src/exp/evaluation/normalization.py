@@ -6,6 +6,7 @@ from pathlib import Path
 from transformers import TrainerState
 
 from exp.compat.settings import only_newer_arguments
+from exp.config.credentials import without_secrets
 from exp.config.schema import Normalization, RewardConfig
 from exp.data.store import digest
 from exp.errors import UserError
@@ -25,7 +26,10 @@ def normalize_rewards(task: Task, model: Policy, measured_in: Path | None) -> No
         return
     settings = {name: _settings_digest(job.config.reward[name]) for name in names}
     saved = read_json(RunFolder(measured_in).normalization) if measured_in else {}
-    scales = {name: saved[name] for name in names if saved.get(name, {}).get("settings") == settings[name]}
+    then = _settings_of(RunFolder(measured_in)) if measured_in and saved else {}
+    is_resumed = measured_in == job.folder.path  # and so has had its settings checked
+    alike = [n for n in names if n in saved and (is_resumed or settings[n] in (saved[n].get("settings"), then.get(n)))]
+    scales = {name: saved[name] for name in alike}
     if new := [name for name in names if name not in scales]:
         scales |= {name: {**scale, "settings": settings[name]} for name, scale in _measure(task, model, new).items()}
     if job.is_main:
@@ -36,9 +40,16 @@ def normalize_rewards(task: Task, model: Policy, measured_in: Path | None) -> No
         job.say([("reward", f"{name} has mean {scale['mean']:.4g} and std {scale['std']:.4g}, {origin}")])
 
 
+def _settings_of(run: RunFolder) -> dict[str, str]:
+    """As its config has them now: a reward's files may have moved since it was measured, and its key be another."""
+    values = run.read_saved_config()
+    rewards = without_secrets({"secrets": values.get("secrets", []), **values["reward"]})
+    return {name: _settings_digest(RewardConfig.model_validate(reward)) for name, reward in rewards.items()}
+
+
 def _settings_digest(reward: RewardConfig) -> str:
     unused = only_newer_arguments(reward.target, reward.arguments)
-    return digest(reward.model_dump(mode="json", exclude={"weight", *unused}))
+    return digest(without_secrets(reward.model_dump(mode="json", exclude={"weight", *unused})))
 
 
 def _measure(task: Task, model: Policy, names: list[str]) -> dict[str, Row]:

@@ -1,19 +1,29 @@
 """Take a folder for a run: a new one, or an earlier run's to continue, but never one that would be overwritten."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from filelock import FileLock, Timeout
 
+from exp.compat.resumed import corrections
 from exp.compat.settings import comparable
+from exp.config.credentials import hide, without_secrets
 from exp.config.flat import flattened, is_under
 from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.launch.slurm.queue import has_live_job, read_queue
+from exp.run_paths import saved_place
+from exp.runs import continuity
 from exp.runs.checkpoints import latest_checkpoint
-from exp.runs.files import last_row
+from exp.runs.files import Row, last_row
 from exp.runs.folder import RunFolder, new_folder
+from exp.runs.provenance import now
+from exp.runs.sources import check_same_sources
+from exp.runs.trust import adopt, check_own
+from exp.terminal.console import new_console, print_labelled
+from exp.worker.inputs import current_inputs
 
 LENGTH = ("trainer.max_steps", "trainer.num_train_epochs", "trainer.total_episodes")
 # Settings that change nothing about the steps already taken.
@@ -29,13 +39,16 @@ _HARMLESS = (
 
 
 @contextmanager
-def claimed_folder(config: RunConfig) -> Iterator[RunFolder]:
+def claimed_folder(config: RunConfig, trust: bool = False) -> Iterator[RunFolder]:
     is_new = not (config.run_dir and config.run_dir.expanduser().exists())
     path = config.run_dir.expanduser().resolve() if config.run_dir else new_folder(config.output_root, str(config.name))
     folder = RunFolder(path)
     if path.is_dir() and not folder.read_record() and {entry.name for entry in path.iterdir()} - {"logs"}:
         raise UserError(f"run_dir={folder} holds files that are not a run's. Give a new or empty folder.")
+    hide(config.model_dump(mode="json"))  # which puts its secrets into the environment that the ranks inherit
     with owning(folder):
+        if trust and folder.read_record():
+            adopt(path)
         try:
             yield folder
         finally:
@@ -81,18 +94,58 @@ def has_work_left(folder: RunFolder, config: RunConfig) -> bool:
     """Whether `config` asks for more than the folder has. Refuses a config that would spoil what is there."""
     if not _has_begun(folder):
         return True
-    checkpoint, record = latest_checkpoint(folder.checkpoints), folder.read_record()
-    finished = record.get("status") == "finished"
-    saved, wanted = (comparable(flattened(v)) for v in (folder.read_config_values(), config.model_dump(mode="json")))
+    inputs = cache(lambda: current_inputs(continuity.pinned(folder, config)))
+    if not _asks_for_more(folder, config, _changed_settings(folder, config, inputs)):
+        return False
+    if not config.dry_run:
+        check_own(folder.path)
+    check_same_sources(folder, config)
+    continuity.check_inputs(folder, inputs(), config.accept_changes)
+    return True
+
+
+def take_up(folder: RunFolder, config: RunConfig) -> Row:
+    """For another attempt, before `run.json` is rewritten. Returns what that must remember."""
+    print_labelled(new_console(), [("note", text) for text in _prepare_inputs(folder, config)])
+    if (place := saved_place(folder.path)) in (None, folder.path):
+        return {}
+    return {"moved_from": [str(place), *folder.read_record().get("moved_from", [])]}
+
+
+def _prepare_inputs(folder: RunFolder, config: RunConfig) -> list[str]:
+    if not _has_begun(folder):
+        continuity.begin(folder, now())
+        return []
+    if not folder.inputs.exists():  # the first release kept none
+        continuity.begin(folder, folder.read_record().get("started") or now())
+        return corrections(config)
+    if not config.accept_changes:
+        return []
+    inputs = current_inputs(continuity.pinned(folder, config))
+    changes = continuity.check_inputs(folder, inputs, accept=True)
+    continuity.accept_changes(folder, inputs, changes)
+    return [f"accepted a change to {change}" for change in changes]
+
+
+def _changed_settings(folder: RunFolder, config: RunConfig, inputs: Callable[[], continuity.Inputs]) -> set[str]:
+    both = folder.read_saved_config(), config.model_dump(mode="json")
+    saved, wanted = (comparable(flattened(without_secrets(values))) for values in both)
     changed = {key for key in saved | wanted if saved.get(key) != wanted.get(key)}
-    if harmful := sorted(key for key in changed if not is_under(key, _HARMLESS + LENGTH)):
-        differences = [f"  {key}: {saved.get(key)!r} there, {wanted.get(key)!r} now" for key in harmful]
+    harmful = {key for key in changed if not is_under(key, _HARMLESS + LENGTH)}
+    if harmful and (harmful := harmful - continuity.same_content(folder, inputs(), config)):
+        differences = [f"  {key}: {saved.get(key)!r} there, {wanted.get(key)!r} now" for key in sorted(harmful)]
         advice = "Restore these to continue it, or give another run_dir."
         raise UserError("\n".join([f"{folder} holds a run with other settings:", *differences, advice]))
+    return changed
+
+
+def _asks_for_more(folder: RunFolder, config: RunConfig, changed: set[str]) -> bool:
+    checkpoint, record = latest_checkpoint(folder.checkpoints), folder.read_record()
+    finished = record.get("status") == "finished"
     reached = (finished and record.get("steps")) or (checkpoint.step if checkpoint else 0)
     if 0 < config.trainer.get("max_steps", -1) < reached:
         raise UserError(f"{folder} is already at step {reached}, past trainer.max_steps. Give another run_dir.")
-    epochs = [flat.get("trainer.num_train_epochs", 0) for flat in (wanted, saved)]
+    epochs = [each.get("num_train_epochs", 0) for each in (config.trainer, folder.read_config_values()["trainer"])]
     if finished and 0 < epochs[0] < epochs[1]:
         raise UserError(f"{folder} has already trained for {epochs[1]:g} epochs. Give another run_dir.")
     asks_for_more = any(is_under(key, (*LENGTH, "export")) for key in changed)

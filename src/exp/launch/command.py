@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import cast
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
 from exp.config.compose import CONF_DIR, check_same_scale, register_base, register_saved, to_run_config
+from exp.config.credentials import hide_in_override, mask
+from exp.config.flat import flattened, is_under
 from exp.config.overrides import check_overrides, group_choices, overridden_keys
 from exp.config.schema import RunConfig
 from exp.config.trainer import RENAMED
@@ -30,7 +32,9 @@ from exp.launch.slurm.submit import Submission
 from exp.launch.sweep import Sweep
 from exp.launch.sweepers import adapted_sweepers
 from exp.patching import environment, replaced
+from exp.runs.files import write_atomically
 from exp.runs.folder import RunFolder
+from exp.runs.trust import check_code
 from exp.terminal.console import new_console
 from exp.terminal.results import print_run
 from exp.terminal.text import print_error
@@ -40,7 +44,8 @@ class Command:
     def __init__(self, arguments: Sequence[str], instead_of_running: Callable[[RunConfig], None] = dry_run) -> None:
         """`instead_of_running` is what `dry_run=true` does with each job."""
         self._arguments, self._instead_of_running = arguments, instead_of_running
-        self._sweep = Sweep(arguments, instead_of_running)
+        self._recorded = [hide_in_override(argument) for argument in arguments if argument != "--trust"]
+        self._sweep = Sweep(self._recorded, instead_of_running)
         self._exit = Exit.DONE
 
     def execute(self) -> Exit:
@@ -65,7 +70,7 @@ class Command:
         @hydra.main(str(CONF_DIR), primary, version_base="1.3")
         def main(composed: DictConfig) -> float | str | None:
             with replaced(sys, "argv", as_typed):
-                return self._task(composed)
+                return self._task(composed, options.trust)
 
         register_base()
         OmegaConf.register_new_resolver("sweep_dir", self._sweep.choose_folder, replace=True)
@@ -76,13 +81,15 @@ class Command:
                 adapted_sweepers(),
             ):
                 main()
-        except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise _as_user_error(error) from error
 
-    def _task(self, composed: DictConfig) -> float | str | None:
+    def _task(self, composed: DictConfig, trust: bool) -> float | str | None:
         settings = HydraConfig.get()
         as_typed = cast(list[str], OmegaConf.to_container(settings.overrides.task, resolve=False))
-        invocation = Invocation(self._arguments, as_typed, settings.mode == RunMode.MULTIRUN)
+        invocation = Invocation(
+            self._recorded, [*map(hide_in_override, as_typed)], settings.mode == RunMode.MULTIRUN, trust=trust
+        )
 
         def make_config() -> RunConfig:
             config = to_run_config(composed)
@@ -90,6 +97,7 @@ class Command:
             return config
 
         if invocation.in_sweep:
+            _mask_hydras_record(Path(settings.sweep.dir))
             return self._sweep.run(make_config, Path(settings.runtime.output_dir), invocation)
         try:
             self._exit = run_alone(make_config(), invocation, self._instead_of_running)
@@ -127,11 +135,27 @@ def _primary_config(options: argparse.Namespace, chosen_groups: set[str]) -> str
         )
     options.config_path = options.config_name = None
     overridden = overridden_keys(options.overrides)
+    replaced_keys = tuple(key for key in overridden if key in chosen_groups or "." in key)
     under_older_names = [f"trainer.{new}" for old, (new, _) in RENAMED.items() if f"trainer.{old}" in overridden]
     left_open = [*folder.read_record().get("derived", []), *under_older_names]
-    values = folder.read_config_values()
+    if not options.trust:
+        kept = {
+            key: value
+            for key, value in flattened(folder.read_saved_config()).items()
+            if not is_under(key, replaced_keys)
+        }
+        check_code(folder, kept)
+    values = folder.read_settings(unneeded=replaced_keys)
     check_same_scale(values, options.overrides)
     return register_saved(values, chosen_groups, left_open)
+
+
+def _mask_hydras_record(sweep: Path) -> None:
+    """Its sweeper saves the config and the overrides as they were typed."""
+    if (file := sweep / "multirun.yaml").exists():
+        values = yaml.safe_load(file.read_bytes())
+        if mask(values) != values:
+            write_atomically(file, yaml.safe_dump(mask(values), sort_keys=False, allow_unicode=True))
 
 
 def _as_user_error(error: BaseException) -> UserError:

@@ -27,6 +27,7 @@ Options:
   --cfg job           print the composed config, and run nothing
   --config-dir DIR    add your own files to the groups
   --config-path RUN   start from an earlier run's config
+  --trust             run the code and checkpoints of someone else's folder
   --hydra-help        Hydra's other options
 
 To list, compare, resume, cancel or clean runs, generate with one, or import an old config: exp --help"""

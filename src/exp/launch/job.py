@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from exp.config.schema import RunConfig
 from exp.errors import Exit
 from exp.launch.checks import complete_config, derived_keys
-from exp.launch.claim import claimed_folder, has_work_left
+from exp.launch.claim import claimed_folder, has_work_left, take_up
 from exp.launch.hardware import this_machine, under_torchrun
 from exp.runs.checkpoints import saved_step
 from exp.runs.dependants import announce_use
@@ -15,6 +15,7 @@ from exp.runs.files import Row
 from exp.runs.folder import RunFolder, Status
 from exp.runs.outcome import DONE, Outcome, forget_failure, record_outcome
 from exp.runs.provenance import provenance
+from exp.runs.trust import adopt
 from exp.terminal.console import new_console
 from exp.terminal.text import command_for, inert, print_error
 from exp.worker.ending import exit_as_error
@@ -29,6 +30,7 @@ class Invocation:
     resumes: bool = False  # by `exp resume`, which keeps the record of the first command
     from_python: bool = False  # by `exp.train`, which raises what the command line prints
     functions: Sequence[str] = ()  # the rewards that it was given as Python functions
+    trust: bool = False  # in a `run_dir` that is someone else's
 
     def record(self, given: RunConfig, config: RunConfig) -> Row:
         record = provenance(config.hardware, list(self.arguments))
@@ -43,7 +45,7 @@ class Invocation:
 @exit_as_error()  # from before the user's modules are imported, which may take `_exit` by name
 def run_job(given: RunConfig, invocation: Invocation) -> tuple[RunFolder, Outcome]:
     config = complete_config(given, this_machine())
-    with claimed_folder(config) as folder:
+    with claimed_folder(config, invocation.trust) as folder:
         if not has_work_left(folder, config):
             say_finished(folder)
             return folder, DONE
@@ -60,9 +62,10 @@ def record_start(folder: RunFolder, config: RunConfig, status: Status, record: R
     folder.remember_finished()
     steps = config.trainer.get("max_steps", 0)
     blank = {"ended": None, "error": None, "exit_status": None, "slurm": None, "steps": steps if steps > 0 else None}
-    folder.update_record(status, **{**blank, **record})
+    folder.update_record(status, **{**blank, **take_up(folder, config), **record})
     folder.write_config(config.model_copy(update={"run_dir": folder.path}))
     announce_use(folder)
+    adopt(folder.path)
 
 
 def work_as_rank(folder: RunFolder, quiet: bool = False) -> Outcome:
@@ -95,6 +98,7 @@ def conclude(folder: RunFolder, outcome: Outcome, resume_hint: bool = True, quie
         record_outcome(folder, outcome)
         if outcome.exit == Exit.BAD_INPUT:
             folder.return_to_finished()
+            adopt(folder.path)
     except OSError as error:
         print_error(f"{folder}/run.json can't be written ({error.strerror}), so it won't say how the run ended.")
     if quiet or outcome.exit == Exit.DONE:

@@ -30,6 +30,7 @@ def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
         parser.add_argument(f"--{name}", *short, action="store_true")
     for name, short in _WITH_A_VALUE.items():
         parser.add_argument(f"--{name}", *short)
+    parser.add_argument("--trust", action="store_true")
     parser.add_argument("--info", "-i", nargs="?", const="all")
     parser.add_argument("--version", action="version", version=f"Hydra {hydra.__version__}")
     parser.add_argument("--experimental-rerun", help=argparse.SUPPRESS)  # not passed on: it would skip our checks

@@ -15,16 +15,15 @@ from exp.launch.slurm.follow import after_queueing
 from exp.launch.slurm.submit import Submission
 from exp.launch.sweepers import no_result
 from exp.once import Results, sharing
-from exp.run_paths import is_run
+from exp.run_paths import SWEEP_FILE, is_run
 from exp.runs.files import write_json
 from exp.runs.folder import RunFolder, new_folder
 from exp.runs.outcome import Outcome, record_outcome
 from exp.runs.stop import TIME_LIMIT_WARNING
+from exp.runs.trust import adopt
 from exp.terminal.console import new_console
 from exp.terminal.results import SweepJob, print_sweep, sweep_jobs
 from exp.terminal.text import command_for, inert, print_error
-
-SWEEP_FILE = "sweep.json"
 
 
 class Sweep:
@@ -64,6 +63,7 @@ class Sweep:
             self.folder.mkdir(parents=True, exist_ok=True)
             command = {"arguments": list(self._arguments), "working_directory": str(Path.cwd())}
             write_json(self.folder / SWEEP_FILE, {**command, "all_started": all_started})
+            adopt(self.folder)
 
     def run(self, make_config: Callable[[], RunConfig], path: Path, invocation: Invocation) -> float | str:
         """Run one job, and return its held-out reward for the sweeper. One that fails doesn't end the sweep."""

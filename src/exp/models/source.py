@@ -20,7 +20,7 @@ from transformers.modeling_utils import local_torch_dtype
 from transformers.utils import cached_file
 
 from exp.errors import UserError, first_line
-from exp.run_paths import FINAL_MODEL, is_run
+from exp.run_paths import FINAL_MODEL, is_run, named_by
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -116,9 +116,13 @@ def find_source(setting: str, path: str, revision: str | None = None, trust_remo
     if adapter_file is None:
         return source
     adapter = json.loads(adapter_file.read_text(encoding="utf-8"))
-    return replace(
-        source, base=Location(adapter["base_model_name_or_path"], adapter.get("revision")), adapter=source.base
-    )
+    if adapter.get("megatron_config") and not trust_remote_code:  # peft would import the module that it names
+        raise UserError(
+            f"{setting}.path: the adapter {path} names a module to import, {adapter.get('megatron_core')!r:.60}. "
+            f"If you trust it, set {setting}.trust_remote_code=true."
+        )
+    base = named_by(adapter_file, adapter["base_model_name_or_path"])
+    return replace(source, base=Location(base, adapter.get("revision")), adapter=source.base)
 
 
 def _is_out_of_reach(error: OSError) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from exp.config.components import import_object
+from exp.config.schema import RewardConfig
 from exp.errors import UserError
 
 _GIVEN: dict[str, Callable[..., Any]] = {}  # a config can hold only their names
@@ -43,6 +44,10 @@ def giving(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
         yield
     finally:
         _GIVEN.clear()
+
+
+def given_function(reward: RewardConfig) -> Callable[..., Any] | None:
+    return _GIVEN.get(reward.arguments["name"]) if reward.target == f"{__name__}.from_python" else None
 
 
 def _given(name: str) -> str:

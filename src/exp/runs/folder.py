@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -10,14 +11,15 @@ from typing import Any, Literal
 import yaml
 
 from exp.compat.settings import migrated
+from exp.config.credentials import hide, hide_in_text, mask, reveal
+from exp.config.flat import each_text
 from exp.config.parse import parse
 from exp.config.schema import FORMAT_VERSION, RunConfig
 from exp.errors import UserError, first_line
-from exp.run_paths import FINAL_MODEL, RUN_FILE
+from exp.run_paths import CONFIG_FILE, FINAL_MODEL, RUN_FILE, SAFE_LOADER, relocated
 from exp.runs.files import Row, read_json, write_atomically, write_json
 
 Status = Literal["queued", "running", "finished", "failed", "interrupted"]
-_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where it is built
 TYPED_IN = "EXP_TYPED_IN"  # the user's working directory, while ours is another
 
 
@@ -47,7 +49,7 @@ class RunFolder:
 
     @property
     def config_file(self) -> Path:
-        return self.path / "config.yaml"
+        return self.path / CONFIG_FILE
 
     @property
     def metrics(self) -> Path:
@@ -64,6 +66,10 @@ class RunFolder:
     @property
     def normalization(self) -> Path:
         return self.path / "normalization.json"
+
+    @property
+    def inputs(self) -> Path:
+        return self.path / "inputs.json"
 
     @property
     def tensorboard(self) -> Path:
@@ -93,28 +99,40 @@ class RunFolder:
         return self.path / "evals" / f"{label}.jsonl"
 
     def write_config(self, config: RunConfig) -> None:
-        values = config.model_dump(mode="json")
+        values = hide(config.model_dump(mode="json"))
         write_atomically(self.config_file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
-    def read_config_values(self) -> dict[str, Any]:
+    def read_saved_config(self) -> dict[str, Any]:
+        """With the list of its `secrets`, and with its paths where they are now, if they have moved with the run."""
         try:
-            values = yaml.load(self.config_file.read_text(encoding="utf-8"), _SAFE_LOADER)
-        except (OSError, yaml.YAMLError) as error:
+            values = yaml.load(self.config_file.read_text(encoding="utf-8"), SAFE_LOADER)
+        except (OSError, UnicodeError, yaml.YAMLError) as error:
             raise UserError(f"Can't read {self.config_file}: {first_line(error)}") from None
         version = values.get("format_version") if isinstance(values, dict) else None
         if version != FORMAT_VERSION:
             raise UserError(f"{self.config_file} has format version {version}; this exp reads {FORMAT_VERSION}.")
-        return migrated(values)
+        then, now = Path(values["run_dir"]) if values.get("run_dir") else None, self.path.resolve()
+        return migrated(each_text(values, lambda _, text: relocated(text, then, now)))
+
+    def read_config_values(self) -> dict[str, Any]:
+        """To look at and to show: they hold no secret."""
+        return dict(mask({key: value for key, value in self.read_saved_config().items() if key != "secrets"}))
+
+    def read_settings(self, unneeded: Iterable[str] = ()) -> dict[str, Any]:
+        """To run with. Secrets are looked up, but for those under `unneeded`."""
+        values = self.read_saved_config()
+        return dict(reveal(values, values.pop("secrets", ()), tuple(unneeded)))
 
     def read_config(self) -> RunConfig:
-        return parse(RunConfig, self.read_config_values())
+        return parse(RunConfig, self.read_settings())
 
     def read_record(self) -> Row:
         return read_json(self.path / RUN_FILE)
 
     def update_record(self, status: Status, **fields: Any) -> None:
         record = {"format_version": FORMAT_VERSION, **self.read_record(), "status": status, **fields}
-        write_json(self.path / RUN_FILE, record)
+        quoting = {key: record[key] for key in ("command", "overrides", "error") if key in record}
+        write_json(self.path / RUN_FILE, record | each_text(quoting, lambda _, text: hide_in_text(text)))
 
     def read_evaluation(self) -> Row:
         return read_json(self.path / "eval.json")

@@ -1,23 +1,22 @@
 """Copies of the user's modules and templates, made at submission, so that editing them can't reach a queued job."""
 
-import ast
 import importlib.util
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from exp.config.flat import each_text
 from exp.config.schema import RunConfig
 from exp.run_paths import is_run
 from exp.runs.files import read_json, write_json
+from exp.runs.modules import IMPORT_PATH_KEYS, imported_by, is_installed
 
 FROZEN_VARIABLE = "EXP_FROZEN"  # in a job, names the folder of copies, which is also first on its PYTHONPATH
 
-_INSTALLED = {"site-packages", "dist-packages"}
-_IMPORT_PATH_KEYS = ("_target_", "function", "functions", "model_class", "advantage", "loss")
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 _ORIGINS = ".origins.json"  # for each copied module or package, the folder that it came from
 _LARGEST_COPY = 10_000_000  # bytes. A larger file is data, and is linked.
@@ -29,13 +28,13 @@ def freeze(config: RunConfig, frozen: Path) -> None:
     waiting = ["exp"]
 
     def note(key: str, text: str) -> str:
-        if key in _IMPORT_PATH_KEYS:
+        if key in IMPORT_PATH_KEYS:
             waiting.append(text.replace(":", ".").partition(".")[0])
-        elif _is_template(key, text) and Path(text).is_file():
+        elif is_template(key, text) and Path(text).is_file():
             _copy(Path(text), _template_copy(text, frozen))
         return text
 
-    _each_text(config.model_dump(mode="json"), note)
+    each_text(config.model_dump(mode="json"), note)
     seen = set()
     while waiting:
         if (name := waiting.pop()) not in seen:
@@ -68,22 +67,14 @@ def with_frozen_templates(config: RunConfig) -> RunConfig:
         return config
 
     def redirect(key: str, text: str) -> str:
-        copy = _is_template(key, text) and _template_copy(text, Path(os.environ[FROZEN_VARIABLE]))
+        copy = is_template(key, text) and _template_copy(text, Path(os.environ[FROZEN_VARIABLE]))
         return str(copy) if copy and copy.is_file() else text
 
-    return RunConfig.model_validate(_each_text(config.model_dump(mode="json"), redirect))
+    return RunConfig.model_validate(each_text(config.model_dump(mode="json"), redirect))
 
 
-def _is_template(key: str, text: str) -> bool:
+def is_template(key: str, text: str) -> bool:
     return text.endswith(_TEMPLATE_SUFFIXES) or (key == "template" and text.startswith("/") and len(text) < 256)
-
-
-def _each_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {name: _each_text(item, change, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_each_text(item, change, key) for item in value]
-    return change(key, value) if isinstance(value, str) else value
 
 
 def _template_copy(path: str, frozen: Path) -> Path:
@@ -96,26 +87,14 @@ def _freeze_module(name: str, frozen: Path) -> Iterator[str]:
     if spec is None:
         return
     places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
-    for place in (Path(place) for place in places if _INSTALLED.isdisjoint(Path(place).parts)):
+    for place in (Path(place) for place in places if not is_installed(Path(place))):
         _copy(place, frozen / place.name)
         if name == "exp":
             continue
         write_json(frozen / _ORIGINS, {name: str(place.parent), **read_json(frozen / _ORIGINS)})
-        for node in _syntax(frozen / place.name):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module.partition(".")[0]
-
-
-def _syntax(place: Path) -> Iterator[ast.AST]:
-    if not place.is_dir() and place.suffix != ".py":
-        return
-    for file in [*place.rglob("*.py")] if place.is_dir() else [place]:
-        try:
-            yield from ast.walk(ast.parse(file.read_bytes()))
-        except (SyntaxError, ValueError):
-            continue  # can't be imported, so it imports nothing
+        copy = frozen / place.name
+        for file in [*copy.rglob("*.py")] if copy.is_dir() else [copy] if copy.suffix == ".py" else []:
+            yield from (module.partition(".")[0] for module in imported_by(file))
 
 
 def _copy(source: Path, copy: Path) -> None:

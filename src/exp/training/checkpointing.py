@@ -22,6 +22,8 @@ from exp.runs.checksums import checksums
 from exp.runs.dependants import needed_checkpoints, needs_of, runs_near
 from exp.runs.files import flush
 from exp.runs.folder import RunFolder
+from exp.runs.continuity import forget_own_files
+from exp.runs.trust import sign_checkpoint
 from exp.training.stage import Stage
 from exp.training.start import choose_start
 
@@ -113,6 +115,9 @@ class Checkpointing(TrainerCallback):
         self._state_file(path).write_bytes(pickle.dumps(own_state))
         made_progress()
         barrier()
+        if self._job.is_main:
+            sign_checkpoint(path)
+            forget_own_files(self._job.folder, self._job.config)
         sums = dict(gather_object(list(self._flush_and_hash(path).items())))
         if self._job.is_main:
             data = self._stage.splits.whole_fingerprint

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
+from exp.config.credentials import mask
 from exp.models.rounding import describe_rounding
 from exp.runs.folder import RunFolder
 from exp.terminal.results import result_rows
@@ -33,7 +34,7 @@ def model_card(folder: RunFolder, base_model: str, algorithm: str, adapter: bool
         "trained for, so they don't show whether it got worse in other ways.",
         _code(scores),
         "## Command",
-        _code(folder.read_record()["command"]),
+        _code(mask(folder.read_record()["command"])),
     ]
     return "\n\n".join(sections) + "\n"
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TextIO
 
@@ -26,6 +27,7 @@ from exp.terminal.console import new_console
 from exp.worker.ending import exit_as_error
 from exp.worker.environment import prepare_environment, quick_imports
 from exp.worker.limits import Limits, collective_timeout
+from exp.worker.inputs import as_begun
 from exp.worker.output import descriptor_of, output_to
 from exp.worker.watched import watched
 
@@ -111,7 +113,8 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
     job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
     job.say(overruled_note(config.hardware.deepspeed))
     set_seed(config.seed)  # the same on every rank, so that all start from the same adapter
-    algorithm.run(job)
+    with as_begun(folder, config, job.is_main) as pinned:
+        algorithm.run(replace(job, config=pinned))
     if job.is_main:
         with suppress(OSError):  # the results are in place, even if they filled the disk
             folder.update_record("running", peak_memory_gb=devices.peak_memory_gb(device))

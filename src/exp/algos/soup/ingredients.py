@@ -10,7 +10,7 @@ from exp.config.preferences import objectives
 from exp.config.schema import RunConfig
 from exp.data.steering import STEERING_FILE
 from exp.errors import UserError, first_line
-from exp.run_paths import FINAL_MODEL, owning_run
+from exp.run_paths import FINAL_MODEL, named_by, owning_run
 from exp.runs.folder import RunFolder
 from exp.terminal.text import override
 
@@ -84,7 +84,10 @@ def _read(path: Path) -> Weights:
 def _check_start(path: Path, model: Weights, config: RunConfig) -> None:
     """Whole weights from outside a run don't say where they started."""
     if model.is_adapter:
-        start, revision = model.settings["base_model_name_or_path"], model.settings.get("revision")
+        start, revision = (
+            named_by(path / FINAL_MODEL, model.settings["base_model_name_or_path"]),
+            model.settings.get("revision"),
+        )
     elif run := run_of(path):
         start, revision = (run.read_config_values()["model"][key] for key in ("path", "revision"))
     else:

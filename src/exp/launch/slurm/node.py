@@ -46,6 +46,7 @@ _PATIENCE = 600  # seconds to wait for the folder's lock, or for the first node
 _TIME_TO_RECORD = 90  # NFS may show an old file for a minute
 _TIME_TO_FAIL = 45  # torchrun gives its ranks 30 seconds to end
 _TIME_TO_OBEY = 2
+_OF_THE_RANKS = ("model", "dataset", "reward", "env", "algo", "trainer")  # which say so if a secret is missing
 _TRIES = 5  # a busy controller drops requests
 
 
@@ -101,7 +102,7 @@ def _lead(folder: RunFolder, job_id: str, stop: Stop) -> Exit:
 
 def _run_ranks(folder: RunFolder, node: int, rendezvous: Row, stop: Stop, preemption: Preemption | None) -> Outcome:
     """Only the first node asks SLURM how long the job has left. The others end when it does."""
-    launcher = LauncherConfig(**folder.read_config_values()["launcher"])
+    launcher = LauncherConfig(**folder.read_settings(unneeded=_OF_THE_RANKS)["launcher"])
     python = [*launcher.wrapper, launcher.python or sys.executable, "-P", "-m", "exp.launch.slurm.ranks"]
     try:
         process = subprocess.Popen(

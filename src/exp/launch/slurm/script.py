@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from exp.config.credentials import for_shell
 from exp.config.schema import LauncherConfig, RunConfig, seconds_of
 from exp.errors import UserError
 from exp.launch.status import SETUP_FAILED
@@ -147,7 +148,13 @@ def _setup(launcher: LauncherConfig, files: Path) -> list[str]:
         return []
     mark = f"touch {shlex.quote(str(files / SETUP_FAILED))}${{SLURM_ARRAY_TASK_ID:-}}"
     report = f'setup_failed() {{ echo "Error: launcher.setup failed at: $1"; {mark}; }}'
-    return [report, "trap 'setup_failed \"$BASH_COMMAND\"' ERR", "set -e", *launcher.setup, "trap - ERR"]
+    return [
+        report,
+        "trap 'setup_failed \"$BASH_COMMAND\"' ERR",
+        "set -e",
+        *map(for_shell, launcher.setup),
+        "trap - ERR",
+    ]
 
 
 def _exports(launcher: LauncherConfig, frozen: Path) -> list[str]:

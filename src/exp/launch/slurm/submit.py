@@ -59,7 +59,7 @@ class Submission(ExitStack):
         config = complete_config(given, declared_machine(given.hardware))
         after = awaited_jobs(config.launcher)
         check_before_queue(config)
-        folder = self.enter_context(claimed_folder(config))
+        folder = self.enter_context(claimed_folder(config, invocation.trust))
         if has_work_left(folder, config):
             self._runs.append(_Run(folder, config, invocation.record(given, config), after))
         else:

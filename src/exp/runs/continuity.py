@@ -1,0 +1,114 @@
+"""A resumed run is the same run: `inputs.json` says what it began with, and each later attempt is held to that."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from exp.config.flat import flattened
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+from exp.runs.checkpoints import saved_step
+from exp.runs.files import read_json, write_json
+from exp.runs.folder import RunFolder
+from exp.runs.inputs import COMMIT, Input, model_parts, read_inputs, revision_key
+from exp.runs.modules import IMPORT_PATH_KEYS
+from exp.runs.provenance import now as now_as_text
+
+Inputs = Mapping[str, Input]
+
+
+def recorded_inputs(folder: RunFolder) -> dict[str, Input]:
+    return {name: Input(**saved) for name, saved in read_json(folder.inputs).get("inputs", {}).items()}
+
+
+def record_inputs(folder: RunFolder, inputs: Inputs) -> None:
+    _update(folder, inputs={name: asdict(each) for name, each in inputs.items()})
+
+
+def begin(folder: RunFolder, moment: str) -> None:
+    write_json(folder.inputs, {"began": moment})
+
+
+def began(folder: RunFolder) -> datetime:
+    return datetime.fromisoformat(read_json(folder.inputs).get("began") or now_as_text()).astimezone()
+
+
+def _update(folder: RunFolder, **fields: Any) -> None:
+    if (saved := read_json(folder.inputs)) != saved | fields:
+        write_json(folder.inputs, saved | fields)
+
+
+def pinned(folder: RunFolder, config: RunConfig) -> RunConfig:
+    """Where a model's branch on the hub has moved on, the config with the commit that the run began with."""
+    values = config.model_dump(mode="json")
+    commits = {key: then.parts[COMMIT] for key, then in recorded_inputs(folder).items() if COMMIT in then.parts}
+    now = read_inputs(config, only=commits)
+    moved = {key: c for key, c in commits.items() if key in now and now[key].parts.get(COMMIT) not in (None, c)}
+    for key, commit in moved.items():
+        if revision_key(key):
+            _section(values, key)["revision"] = commit
+    return RunConfig.model_validate(values) if moved else config
+
+
+def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
+    for name in key.split(".")[:-1]:
+        values = values[name]
+    return values
+
+
+def check_inputs(folder: RunFolder, now: Inputs, accept: bool = False) -> list[str]:
+    """Refuse what has changed. With `accept`, changed code and files are returned instead."""
+    changes = dict(_changes(recorded_inputs(folder), now))
+    if refused := [text for text, kind in changes.items() if kind == "model" or not accept]:
+        can_accept = "" if "model" in changes.values() else " To go on with the new code or files: accept_changes=true"
+        advice = f"Restore that to continue the run, or give another run_dir.{can_accept}"
+        lines = [f"What {folder} began with has changed:", *(f"  {text}" for text in refused), advice]
+        raise UserError("\n".join(lines))
+    return list(changes)
+
+
+def accept_changes(folder: RunFolder, now: Inputs, changes: list[str]) -> None:
+    """The record says from which step on the run is no longer the one that it was."""
+    earlier, step = read_json(folder.inputs).get("accepted", []), saved_step(folder)
+    _update(folder, accepted=[*earlier, *({"step": step, "change": text} for text in changes)])
+    record_inputs(folder, now)
+
+
+def _changes(then: Inputs, now: Inputs) -> Iterator[tuple[str, str]]:
+    for name, before in then.items():
+        if before.kind == "data":  # whose rows are compared instead, once they are read
+            continue
+        if name not in now:
+            yield f"{name} can't be read", before.kind
+        elif parts := sorted({part for part, _ in before.parts.items() ^ now[name].parts.items()}):
+            more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
+            yield f"{name}: {parts[0]}{more}", before.kind
+
+
+def change_of_base(folder: RunFolder) -> str | None:
+    """Of a final adapter, which is of use only on the weights that it was trained on."""
+    if not (then := recorded_inputs(folder).get("model.path")) or COMMIT in then.parts:
+        return None
+    now = model_parts("model.path", folder.read_config_values()["model"]["path"], None)
+    return next((text for text, _ in _changes({"model.path": then}, {"model.path": Input("model", now)})), None)
+
+
+def same_content(folder: RunFolder, now: Inputs, config: RunConfig) -> set[str]:
+    """The settings that may name another path, since what lies there is the same."""
+    then, same = recorded_inputs(folder), set()
+    for key, value in flattened(config.model_dump(mode="json")).items():
+        names = [f"{key}[{n}]" for n in range(len(value))] if isinstance(value, list) else [key]
+        is_whole = f"{key}[{len(names)}]" not in then
+        if names and is_whole and all(name in then and then[name] == now.get(name) for name in names):
+            same.add(key)
+    return {key for key in same if key.rpartition(".")[2] not in IMPORT_PATH_KEYS}
+
+
+def forget_own_files(folder: RunFolder, config: RunConfig) -> None:
+    """A file that changes while the run works is one that the user's code writes, such as a log or a cache."""
+    then = recorded_inputs(folder)
+    files = {name for name, before in then.items() if before.kind == "file"}
+    now = read_inputs(config, only=files)
+    if written := {name for name in files if now.get(name) != then[name]}:
+        record_inputs(folder, {name: before for name, before in then.items() if name not in written})

@@ -1,0 +1,111 @@
+"""What a run's settings name but don't hold: models, code, templates and other files, each known by its content."""
+
+import inspect
+import os
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import xxhash
+
+from exp.config.flat import flattened
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+from exp.run_paths import is_run
+from exp.runs.digests import digests
+from exp.runs.frozen import is_template
+from exp.runs.modules import IMPORT_PATH_KEYS, source_files
+
+if TYPE_CHECKING:
+    from exp.models.source import Location
+
+Kind = Literal["model", "data", "code", "file"]
+COMMIT = "commit"
+
+_SECTIONS = ("model", "dataset", "reward", "env", "algo")
+_REWARD_MODEL = "exp.rewards.model.RewardModel"
+_OF_A_MODEL = (".json", ".safetensors", ".bin", ".gguf", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+_OF_ITS_TRAINING = ("trainer_state.json", "training_args.bin", "complete.json", "signature.json")
+_LONGEST_PATH = 1024
+
+
+@dataclass(frozen=True)
+class Input:
+    kind: Kind
+    parts: dict[str, str]  # a digest for each file or module, or the hub's commit
+
+
+def read_inputs(config: RunConfig, only: Collection[str] | None = None) -> dict[str, Input]:
+    """By setting, with KEY[N] for a list's items. What can't be read is left for its loader to explain."""
+    settings = flattened(config.model_dump(mode="json", include=set(_SECTIONS)))
+    inputs = {}
+    for key, name, text in _texts(settings):
+        if (only is None or name in only) and (kind := _kind(key, text, settings)):
+            with suppress(OSError, UserError):
+                inputs[name] = Input(kind, _parts(kind, key, text, settings))
+    return {name: found for name, found in inputs.items() if found.parts}
+
+
+def code_of(function: Any) -> Input:
+    """Of one that was handed over as an object. Where Python has no source for it, nothing is known."""
+    function = getattr(function, "func", function)
+    is_written = inspect.isroutine(function) or inspect.isclass(function)
+    try:
+        source = inspect.getsource(function if is_written else type(function))
+    except (OSError, TypeError):
+        return Input("code", {})
+    return Input("code", {"its function": xxhash.xxh3_128_hexdigest(source.encode())})
+
+
+def revision_key(key: str) -> str | None:
+    return f"{key.removesuffix('.path')}.revision" if key.endswith(".path") else None
+
+
+def _texts(settings: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    for key, value in settings.items():
+        named = {f"{key}[{n}]": item for n, item in enumerate(value)} if isinstance(value, list) else {key: value}
+        yield from ((key, name, text) for name, text in named.items() if isinstance(text, str) and text)
+
+
+def _kind(key: str, text: str, settings: dict[str, Any]) -> Kind | None:
+    section, _, name = key.rpartition(".")
+    target = settings.get(f"{section}._target_", "").replace(":", ".")
+    if key in ("model.path", "model.tokenizer", "algo.runs") or (name, target) == ("path", _REWARD_MODEL):
+        return "model"
+    if name in IMPORT_PATH_KEYS:
+        return "code"
+    if len(text) > _LONGEST_PATH or not ("/" in text or "." in text) or not os.path.exists(text):  # noqa: PTH110, any text
+        return None
+    if key in ("dataset.path", "dataset.eval_path"):
+        return "data"
+    if Path(text).is_dir():
+        return "model" if Path(text, "config.json").is_file() or Path(text, "final_model").is_dir() else None
+    return "code" if is_template(name, text) else "file" if Path(text).is_file() else None
+
+
+def _parts(kind: Kind, key: str, text: str, settings: dict[str, Any]) -> dict[str, str]:
+    if kind == "model":
+        return model_parts(key, text, settings.get(revision_key(key) or ""))
+    if key.rpartition(".")[2] in IMPORT_PATH_KEYS:
+        return digests({f"the module {module}": file for module, file in source_files(text).items()})
+    path = Path(text) / "pairs.jsonl" if is_run(Path(text)) else Path(text)
+    files = {str(file.relative_to(path)): file for file in path.rglob("*") if file.is_file()}
+    return digests({"the file": path} if path.is_file() else files)
+
+
+def model_parts(key: str, path: str, revision: str | None) -> dict[str, str]:
+    from exp.models.source import find_source  # imports transformers
+
+    source = find_source(key.removesuffix(".path"), path, revision)
+    base = _location_parts(source.base) if source.adapter else {}
+    return _location_parts(source.named) | {f"its base's {name}": digest for name, digest in base.items()}
+
+
+def _location_parts(location: "Location") -> dict[str, str]:
+    if Path(location.path).is_dir():
+        files = [file for file in Path(location.path).iterdir() if file.suffix in _OF_A_MODEL and file.is_file()]
+        return digests({file.name: file for file in files if file.name not in _OF_ITS_TRAINING})
+    files = map(location.file, ("adapter_config.json", "config.json", "tokenizer_config.json"))
+    return next(({COMMIT: file.parent.name} for file in files if file), {})

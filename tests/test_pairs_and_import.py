@@ -9,6 +9,7 @@ import yaml
 
 import templates
 import tiny
+from exp.data.records import sampled_stop
 from harness import read
 from loading import records, write
 
@@ -108,6 +109,49 @@ def test_what_a_server_refuses_or_withholds_is_counted(cli, pairs, teacher):
     assert "37 in" in out and "1 left out (refused by the server), 1 left out (a reply withheld" in out
     teacher.odd = dict.fromkeys(tiny.PROMPTS, (400, {}))
     assert "answered 400" in cli(*pairs, f"algo.url={teacher.url}").err
+
+
+def test_sft_learns_a_servers_demonstrations_and_not_the_datasets_replies(cli, exp, pairs, teacher, tmp_path):
+    old = {"chosen": "bad", "rejected": "very bad", "label": False, "reasoning_content": "so", "topic": "cats"}
+    write(tmp_path / "a.jsonl", [{"prompt": prompt, **old} for prompt in tiny.PROMPTS])
+    teacher.odd = {tiny.PROMPTS[0]: (200, {"content": " "}), tiny.PROMPTS[1]: (400, {})}
+    teacher.limit = 20
+    settings = [f"algo.url={teacher.url}", "algo.method=demonstrations", "algo.positive='good day'", "algo.retries=0"]
+    assert "from step 1" in cli(*pairs, *settings, "dataset.path=a.jsonl", "run_dir=made").err
+    teacher.limit, teacher.requests = 10**6, []
+    out = exp("resume", "made").out
+    assert "38 in made/demonstrations.jsonl, 1 left out (an empty reply), 1 left out (refused by the server)" in out
+    assert "algo=sft" in out and {body["messages"][-1]["content"] for *_, body in teacher.requests} == set(
+        tiny.PROMPTS[16:]
+    )
+    assert read(tmp_path / "made" / "demonstrations.jsonl") == [
+        {"prompt": p, "topic": "cats", "completion": "good day", "completion_stop": "end_token"}
+        for p in tiny.PROMPTS[2:]
+    ]
+    sft = ["algo=sft", "dataset.path=made", "dataset.eval_size=4", "model.lora=null", "trainer.learning_rate=0.02"]
+    result = cli(*pairs[:3], *sft, "trainer.max_steps=15", "run_dir=student")
+    assert result.status == 0, result.err
+    assert exp("generate", "student", tiny.PROMPTS[0], "--temperature", "0").out.strip() == "good day"
+
+
+def test_a_local_teachers_demonstrations_are_the_chosen_replies_of_its_pairs(cli, pairs, tmp_path):
+    assert cli(*pairs, "algo.positive=good", "run_dir=pairs").status == 0
+    assert cli(*pairs, "algo.positive=good", "algo.method=demonstrations", "run_dir=made").status == 0
+    made = {row["prompt"]: row for row in records(tmp_path / "made", "demonstration")}
+    assert len(read(tmp_path / "made" / "samples.jsonl")) == 40 and len(made) > 30
+    for pair in read(tmp_path / "pairs" / "pairs.jsonl"):
+        row = made[pair["prompt"]]
+        assert (row["completion"], sampled_stop(row, "completion")) == (pair["chosen"], pair["chosen_stop"])
+
+
+def test_a_servers_thoughts_are_kept_on_request(cli, pairs, teacher, tmp_path):
+    write(tmp_path / "a.jsonl", [{"prompt": "a"}])
+    teacher.odd["a"] = 200, {"content": "good", "reasoning_content": "so"}
+    settings = [f"algo.url={teacher.url}", "algo.method=demonstrations", "algo.positive=''", "dataset.path=a.jsonl"]
+    for keeps, expected in {"false": "good", "true": "<think>\nso\n</think>\n\ngood"}.items():
+        assert cli(*pairs, *settings, f"algo.keep_thoughts={keeps}", f"run_dir=keeps-{keeps}").status == 0
+        assert read(tmp_path / f"keeps-{keeps}" / "demonstrations.jsonl")[0]["completion"] == expected
+    assert teacher.requests[0][2]["messages"] == [{"role": "user", "content": "a"}]
 
 
 def test_an_import_lists_rivals_and_hides_nested_secrets(exp, tmp_path):

@@ -1,7 +1,10 @@
-"""Post JSON to the user's server, with a time limit and a bounded number of retries."""
+"""Post JSON to the user's server, with a time limit and a bounded number of retries, and ask it for chat replies."""
 
 import os
 import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import urllib3
@@ -73,3 +76,47 @@ class Endpoint:
     def _failure(self, problem: str) -> UserCodeError:
         """A server may quote the key back, and this message is saved with the run."""
         return UserCodeError(f"{self.url} {problem.replace(self._key, '***') if self._key else problem:.300}")
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    text: str = ""
+    was_cut: bool = False
+    thought: str = ""  # where the server keeps it apart from the text
+    tool_calls: list[Any] = field(default_factory=list)
+    is_withheld: bool = False
+    refusal: str = ""  # what the server said of a request that it wouldn't take
+
+
+def chat_address(url: str) -> str:
+    return f"{url.rstrip('/')}/chat/completions"
+
+
+def chat_replies(
+    endpoint: Endpoint, requests: Sequence[dict[str, Any]], threads: int
+) -> Iterator[tuple[int, ChatReply]]:
+    """From a server with OpenAI's chat completions. Each comes as it arrives, with the place of its request."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        places = {pool.submit(_chat, endpoint, request): place for place, request in enumerate(requests)}
+        for answered in as_completed(places):
+            yield places[answered], answered.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _chat(endpoint: Endpoint, request: dict[str, Any]) -> ChatReply:
+    try:
+        answer = endpoint.post(request)
+    except Refused as refusal:
+        return ChatReply(refusal=str(refusal))
+    try:
+        message, stop = answer["choices"][0]["message"], answer["choices"][0].get("finish_reason")
+        calls, thought = message.get("tool_calls"), message.get("reasoning_content") or message.get("reasoning")
+        content = (message.get("content") or "") if calls or thought else message["content"]
+        if content is None or stop == "content_filter":
+            return ChatReply(is_withheld=True)
+        text = content if isinstance(content, str) else "".join(p["text"] for p in content if p["type"] == "text")
+    except (LookupError, TypeError, AttributeError):
+        raise UserCodeError(f"{endpoint.url} answered without text in choices[0].message.content.") from None
+    return ChatReply(text, stop == "length", str(thought or ""), calls or [])

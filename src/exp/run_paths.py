@@ -10,6 +10,7 @@ RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
 SWEEP_FILE = "sweep.json"
 FINAL_MODEL = "final_model"
+PAIRS_FILE, DEMONSTRATIONS_FILE = "pairs.jsonl", "demonstrations.jsonl"
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where it is built
 
 
@@ -20,6 +21,11 @@ def is_run(folder: Path) -> bool:
 def owning_run(path: Path) -> Path | None:
     """The nearest run's folder at or above `path`, which need not exist. Links are not resolved."""
     return next(filter(is_run, (path, *path.parents)), None)
+
+
+def made_data(folder: Path) -> Path | None:
+    """The file of `algo=pairs` in a run's folder, or in its checkpoints until it is complete."""
+    return next(filter(Path.exists, (folder / PAIRS_FILE, folder / DEMONSTRATIONS_FILE)), None)
 
 
 def saved_place(run: Path) -> Path | None:

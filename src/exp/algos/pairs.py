@@ -1,4 +1,4 @@
-"""`algo=pairs`: make preference pairs from prompts."""
+"""`algo=pairs`: make preference pairs, or demonstrations, from prompts."""
 
 import math
 import os
@@ -20,9 +20,10 @@ from exp.config.scale import Sizes
 from exp.config.schema import DeepSpeedConfig, RunConfig
 from exp.config.trainer import HEEDED_WITHOUT_TRAINING, checked_trainer
 from exp.data.encoding import PromptEncoder
+from exp.data.meaning import ABOUT_THE_REPLY
 from exp.data.records import TEMPLATE_OPTIONS, Text
 from exp.data.rows import Record
-from exp.endpoint import Endpoint, Url, VariableName
+from exp.endpoint import Endpoint, Url, VariableName, chat_address
 from exp.errors import UserError
 from exp.estimates.memory import estimate
 from exp.estimates.needs import Needs
@@ -38,11 +39,16 @@ from exp.runs.recorder import Recorder
 from exp.terminal.console import TrainingProgress
 
 _LEFT_OUT = "left_out/"
+# Columns that SFT would learn in place of the teacher's reply, or take to describe it.
+_OF_OTHER_REPLIES = {
+    *ABOUT_THE_REPLY,
+    *"chosen rejected chosen_stop rejected_stop chosen_reward rejected_reward".split(),
+}
 
 
 @dataclass
 class MakePairs(SamplingAlgorithm):
-    method: Literal["teacher", "best_of_n"] = "teacher"
+    method: Literal["teacher", "best_of_n", "demonstrations"] = "teacher"
     positive: str = "Give a helpful, correct and complete answer."
     negative: str = "Give a careless answer that is vague or wrong."
     samples: Annotated[int, Field(ge=2)] = 4
@@ -57,6 +63,7 @@ class MakePairs(SamplingAlgorithm):
     fast: bool = True
     max_rows: PositiveInt | None = None
     token_budget: PositiveInt | None = None
+    keep_thoughts: bool = False
 
     name = "pairs"
     full_sizes = Sizes()
@@ -64,17 +71,24 @@ class MakePairs(SamplingAlgorithm):
     def __post_init__(self) -> None:
         super().__init__(self.fast, self.max_rows, self.token_budget)
 
+    @property
+    def _system_prompts(self) -> list[str]:
+        """One for each reply that the teacher writes. With none, replies are sampled and scored."""
+        return {"teacher": [self.positive, self.negative], "demonstrations": [self.positive]}.get(self.method, [])
+
     def complete(self, config: RunConfig) -> RunConfig:
         problems = {
             "algo=pairs plays in no environment. Set env=none.": config.env,
-            "algo.method=best_of_n samples from model.path. Remove algo.url.": self.url and self.method != "teacher",
+            "algo.method=best_of_n samples from model.path. Remove algo.url.": self.url and self.method == "best_of_n",
             "algo.served_model and algo.key_variable are for a server. Set algo.url.": not self.url
             and (self.served_model or self.key_variable),
-            "algo.method=best_of_n needs replies that differ. Raise algo.temperature.": self.method != "teacher"
+            "algo.keep_thoughts is for a server: a local teacher's are always kept. Remove it.": not self.url
+            and self.keep_thoughts,
+            "algo.method=best_of_n needs replies that differ. Raise algo.temperature.": self.method == "best_of_n"
             and not self.temperature,
-            "algo.positive and algo.negative are the system prompts. Set dataset.system_prompt=null.": self.method
-            == "teacher"
-            and config.dataset.system_prompt,
+            "algo.positive and algo.negative are the system prompts. Set dataset.system_prompt=null.": (
+                self._system_prompts and config.dataset.system_prompt
+            ),
         }
         for name in config.trainer:
             problems[f"algo=pairs trains nothing. Remove trainer.{name}."] = name not in HEEDED_WITHOUT_TRAINING
@@ -95,7 +109,7 @@ class MakePairs(SamplingAlgorithm):
             )
         teacher, ranks = self._teacher(task, resumed=bool(done)), PartialState()
         ranks.wait_for_everyone()  # all have read how far it had come
-        with closing(_Journal(task, done, steps)) as journal:
+        with closing(_Journal(task, done, steps, self.method == "demonstrations")) as journal:
             for step in range(done.get("step", 0), steps):
                 numbers = range(step * size, min((step + 1) * size, len(prompts)))
                 mine = [(number, prompts[number]) for number in numbers[ranks.process_index :: ranks.num_processes]]
@@ -113,49 +127,45 @@ class MakePairs(SamplingAlgorithm):
         job.say(task.plan(model, "whole on every device"))
         job.say([("replies", describe_cap(task)), ("sampler", describe_own_sampler(task))])
         job.say(warn_of_task(task, "trainer.max_completion_length", task.eval_sampling.max_new_tokens))
-        for collector in (
-            collectors_under(task, [self.positive, self.negative]) if self.method == "teacher" else [task.collector]
-        ):
+        for collector in collectors_under(task, self._system_prompts) or [task.collector]:
             show_sample(replace(task, collector=collector), trial)
         return replace(estimate(task, model), downloads=task.downloads)
 
     def _task(self, job: Job) -> Task:
-        config = job.config.model_copy(update={"reward": {}}) if self.method == "teacher" else job.config
+        config = job.config.model_copy(update={"reward": {}}) if self._system_prompts else job.config
         task = self.load_task(replace(job, config=config), hold_out=False)
         return replace(task, eval_sampling=replace(task.eval_sampling, temperature=self.temperature))
 
     def _teacher(self, task: Task, resumed: bool) -> Teacher:
-        job, system_prompts = task.job, [self.positive, self.negative]
+        job, system_prompts = task.job, self._system_prompts
         if self.url:
-            address = f"{self.url.rstrip('/')}/chat/completions"
+            address = chat_address(self.url)
             endpoint = Endpoint(address, self.key_variable, self.timeout, self.retries, "algo")
             settings = {"temperature": self.temperature, "max_completion_tokens": task.eval_sampling.max_new_tokens}
             job.say([("teacher", address), ("data", task.splits.origin), ("", task.splits.describe())])
             named = {"model": self.served_model} if self.served_model else {}
-            return partial(Remote(endpoint, settings | named, self.threads).under, system_prompts)
+            return partial(Remote(endpoint, settings | named, self.threads, self.keep_thoughts).under, system_prompts)
         local = Local(task, task.load_for_sampling())
         normalize_rewards(task, local.model, job.folder.path if resumed else None)
-        return (
-            partial(local.under, system_prompts)
-            if self.method == "teacher"
-            else partial(local.best_and_worst, self.samples)
-        )
+        return partial(local.under, system_prompts) if system_prompts else partial(local.best_and_worst, self.samples)
 
 
 class _Journal:
-    """Written by rank 0. A step counts once its row is in the metrics, which says how long the pairs' file was then."""
+    """Written by rank 0. A step counts once its row is in the metrics, which says how long the file was then."""
 
-    def __init__(self, task: Task, done: Row, steps: int) -> None:
+    def __init__(self, task: Task, done: Row, steps: int, demonstrates: bool) -> None:
         self._job, self._encoder, folder = task.job, task.encoder, task.job.folder
         self._counts = Counter({name: value for name, value in done.items() if name not in ("step", "bytes")})
-        self._unfinished = folder.checkpoints / folder.pairs.name
+        self._file = folder.demonstrations if demonstrates else folder.pairs
+        self._unfinished, self._kind = folder.checkpoints / self._file.name, self._file.stem
+        self._fault, self._row = (_demonstration_fault, _demonstration) if demonstrates else (_pair_fault, _pair)
         if not self._job.is_main:
             return
         folder.update_record("running", steps=steps, data=task.splits.whole_fingerprint)
-        if not folder.pairs.exists():  # which it does if the last attempt was killed as it ended
+        if not self._file.exists():  # which it does if the last attempt was killed as it ended
             self._cut_to(done.get("bytes", 0))
         elif done.get("step") != steps:
-            raise UserError(f"{folder.pairs} is complete, and its log is not. Use the pairs, or give another run_dir.")
+            raise UserError(f"{self._file} is complete, and its log is not. Use the file, or give another run_dir.")
         self._recorder = Recorder(folder, done.get("step", 0), self._job.warn)
         self._progress = TrainingProgress(self._job.console, done.get("step", 0), steps)
 
@@ -164,7 +174,7 @@ class _Journal:
         file.parent.mkdir(exist_ok=True)
         file.touch()
         if file.stat().st_size < size:
-            raise UserError(f"{file} has lost pairs that were made. Give another run_dir.")
+            raise UserError(f"{file} has lost {self._kind} that were made. Give another run_dir.")
         os.truncate(file, size)
         for number, line in enumerate(read_lines(file), 1):
             if decode(line) is None:
@@ -173,16 +183,16 @@ class _Journal:
     def add(self, step: int, made: Sequence[tuple[Record, list[Row]]]) -> None:
         if not self._job.is_main:
             return
-        faults = [_fault(ranked, self._encoder) for _, ranked in made]
-        pairs = [_pair(*one) for one, fault in zip(made, faults, strict=True) if not fault]
+        faults = [self._fault(ranked, self._encoder) for _, ranked in made]
+        rows = [self._row(*one) for one, fault in zip(made, faults, strict=True) if not fault]
         self._counts.update(f"{_LEFT_OUT}{fault}" for fault in faults if fault)
         cut = sum(row["stop"] == "length" for _, ranked in made for row in ranked)
-        self._counts.update(pairs=len(pairs), cut_replies=cut)
+        self._counts.update({self._kind: len(rows), "cut_replies": cut})
         with needing_room(self._unfinished):
-            append_rows(self._unfinished, pairs, durably=True)
+            append_rows(self._unfinished, rows, durably=True)
         self._recorder.samples(step, [row for _, ranked in made for row in ranked])
         self._recorder.commit(step, {**self._counts, "bytes": self._unfinished.stat().st_size})
-        self._progress.update(step, "pairs", self._counts["pairs"])
+        self._progress.update(step, self._kind, self._counts[self._kind])
 
     def close(self) -> None:
         if self._job.is_main:
@@ -194,18 +204,28 @@ class _Journal:
             return
         counts, job = self._counts, self._job
         faults = "".join(f", {n} left out ({k.removeprefix(_LEFT_OUT)})" for k, n in counts.items() if _LEFT_OUT in k)
-        if not counts["pairs"]:
-            raise UserError(f"No pair was made{faults}. See {job.folder}/samples.jsonl.")
-        if not job.folder.pairs.exists():
-            with needing_room(job.folder.pairs):
-                move_file(self._unfinished, job.folder.pairs)
-        job.say([("pairs", f"{counts['pairs']} in {job.folder}/{job.folder.pairs.name}{faults}")])
+        if not counts[self._kind]:
+            raise UserError(f"No {self._kind.removesuffix('s')} was made{faults}. See {job.folder}/samples.jsonl.")
+        if not self._file.exists():
+            with needing_room(self._file):
+                move_file(self._unfinished, self._file)
+        label = "pairs" if self._kind == "pairs" else "replies"
+        job.say([(label, f"{counts[self._kind]} in {job.folder}/{self._file.name}{faults}")])
         if counts["cut_replies"]:
             cap = job.config.trainer["max_completion_length"]
             job.note(f"{counts['cut_replies']} replies were cut at trainer.max_completion_length={cap}")
 
 
-def _fault(ranked: Sequence[Row], encoder: PromptEncoder) -> str | None:
+def _demonstration_fault(replies: Sequence[Row], encoder: PromptEncoder) -> str | None:
+    (row,) = replies
+    if "failure" in row:
+        return str(row["failure"])
+    if encoder.template.text and encoder.end_in(_reply(row)):
+        return "a reply that holds the end of a turn"
+    return None if any(_said(row)) else "an empty reply"
+
+
+def _pair_fault(ranked: Sequence[Row], encoder: PromptEncoder) -> str | None:
     if len(ranked) < 2:
         return "fewer than two scored replies"
     if failure := next((row["failure"] for row in ranked if "failure" in row), None):
@@ -234,6 +254,15 @@ def _pair(record: Record, ranked: Sequence[Row]) -> Row:
     best, worst = ranked[0], ranked[-1]
     rewards = {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]} if "reward" in best else {}
     stops = {"chosen_stop": best["stop"], "rejected_stop": worst["stop"]}
+    return {**_carried_over(record), "chosen": _reply(best), "rejected": _reply(worst), **stops, **rewards}
+
+
+def _demonstration(record: Record, replies: Sequence[Row]) -> Row:
+    columns = {name: value for name, value in _carried_over(record).items() if name.lower() not in _OF_OTHER_REPLIES}
+    return {**columns, "completion": _reply(replies[0]), "completion_stop": replies[0]["stop"]}
+
+
+def _carried_over(record: Record) -> Row:
     # The prompt holds its system message by now, and read again beside that column would get it twice.
-    columns = {name: value for name, value in record.items() if name not in ("system", "completion", TEMPLATE_OPTIONS)}
-    return {**columns, "chosen": _reply(best), "rejected": _reply(worst), **stops, **rewards}
+    left = ("system", "completion", "completion_stop", TEMPLATE_OPTIONS)
+    return {name: value for name, value in record.items() if name not in left}

@@ -1,17 +1,17 @@
-"""Who writes the two replies of a preference pair."""
+"""Who writes a demonstration, or the two replies of a preference pair."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import PreTrainedModel, TrainerState
 
 from exp.data.calls import with_text_arguments
+from exp.data.dialect import THINK, THOUGHT_END
 from exp.data.encoding import load_encoder
 from exp.data.records import TEMPLATE_OPTIONS, as_messages
 from exp.data.rows import Record
-from exp.endpoint import Endpoint, Refused
+from exp.endpoint import ChatReply, Endpoint, chat_replies
 from exp.environments.collector import Draw, RolloutCollector
 from exp.errors import UserCodeError
 from exp.evaluation.task import Task
@@ -69,39 +69,34 @@ class Remote:
     endpoint: Endpoint
     settings: dict[str, Any]  # of every request
     threads: int
+    keeps_thoughts: bool = False
 
     def under(self, system_prompts: Sequence[str], prompts: Prompts) -> list[list[Row]]:
-        pool = ThreadPoolExecutor(self.threads)
-        try:
-            asked = [[pool.submit(self._ask, text, record) for text in system_prompts] for _, record in prompts]
-            pairs = [[answer.result() for answer in pair] for pair in asked]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        if len(pairs) > 2 and all("refusal" in row for pair in pairs for row in pair):  # so it isn't the prompts' fault
-            raise UserCodeError(pairs[0][0]["refusal"])
-        return pairs
+        asked = [(text, record) for _, record in prompts for text in system_prompts]
+        replies = dict(chat_replies(self.endpoint, [self._request(*one) for one in asked], self.threads))
+        if len(prompts) > 2 and all(reply.refusal for reply in replies.values()):  # so it isn't the prompts' fault
+            raise UserCodeError(replies[0].refusal)
+        rows = [self._row(record, replies[place]) for place, (_, record) in enumerate(asked)]
+        return [rows[start : start + len(system_prompts)] for start in range(0, len(rows), len(system_prompts))]
 
-    def _ask(self, system_prompt: str, record: Record) -> Row:
+    def _request(self, system_prompt: str, record: Record) -> dict[str, Any]:
         first, *rest = messages = as_messages(record["prompt"])
-        if first["role"] == "system":  # many templates refuse two
+        if system_prompt and first["role"] == "system":  # many templates refuse two
             system_prompt, messages = f"{system_prompt}\n\n{first['content']}", rest
-        blank = {"prompt": record["prompt"], "completion": "", "stop": "end_token", "rewards": {}}
-        messages = as_messages(system_prompt, "system") + list(map(with_text_arguments, messages))
-        try:
-            answer = self.endpoint.post({**self.settings, **_options(record), "messages": messages})
-        except Refused as refusal:
-            return blank | {"failure": "refused by the server", "refusal": str(refusal)}
-        try:
-            choice = answer["choices"][0]
-            calls, stop = choice["message"].get("tool_calls"), choice.get("finish_reason")
-            reply = (choice["message"].get("content") or "") if calls else choice["message"]["content"]
-            if reply is None or stop == "content_filter":
-                return blank | {"failure": "a reply withheld by the server"}
-            text = reply if isinstance(reply, str) else "".join(p["text"] for p in reply if p["type"] == "text")
-        except (LookupError, TypeError, AttributeError):
-            raise UserCodeError(f"{self.endpoint.url} answered without text in choices[0].message.content.") from None
-        row = blank | {"completion": text, "stop": "length" if stop == "length" else "end_token"}
-        return row | {"tool_calls": calls} if calls else row
+        system = as_messages(system_prompt, "system") if system_prompt else []
+        return {**self.settings, **_options(record), "messages": [*system, *map(with_text_arguments, messages)]}
+
+    def _row(self, record: Record, reply: ChatReply) -> Row:
+        text, stop = reply.text, "length" if reply.was_cut else "end_token"
+        if self.keeps_thoughts and reply.thought:
+            is_thinking = reply.was_cut and not text
+            text = f"{THINK}\n{reply.thought.strip()}" + ("" if is_thinking else f"\n{THOUGHT_END}\n\n{text.lstrip()}")
+        row = {"prompt": record["prompt"], "completion": text, "stop": stop, "rewards": {}}
+        if reply.refusal:
+            return row | {"failure": "refused by the server", "refusal": reply.refusal}
+        if reply.is_withheld or (reply.thought and not (text or reply.tool_calls)):
+            return row | {"failure": "a reply withheld by the server"}
+        return row | {"tool_calls": reply.tool_calls} if reply.tool_calls else row
 
 
 def _options(record: Record) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def as_reply(message: Message) -> Text:
 
 def sampled_stop(record: dict[str, Any], column: str) -> str | None:
     """Why this reply ended, if `algo=pairs` sampled it."""
-    return record.get(f"{column.replace('completion', 'chosen')}_stop")
+    return record.get(f"{column}_stop") or record.get(f"{column.replace('completion', 'chosen')}_stop")
 
 
 def thought_of(message: Message) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from exp.progress import made_progress
-from exp.run_paths import is_run
+from exp.run_paths import is_run, made_data
 from exp.runs.checksums import checksum_of, checksums
 from exp.runs.files import Row, decode, flush, last_row, write_json
 from exp.runs.folder import RunFolder
@@ -180,7 +180,7 @@ def size_on_disk(folder: Path) -> int:
 
 def saved_step(folder: RunFolder) -> int:
     """Where the run would go on from. One that makes pairs saves them with every step."""
-    if (folder.checkpoints / folder.pairs.name).exists():
+    if made_data(folder.checkpoints):
         return int(last_row(folder.metrics).get("step", 0))
     checkpoint = latest_checkpoint(folder.checkpoints)
     return checkpoint.step if checkpoint else 0

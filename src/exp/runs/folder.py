@@ -16,7 +16,7 @@ from exp.config.flat import each_text
 from exp.config.parse import parse
 from exp.config.schema import FORMAT_VERSION, RunConfig
 from exp.errors import UserError, first_line
-from exp.run_paths import CONFIG_FILE, FINAL_MODEL, RUN_FILE, SAFE_LOADER, relocated
+from exp.run_paths import CONFIG_FILE, DEMONSTRATIONS_FILE, FINAL_MODEL, PAIRS_FILE, RUN_FILE, SAFE_LOADER, relocated
 from exp.runs.files import Row, read_json, write_atomically, write_json
 
 Status = Literal["queued", "running", "finished", "failed", "interrupted"]
@@ -61,7 +61,11 @@ class RunFolder:
 
     @property
     def pairs(self) -> Path:
-        return self.path / "pairs.jsonl"
+        return self.path / PAIRS_FILE
+
+    @property
+    def demonstrations(self) -> Path:
+        return self.path / DEMONSTRATIONS_FILE
 
     @property
     def normalization(self) -> Path:

@@ -13,7 +13,7 @@ import xxhash
 from exp.config.flat import flattened
 from exp.config.schema import RunConfig
 from exp.errors import UserError
-from exp.run_paths import is_run
+from exp.run_paths import PAIRS_FILE, is_run, made_data
 from exp.runs.digests import digests
 from exp.runs.frozen import is_template
 from exp.runs.modules import IMPORT_PATH_KEYS, source_files
@@ -90,7 +90,7 @@ def _parts(kind: Kind, key: str, text: str, settings: dict[str, Any]) -> dict[st
         return model_parts(key, text, settings.get(revision_key(key) or ""))
     if key.rpartition(".")[2] in IMPORT_PATH_KEYS:
         return digests({f"the module {module}": file for module, file in source_files(text).items()})
-    path = Path(text) / "pairs.jsonl" if is_run(Path(text)) else Path(text)
+    path = (made_data(Path(text)) or Path(text, PAIRS_FILE)) if is_run(Path(text)) else Path(text)
     files = {str(file.relative_to(path)): file for file in path.rglob("*") if file.is_file()}
     return digests({"the file": path} if path.is_file() else files)
 

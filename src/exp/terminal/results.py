@@ -136,6 +136,8 @@ def _next_commands(folder: RunFolder) -> list[str]:
     )
     if folder.pairs.exists():
         commands.append(f"python -m exp.run algo=dpo dataset=file {data}  # or algo=reward_model")
+    elif folder.demonstrations.exists():
+        commands.append(f"python -m exp.run algo=sft dataset=file {data}  # with your model")
     elif (folder.final_model / "reward_usage.json").exists():
         commands.append(f"python -m exp.run algo=ppo {reward}  # with your model and dataset")
     elif folder.final_model.exists():

@@ -15,7 +15,7 @@ from pydantic import AfterValidator
 from exp.data.readers.files import READABLE, SUFFIXES, content_digest, file_table, files_by_split, suffix_of
 from exp.data.rows import Row, Table, numbered
 from exp.errors import UserError, first_line
-from exp.run_paths import is_run
+from exp.run_paths import is_run, made_data
 
 Tables = Mapping[str, Sequence[Table]]  # by split
 
@@ -40,9 +40,11 @@ def open_local(path: Path, known_columns: Collection[str], encoding: str | None 
     if not path.is_dir():
         return {"train": [file_table(path, known_columns, encoding)]}
     if is_run(path):
-        if not (path / "pairs.jsonl").exists():
-            raise UserError(f"{path} is a run with no pairs.jsonl. Give a finished run of algo=pairs.")
-        return {"train": [file_table(path / "pairs.jsonl", known_columns)]}
+        if not (made := made_data(path)):
+            raise UserError(
+                f"{path} is a run with no pairs.jsonl or demonstrations.jsonl. Give a finished run of algo=pairs."
+            )
+        return {"train": [file_table(made, known_columns)]}
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         with _explained(f"{path} can't be loaded as a folder from save_to_disk"):
             return _arrow_tables(str(path), load_from_disk(str(path)))

@@ -27,6 +27,7 @@ eval:
   max_new_tokens: null # null follows trainer.max_completion_length
   seed: 0
   grid: null # for soups and RiC: a list of preferences, or how many along each edge; null is 11 for two rewards, else 5
+  sets: {} # more held-out sets by name, such as math: {dataset: math500}; see docs/mixing.md
 
 checkpoint: # beside trainer.save_steps and trainer.save_total_limit
   minutes: 30 # also save when the last checkpoint is this old

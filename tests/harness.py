@@ -74,7 +74,7 @@ def board(folder):
 
 def assert_same_run(run, other):
     assert_same_weights(run, other)
-    for name in ("samples.jsonl", "eval.json", *(f"evals/{file.name}" for file in other.glob("evals/*"))):
+    for name in ("samples.jsonl", "eval.json", *(file.relative_to(other) for file in other.glob("evals/**/*.jsonl"))):
         assert read(run / name) == read(other / name), name
     mine, theirs = (
         [{name: value for name, value in row.items() if not _is_clock(name)} for row in read(folder / "metrics.jsonl")]

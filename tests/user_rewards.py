@@ -183,3 +183,14 @@ def counts(prompts, completions, word, **kwargs):
 def make_overlong(max_completion_len, soft_punish_cache):
     free = max_completion_len - soft_punish_cache
     return lambda completion_ids: [min(0, (free - len(ids)) / soft_punish_cache) for ids in completion_ids]
+
+
+def only_sums(completion_ids, prompts, answer, **columns):
+    assert all("+" in str(prompt) for prompt in prompts) and None not in answer
+    assert not {"mood", "exp_source"} & columns.keys()
+    return interrupts(completion_ids, columns["trainer_state"])
+
+
+def only_chat(completion_ids, prompts, mood, **columns):
+    assert not any("+" in str(prompt) for prompt in prompts) and "answer" not in columns
+    return [10 + score for score in varied(completion_ids)]

@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         temperature={"type": float, "default": 0.0, "metavar": "T", "help": "default: 0, which is greedy"},
         seed={"type": int, "default": 0},
         preference={"default": None, "metavar": "A,B", "help": "each reward's share, for algo=ric; default: equal"},
+        source={"default": None, "metavar": "NAME", "help": "prompt as for this source of dataset=mix"},
         trust=_TRUST,
     )
     command(

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, TrainerState
 from exp.algos.ppo.arguments import PPOConfig
 from exp.algos.rloo import RLOOConfig
 from exp.algos.sampling import SamplingAlgorithm, with_eval_length
+from exp.config.parts import refuse_parts
 from exp.config.preferences import objectives
 from exp.config.scale import Sizes
 from exp.config.schema import DeepSpeedConfig, RunConfig
@@ -40,6 +41,7 @@ class _AnyTraining(PPOConfig, RLOOConfig):
 class Evaluate(SamplingAlgorithm):
     name = "eval"
     full_sizes = Sizes()
+    takes_parts = True
 
     def complete(self, config: RunConfig) -> RunConfig:
         hardware = config.hardware.model_copy(update={"deepspeed": DeepSpeedConfig()})  # ZeRO serves training only
@@ -68,7 +70,8 @@ class Evaluate(SamplingAlgorithm):
 
     def _steered_task(self, job: Job) -> tuple[Task, Steering | None]:
         task = self.load_task(job)
-        steering = Steering.read(task.policy.source.named.file)
+        if steering := Steering.read(task.policy.source.named.file):
+            refuse_parts(job.config, "eval of a steered model")
         wanted = [(name, job.config.reward[name].weight > 0) for name in objectives(job.config)]
         if steering and wanted != [(name, scale.unit > 0) for name, scale in steering.scales.items()]:
             raise UserError(
@@ -91,7 +94,9 @@ def _describe_sizes(task: Task, model: PreTrainedModel) -> list[tuple[str, str]]
 
 def record_evaluation(task: Task, **moments: Evaluation) -> None:
     job, after = task.job, moments["after"]
-    Health(task.rewards, f"eval.max_new_tokens={job.config.eval.max_new_tokens}", 1, job.warn).observe(after.rows)
+    for name, part in task.training_parts.items():
+        cap = f"eval.max_new_tokens={part.eval_sampling.max_new_tokens}"
+        Health(part.rewards, cap, 1, job.warn, name).observe(after.rows)
     if job.is_main:
         with needing_room(f"The evaluation in {job.folder}"), closing(Recorder(job.folder, 0, job.warn)) as recorder:
             job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says

@@ -48,6 +48,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         trainer={"max_steps": 500, "max_completion_length": FULL_COMPLETION_LENGTH, "warmup_steps": 10},
     )
     objective = UserObjective()
+    takes_parts = True
 
     @abstractmethod
     def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:

@@ -4,8 +4,10 @@ import torch
 from pydantic import PositiveInt
 
 from exp.algos.base import Algorithm
+from exp.config.parts import has_parts
 from exp.config.scale import FULL_COMPLETION_LENGTH
 from exp.config.schema import RunConfig
+from exp.evaluation.loading import load_with_parts
 from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH, Task
 from exp.job import Job
 from exp.rollout.sampler import Speed
@@ -26,4 +28,6 @@ class SamplingAlgorithm(Algorithm):
 
     def load_task(self, job: Job, fewest_training_prompts: int = 0, hold_out: bool = True) -> "Task":
         speed = Speed.on(torch.device(job.config.hardware.device), *self._speed_settings)
+        if has_parts(job.config):
+            return load_with_parts(job, speed, fewest_training_prompts)
         return Task.load(job, speed, fewest_training_prompts, hold_out)

@@ -61,7 +61,7 @@ def compose(overrides: Sequence[str], config_dir: Path | None, functions: Collec
                 del composed["hydra"]
                 if functions:
                     _add_functions(composed, functions, overrides, "reward" in chosen)
-            config = to_run_config(composed)
+            config = to_run_config(composed, search_path)
             check_plugins(settings, config.launcher.name)
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise UserError(str(error).split("\n\nConfig search path")[0].strip() or repr(error.__cause__)) from error

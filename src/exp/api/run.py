@@ -69,11 +69,12 @@ class Run:
 
     @property
     def evals(self) -> pd.DataFrame:
-        """A row for each held-out completion of each evaluation."""
+        """A row for each held-out completion of each evaluation. Those of `eval.sets` have the set's name in `set`."""
         rows = (
             {"evaluation": label, "step": step, **row}
             for label, step in self._evaluations().items()
-            for row in read_rows(self._folder.evaluation_file(label))
+            for file in (self._folder.evaluation_file(label), self._folder.sets_file(label))
+            for row in read_rows(file)
         )
         return _table(rows, ["evaluation", "step", "prompt_id"])
 
@@ -100,6 +101,7 @@ class Run:
         temperature: float = 0.0,
         seed: int = 0,
         preference: float | Sequence[float] | None = None,
+        source: str | None = None,
     ) -> list[str]:
         """The final model's reply to each prompt, prompted as in training. A temperature of 0 is greedy."""
         from exp.api.process import left_as_found, without_library_noise
@@ -108,7 +110,7 @@ class Run:
         with left_as_found(), without_library_noise():
             from exp.commands.generate import FinalModel
 
-            model = FinalModel(self._trusted_folder(), max_new_tokens, temperature, spell=str)
+            model = FinalModel(self._trusted_folder(), max_new_tokens, temperature, spell=str, source=source)
             model.steer(preference)
             return [rollout.text for rollout in model.answer(records, seed)]
 

@@ -10,10 +10,11 @@ import torch
 import transformers
 
 from exp.config.components import checked
+from exp.config.parts import as_run_of_source, sources_of
 from exp.config.preferences import as_preference, even
 from exp.config.schema import DatasetConfig, DType, HardwareConfig, ModelConfig, RunConfig
 from exp.data.encoding import PromptEncoder
-from exp.data.prompting import Prompting, saved_template
+from exp.data.prompting import Prompting, saved_template, source_folder
 from exp.data.rows import BadRow, Record
 from exp.data.splits import load_splits
 from exp.data.steering import Steering, with_scores
@@ -47,6 +48,7 @@ def generate(
     seed: int,
     preference: str | None = None,
     trust: bool = False,
+    source: str | None = None,
 ) -> Exit:
     if (prompt is None) == (file is None) or (prompt is not None and not prompt.strip()):
         raise UserError("Give a prompt, or --file with a file of them.")
@@ -57,7 +59,7 @@ def generate(
     folder = RunFolder(run.expanduser().resolve())
     if not trust:
         check_model_code(folder, "--trust")
-    model = FinalModel(folder, max_new_tokens, temperature, spell=_as_flag)
+    model = FinalModel(folder, max_new_tokens, temperature, spell=_as_flag, source=source)
     model.steer(preference)
     records = model.read(file) if file else [{"prompt": str(prompt)}]
     for rollout in model.answer(records, seed):
@@ -94,20 +96,26 @@ def load_final_model(folder: RunFolder, dtype: DType = "auto") -> transformers.P
 
 class FinalModel:
     def __init__(
-        self, folder: RunFolder, max_new_tokens: int | None, temperature: float, spell: Callable[[str], str]
+        self,
+        folder: RunFolder,
+        max_new_tokens: int | None,
+        temperature: float,
+        spell: Callable[[str], str],
+        source: str | None = None,
     ) -> None:
         """`spell` gives an argument's name as the user writes it."""
         if not temperature >= 0 or (max_new_tokens is not None and max_new_tokens < 1):
             raise UserError(f"{spell('temperature')} must be 0 or more, and {spell('max_new_tokens')} 1 or more.")
         self._spell = spell
-        config = _config_of(folder)
+        config, saved = _config_of(folder), folder.final_model
+        if name := _chosen_source(config, saved, source, spell("source")):
+            config, saved = as_run_of_source(config, sources_of(config)[name]), source_folder(saved, name)
+        dataset = config.dataset.model_copy(update={"template": saved_template(saved)})
         hardware = resolve_hardware(HardwareConfig(), this_machine())
         self._device = torch.device(hardware.device)
         self._loader = PolicyLoader(config.model, hardware, self._device)
-        self._encoder = PromptEncoder(
-            self._loader.tokenizer, config.dataset, config.trainer.get("chat_template_kwargs")
-        )
-        self._prompting = Prompting.read(folder.final_model)
+        self._encoder = PromptEncoder(self._loader.tokenizer, dataset, config.trainer.get("chat_template_kwargs"))
+        self._prompting = Prompting.read(saved)
         self._targets: list[float] = []
         usual = min(_USUAL_LENGTH, (self._loader.context_length or 2 * _USUAL_LENGTH) // 2)
         length = max_new_tokens or config.trainer.get("max_completion_length", usual)
@@ -163,6 +171,21 @@ class FinalModel:
         return model
 
 
+def _chosen_source(config: RunConfig, model_folder: Path, given: str | None, setting: str) -> str | None:
+    """It may go unnamed if all sources are prompted alike."""
+    sources = sources_of(config)
+    if given and not sources:
+        raise UserError(f"{setting} is for a run of dataset=mix, and this is not one. Remove it.")
+    ways = {
+        (s.system_prompt, s.system_role, s.format, s.template, Prompting.read(source_folder(model_folder, name)))
+        for name, s in sources.items()
+    }
+    if given not in sources and (given or len(ways) > 1):
+        raise UserError(f"Say which source's prompting to use, with {setting}: {', '.join(sources)}.")
+    usual = config.trainer.get("max_completion_length", 0)
+    return given or max(sources, key=lambda name: sources[name].max_new_tokens or usual, default=None)
+
+
 def _shares(text: str, names: Sequence[str]) -> float | list[float]:
     try:
         shares = [float(share) for share in text.strip("[]").split(",")]
@@ -182,11 +205,10 @@ def _config_of(folder: RunFolder, dtype: DType = "auto") -> RunConfig:
     if _holds_reward_model(folder):
         raise UserError(f"{folder} holds a reward model, which scores text and writes none. Use it as reward.rm.path.")
     arguments = [f"dataset.{name}" for name in folder.read_saved_config()["dataset"] if name != "system_prompt"]
-    values = folder.read_settings(unneeded=("reward", "env", "algo", "launcher", "trainer", *arguments))
+    values = folder.read_settings(unneeded=("reward", "env", "algo", "launcher", "trainer", "eval", *arguments))
     kept = {name: values["model"][name] for name in _LOADING}
     if (folder.final_model / "adapter_config.json").exists() and (change := change_of_base(folder)):
         logging.getLogger(__name__).warning("The adapter's base is no longer the one it was trained on: %s", change)
     dtype = "float32" if dtype == "auto" and is_merged_in_float32(folder) else dtype
     model = ModelConfig(path=str(folder.path), dtype=dtype, **kept).model_dump()
-    dataset = {**values["dataset"], "template": saved_template(folder.final_model)}
-    return RunConfig.model_validate({**values, "model": model, "dataset": dataset, "hardware": {}})
+    return RunConfig.model_validate({**values, "model": model, "hardware": {}})

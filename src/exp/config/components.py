@@ -41,9 +41,12 @@ def import_object(path: str, setting: str) -> Any:
         raise UserError(f"{setting}={path} can't be imported as module.name: {type(error).__name__}: {error}") from None
 
 
-def checked(component: ComponentT, where: str) -> ComponentT:
-    """The component with its arguments validated and their defaults written out."""
-    arguments = _arguments(component, _target(component, where), where)
+def checked(component: ComponentT, where: str, within: Component | None = None) -> ComponentT:
+    """The component with its arguments validated and their defaults written out.
+
+    `within` is a larger section that it was taken from, whose keys a misspelt one may have meant.
+    """
+    arguments = _arguments(component, _target(component, where), where, within)
     values = arguments.model_dump(mode="json", by_alias=True, exclude=_opaque(arguments))
     return component.model_copy(update={k: v for k, v in values.items() if k not in type(component).model_fields})
 
@@ -75,7 +78,9 @@ def _target(component: Component, where: str) -> Callable[..., Any]:
     return target
 
 
-def _arguments(component: Component, target: Callable[..., Any], where: str) -> BaseModel:
+def _arguments(
+    component: Component, target: Callable[..., Any], where: str, within: Component | None = None
+) -> BaseModel:
     parameters = inspect.signature(target, eval_str=True).parameters.values()
     # Fields go by alias, since a parameter may share a name with one of BaseModel's own attributes.
     fields: dict[str, Any] = {
@@ -92,7 +97,12 @@ def _arguments(component: Component, target: Callable[..., Any], where: str) -> 
     # A parameter named like one of the section's own settings, such as a dataset's `size`, gets that setting.
     own = type(component).model_fields.keys() - {"target"}
     shared = {p.name: value for p in parameters if p.name in own and (value := getattr(component, p.name)) is not None}
-    return parse(schema, {**shared, **component.arguments}, where, beside=own)
+    return parse(
+        schema,
+        {**shared, **component.arguments},
+        where,
+        beside=type(within or component).model_fields.keys() - {"target"},
+    )
 
 
 def _opaque(arguments: BaseModel) -> set[str]:

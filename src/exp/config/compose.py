@@ -10,6 +10,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from exp.config.choices import fill_in_choices
 from exp.config.parse import parse
 from exp.config.scale import AUTO, FOLLOW_DEVICES
 from exp.config.schema import RunConfig
@@ -113,8 +114,10 @@ def literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def to_run_config(composed: DictConfig) -> RunConfig:
+def to_run_config(composed: DictConfig, search_path: Sequence[str] = ()) -> RunConfig:
+    """Call it while Hydra is initialized."""
     try:
+        fill_in_choices(composed, search_path)
         values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} needs a value. Add {error.full_key}=... to the command.") from None

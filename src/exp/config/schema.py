@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -67,6 +68,13 @@ def _count_or_share(size: float) -> float:
     return size if size < 1 else int(size)
 
 
+def _part_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name):
+        raise ValueError("a name may have only letters, digits, _ and -")
+    return name
+
+
+PartName = Annotated[str, AfterValidator(_part_name)]  # it becomes part of keys, metrics and paths
 OneLine = Annotated[str, AfterValidator(_one_line)]
 # Local paths become absolute, so that a saved config means the same from any working directory.
 HubIdOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_anchor_if_local)]
@@ -153,6 +161,32 @@ class DatasetConfig(Component):
         return bool(self.min_prompt_tokens or self.max_prompt_tokens or self.eval_max_prompt_tokens)
 
 
+class PartConfig(DatasetConfig):
+    """A dataset among several, with its own rewards and cap on replies."""
+
+    dataset: str | None = None  # the choice whose settings it has
+    rewards: Annotated[list[str], Field(min_length=1)] | None = None  # by default all of the run's
+    max_new_tokens: PositiveInt | None = Field(
+        None, validation_alias=AliasChoices("max_new_tokens", "max_completion_length")
+    )
+
+    @property
+    def data(self) -> DatasetConfig:
+        own = type(self).model_fields.keys() - DatasetConfig.model_fields.keys()
+        return DatasetConfig.model_validate(self.model_dump(exclude=own))
+
+
+class SourceConfig(PartConfig):
+    share: PositiveFloat | None = 1.0  # None goes by the number of rows
+    values: list[str] | None = None  # of the column that routes a shared file; by default the source's name
+
+
+class EvalSetConfig(PartConfig):
+    reward: dict[str, dict[str, Any]] = {}  # settings of its rewards that hold for this set alone
+    samples: PositiveInt | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+
+
 class Normalization(Section):
     mean: float = 0.0
     std: PositiveFloat = 1.0
@@ -176,6 +210,7 @@ class EvalConfig(Section):
     max_new_tokens: PositiveInt | None = None
     seed: Seed = 0
     grid: Annotated[int, Field(ge=2)] | Annotated[list[float | list[float]], Field(min_length=1)] | None = None
+    sets: Annotated[dict[PartName, EvalSetConfig], BeforeValidator(lambda sets: sets or {})] = {}
 
 
 class ExportConfig(Section):

@@ -55,11 +55,21 @@ def load_file(
     return Source(train, split_of(tables, eval_split, "eval_split", path) if eval_split else ())
 
 
+def load_benchmark(path: DataPath, split: str | None = None) -> Source:
+    """Rows that are only ever evaluated on: those of `split`, or else of the only split, or else of `test`."""
+    tables = open_local(Path(path), KNOWN_COLUMNS) if is_local(path) else open_hub(path, None, None)
+    return Source(split_of(tables, split or _split_to_hold_out(tables), "split", path), is_benchmark=True)
+
+
+def _split_to_hold_out(tables: Tables) -> str:
+    return next(iter(tables)) if len(tables) == 1 else "test"
+
+
 def eval_tables(
     path: str, split: str | None = None, known: set[str] | frozenset[str] = KNOWN_COLUMNS, encoding: str | None = None
 ) -> Sequence[Table]:
     tables = open_local(Path(path), known, encoding) if is_local(path) else open_hub(path, None, None)
-    return split_of(tables, split or (next(iter(tables)) if len(tables) == 1 else "test"), "eval_split", path)
+    return split_of(tables, split or _split_to_hold_out(tables), "eval_split", path)
 
 
 def usual_sides(tables: Tables, eval_split: str, eval_path: str | None) -> tuple[Sequence[Table], Sequence[Table]]:

@@ -12,7 +12,7 @@ from exp.config.schema import DatasetConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.layouts import REPLIES_NEEDED, recognise, with_usual_names
 from exp.data.meaning import RowReader
-from exp.data.records import Text
+from exp.data.records import Text, as_plain
 from exp.data.rows import ABOVE_HEADER, BadRow, Example, Kind, Layout, LeftOut, Record, Row, Source, Table, Wanted
 from exp.data.store import Cells, Prepared, Writer, digest, prepared, to_cells
 from exp.errors import UserError
@@ -192,6 +192,7 @@ class _Pass:
         return {
             "group": prompt if row.example.group is None else self._hash(row.example.group),
             "prompt": prompt,
+            "question": question_key(row.example.record["prompt"]),
             "content": int.from_bytes(hashlib.sha256(content).digest()[:8]),
             **{"tokens": lengths[0], "fewest_tokens": min(lengths), "most_tokens": max(lengths)},
             **{"number": row.number, "held_out": held_out, "place": row.place},
@@ -199,6 +200,12 @@ class _Pass:
 
     def _hash(self, text: Text) -> int:
         return int(digest([self._config.seed, text.strip() if isinstance(text, str) else text])[:16], 16)
+
+
+def question_key(prompt: Text) -> int:
+    """The same for one question in any dataset: whatever its system prompt, case and spacing, as text or as chat."""
+    asked = prompt if isinstance(prompt, str) else [m for m in prompt if m["role"] == "user"] or prompt
+    return int.from_bytes(hashlib.sha256(" ".join(as_plain(asked).casefold().split()).encode()).digest()[:8])
 
 
 def _chunks(rows: Iterator[_Checked]) -> Iterator[list[_Checked]]:

@@ -33,3 +33,8 @@ class Prompting:
 
 def saved_template(model_folder: Path) -> Path | None:
     return model_folder / _TEMPLATE if (model_folder / _TEMPLATE).exists() else None
+
+
+def source_folder(model_folder: Path, source: str) -> Path:
+    """Where the prompting of one source of a mix is kept."""
+    return model_folder / "sources" / source

@@ -97,6 +97,7 @@ class Source:
     one_prompt_per_group: bool = False
     most_held_out: int | None = None
     curriculum: Curriculum | None = None
+    is_benchmark: bool = False  # all of its rows are held out
 
 
 def numbered(name: str, rows: Iterable[Any]) -> Iterable[Row]:

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 from datasets import Dataset
@@ -14,10 +14,11 @@ from exp.config.schema import DatasetConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.prepare import Reader, Tokenize, prepare
 from exp.data.rows import Curriculum, Kind, Record, Source, Table, numbered
-from exp.data.store import Prepared
+from exp.data.store import Prepared, digest
 from exp.errors import UserError
 from exp.user_code.isolation import loading
 
+ONLY_FOR_EVALUATION = "The dataset is a benchmark, which is never trained on. Name it in eval.sets, or use algo=eval."
 _MOST_HELD_OUT_BY_DEFAULT = 64
 _READERS = {
     None: "",
@@ -47,8 +48,27 @@ class Splits:
     source: Any  # what the dataset's target returned, which may have a state to save
     curriculum: Curriculum | None = None
     train_ids: np.ndarray = field(default_factory=_NONE.copy)  # as `held_out_ids`; a row's sequences share one
+    train_questions: np.ndarray = field(default_factory=_NONE.copy)  # each record's `question_key`
+    held_out_questions: np.ndarray = field(default_factory=_NONE.copy)
+    is_only_held_out: bool = False
+
+    def without(self, questions: np.ndarray, reason: str) -> "Splits":
+        """With the training records that ask one of these left out."""
+        kept = np.flatnonzero(~np.isin(self.train_questions, questions))
+        if len(kept) == len(self.train):
+            return self
+        return replace(
+            self,
+            train=self.train.select(kept),
+            train_ids=self.train_ids[kept],
+            train_questions=self.train_questions[kept],
+            left_out=self.left_out | {reason: len(self.train) - len(kept)},
+            whole_fingerprint=digest([self.whole_fingerprint, _digest(kept)]),
+        )
 
     def describe(self) -> str:
+        if self.is_only_held_out:
+            return f"{len(self.held_out)} {self.kind}s, all held out{_omissions(self.left_out)}"
         train, held_out = _count(self.train, self.train_ids), _count(self.held_out, self.held_out_ids)
         sides = f" to train on, {held_out} held out" if self.held_out else ""
         return f"{train} {self.kind}s{sides}{_omissions(self.left_out)}"
@@ -74,21 +94,28 @@ def load_splits(
     kind: Kind = "prompt",
     readers: Sequence[Reader] = (),
     tokenize: Tokenize | None = None,
-    hold_out: bool | Splits = True,
+    hold_out: bool | Splits | Literal["all"] = True,
+    pick: Callable[[Source], Source] | None = None,
 ) -> Splits:
     """`room` is the longest prompt after which a completion still fits in the model's context.
 
     `hold_out` may be another reading of this dataset, whose held-out prompts this one then keeps out of training.
+    With "all", nothing is for training. `pick` may narrow the rows before they are read.
     """
     with loading("dataset"):
         given = build(config, "dataset")
         rows = Table("dataset", lambda: numbered("dataset", given), is_arrow=isinstance(given, Dataset))
         source = given if isinstance(given, Source) else Source([rows])
+        if source.is_benchmark and (kind != "prompt" or not hold_out):
+            raise UserError(ONLY_FOR_EVALUATION)
+        source = pick(source) if pick else source
+        if hold_out == "all":
+            source = replace(source, train=source.held_out or source.train, held_out=(), is_benchmark=True)
         data = prepare(source, config, kind, encoder, readers, tokenize)
     division = _Division(data, config, source, kind)
     held_out = division.like(hold_out) if isinstance(hold_out, Splits) else division.held_out() if hold_out else _NONE
-    train = division.train(held_out)
-    if hold_out is not True and not len(train):
+    train = _NONE if source.is_benchmark else division.train(held_out)
+    if hold_out is not True and not source.is_benchmark and not len(train):
         raise UserError(f"No prompt is left{_omissions(division.left_out)}. Widen the bounds.")
     content = data.column("content")
     return Splits(
@@ -100,13 +127,17 @@ def load_splits(
         longest_prompt=_longest(data, np.concatenate([train, held_out]), room),
         stop_strings=tuple(data.facts["stop_strings"]),
         frame=tuple(data.facts["frame"]),
-        origin=_origin(source, data, division.is_given if hold_out else None) + _READERS[config.read_as_version],
+        origin=_origin(source, data, division.is_given if hold_out and not source.is_benchmark else None)
+        + _READERS[config.read_as_version],
         fingerprint=_digest(content[held_out])[:16],
         whole_fingerprint=_digest(content[held_out], content[train]),
         held_out_keys=np.concatenate([data.column(name)[held_out] for name in ("group", "prompt")]),
         source=given,
         curriculum=source.curriculum,
         train_ids=data.column("number")[train],
+        train_questions=data.column("question")[train],
+        held_out_questions=data.column("question")[held_out],
+        is_only_held_out=source.is_benchmark,
     )
 
 
@@ -122,7 +153,8 @@ class _Division:
     def held_out(self) -> Rows:
         config = self._config
         rows = np.flatnonzero(self._marked) if self.is_given else np.arange(len(self._group))
-        counts = self.left_out if self.is_given else Counter()  # otherwise, what is not taken goes on to training
+        is_apart = self.is_given or self._source.is_benchmark  # otherwise, what is not taken goes on to training
+        counts = self.left_out if is_apart else Counter()
         on_stride = self._data.column("number")[rows] % (config.eval_stride or 1) == 0
         rows = _kept(rows, on_stride, counts, f"between the rows of dataset.eval_stride={config.eval_stride}")
         limit = "eval_max_prompt_tokens" if config.eval_max_prompt_tokens else "max_prompt_tokens"
@@ -166,7 +198,7 @@ class _Division:
 
     def _held_out_size(self, available: int) -> int:
         config, asked = self._config, self._config.eval_size
-        takes_all = self.is_given or config.eval_stride
+        takes_all = self.is_given or config.eval_stride or self._source.is_benchmark
         if isinstance(asked, float):
             size = max(2, round(asked * available))
         elif takes_all:

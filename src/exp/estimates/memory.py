@@ -11,7 +11,6 @@ from exp.estimates.disk import ADAM_BYTES, saved_bytes, trained_weight_bytes
 from exp.estimates.needs import Needs
 from exp.evaluation.task import Task
 from exp.models.cache_size import cache_bytes_per_token
-from exp.rewards.model import RewardModel
 from exp.rollout.survey import BYTES_FOR_A_LOGIT, Survey
 from exp.training.vllm.settings import Memory, is_colocated
 
@@ -32,17 +31,15 @@ class Training:
 def estimate(task: Task, policy: nn.Module, training: Training | None = None) -> Needs:
     config, shape = task.job.config, _Shape(task)
     hardware, stage = config.hardware, config.hardware.deepspeed.stage
-    reward_models = [r.function.model for r in task.rewards.each if isinstance(r.function, RewardModel)]
+    reward_models = [reward.model for reward in task.reward_models]
     runtime = _RUNTIME[hardware.device] + (_DEEPSPEED_RUNTIME if stage else 0)
     weights = _weight_bytes(policy, task)
     in_float32 = hardware.device == "cpu" or not hardware.bf16
     rewards = sum(p.numel() * 4 if in_float32 else p.nbytes for model in reward_models for p in model.parameters())
     resident = {"runtime": runtime, "reward models": rewards}
-    samples = samples_per_prompt(config.eval)
-    rows = -(-len(task.splits.held_out) // hardware.world_size) * samples
     if training is None:
         resident["weights"] = weights
-        return Needs(resident, {"cache": shape.cache(rows, samples, sum(resident.values()))})
+        return Needs(resident, {"cache": _evaluation_cache(task, sum(resident.values()))})
 
     def share(from_stage: int) -> float:
         return 1 / hardware.world_size if stage >= from_stage else 1
@@ -69,14 +66,22 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
         "copy for merging the adapter": weights * _merged_share(task),
     }
     taken = sum((resident | sampling).values())
-    batches = (rows, samples), (per_device, training.batch.group_size)
-    sampling["cache"] = max(shape.cache(*batch, taken) for batch in batches)
+    sampling["cache"] = max(_evaluation_cache(task, taken), shape.cache(per_device, training.batch.group_size, taken))
     if engine == "vllm":
         sampling = _vllm(task, policy)
         if is_colocated(config.trainer) and not config.trainer.get("vllm_enable_sleep_mode"):
             resident, sampling = resident | sampling, {}
     saved, final = saved_bytes(config, trained, task.policy.precision.weights, weights)
     return Needs(resident, sampling, {"activations": shape.activations(training)}, offloaded, saved, final)
+
+
+def _evaluation_cache(task: Task, taken: float) -> float:
+    def of(part: Task) -> float:
+        samples = samples_per_prompt(part.job.config.eval)
+        rows = -(-len(part.splits.held_out) // task.job.config.hardware.world_size) * samples
+        return _Shape(part).cache(rows, samples, taken)
+
+    return max(map(of, task.parts.values()))
 
 
 def _vllm(task: Task, policy: nn.Module) -> dict[str, float]:
@@ -114,7 +119,7 @@ class _Shape:
         self._token_bytes = cache_bytes_per_token(model, task.policy.precision.compute)
         self._bytes = task.policy.precision.compute.itemsize
         self._prompt = task.splits.longest_prompt
-        self._reply = task.longest_sequence - self._prompt
+        self._reply = task.longest_reply
 
     def cache(self, rows: int, group_size: int, taken: float) -> float:
         """With the logits of the rows in flight. `taken` is the memory that is in use meanwhile."""

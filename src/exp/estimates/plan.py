@@ -8,11 +8,10 @@ from typing import Any
 from transformers import TrainingArguments
 
 from exp.config.batch import Batch, samples_per_prompt
+from exp.config.parts import sources_of
 from exp.config.schema import RunConfig
 from exp.config.trainer import engine_of
-from exp.evaluation.task import Task
-
-Line = tuple[str, str]
+from exp.evaluation.task import Line, Task
 
 _LONG_REPLY = 512  # tokens
 
@@ -47,6 +46,8 @@ class Length:
 
 
 def describe_cap(task: Task) -> str:
+    if sources_of(task.job.config):
+        return f"at most {_counted(task.reply_cap, 'token')}, by their source"
     config, in_evaluation = task.job.config, task.eval_sampling.max_new_tokens
     cap = config.trainer.get("max_completion_length", in_evaluation)
     each_turn = " in each turn" if config.env and config.env.max_turns > 1 else ""
@@ -89,11 +90,12 @@ def describe_training(config: RunConfig, steps: int, evaluated: str) -> list[Lin
 
 
 def evaluated_replies(task: Task) -> int:
-    return len(task.splits.held_out) * samples_per_prompt(task.job.config.eval)
+    return sum(len(part.splits.held_out) * samples_per_prompt(part.job.config.eval) for part in task.parts.values())
 
 
 def describe_evaluated(task: Task) -> str:
-    return f"{len(task.splits.held_out)} prompts x {_counted(samples_per_prompt(task.job.config.eval), 'sample')}"
+    sets = f" and {_counted(len(task.sets), 'named set')}" if task.sets else ""
+    return f"{len(task.splits.held_out)} prompts x {_counted(samples_per_prompt(task.job.config.eval), 'sample')}{sets}"
 
 
 def format_rate(rate: float) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from transformers import TrainerState
 
+from exp.config.parts import speaking_of
 from exp.data.records import reply_to
 from exp.data.rows import Record
 from exp.environments.collector import Draw
@@ -23,6 +24,12 @@ _REPLY = "I am sorry to hear that."
 
 
 def show_sample(task: Task, trial: Trial) -> None:
+    for name, part in task.parts.items():
+        with speaking_of(name):
+            _show(part, trial, name)
+
+
+def _show(task: Task, trial: Trial, part: str) -> None:
     tokenizer, stopper = task.policy.tokenizer, Stopper(task.policy.tokenizer, task.eval_sampling)
     reply_ids = [*tokenizer.encode(_REPLY, add_special_tokens=False), min(task.eval_sampling.end_ids)]
     collector = task.collector if trial != "none" else replace(task.collector, config=None)
@@ -34,7 +41,8 @@ def show_sample(task: Task, trial: Trial) -> None:
         if rollout.episode and rollout.episode.failure:
             raise UserCodeError(f"the episode failed: {rollout.episode.failure}")
     read = tokenizer.decode(rollout.prompt_ids)
-    lines = [("sample", f"the policy reads {read!r}, and suppose it says {rollout.text!r}")]
+    whose = f"{part.rpartition('.')[2]}: " if part else ""
+    lines = [("sample", f"{whose}the policy reads {read!r}, and suppose it says {rollout.text!r}")]
     if not all(rollout.own_tokens):
         lines.append(("", f"the episode then runs {tokenizer.decode(rollout.completion_ids)!r}"))
     config = task.job.config

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from exp.config.batch import Batch
+from exp.config.parts import said_of
 from exp.config.schema import RunConfig
 from exp.data.columns import value_at
 from exp.data.dialect import OPENED_THOUGHT, THINK, THOUGHT_END
@@ -16,8 +17,9 @@ from exp.data.records import Text, final_message, thought_of
 from exp.data.rows import Record
 from exp.data.splits import Splits
 from exp.data.templates import Template
-from exp.estimates.plan import Length, Line, evaluated_replies, format_rate
-from exp.evaluation.task import Task
+from exp.estimates.plan import Length, evaluated_replies, format_rate
+from exp.evaluation.mix import Mix
+from exp.evaluation.task import Line, Task
 
 _LARGE_MODEL = 1e9  # parameters
 _ROWS_READ = 200
@@ -63,13 +65,21 @@ def _parameters_in(weight: nn.Parameter) -> int:
 
 
 def warn_of_task(task: Task, setting: str, cap: int) -> list[Line]:
-    """`setting` is the key that limits a reply to `cap` tokens."""
+    """`setting` is the key that limits a reply to `cap` tokens, where a source or a set has no cap of its own."""
+    return [
+        ("warning", said_of(name, text))
+        for name, part in task.parts.items()
+        for text in _warn_of_part(part, setting, part.reply_cap if name else cap)
+    ]
+
+
+def _warn_of_part(task: Task, setting: str, cap: int) -> list[str]:
     rows = _spread_rows(task.splits)
     texts = [
         _short_for_demonstrations(task, rows, setting, cap) or _short_for_reasoning(task, rows[0], setting, cap),
         _answers_unscored(task.job.config, rows[0]),
     ]
-    return [("warning", text) for text in texts if text]
+    return [text for text in texts if text]
 
 
 def _spread_rows(splits: Splits) -> list[Record]:
@@ -139,7 +149,9 @@ def _answers_unscored(config: RunConfig, row: Record) -> str | None:
 
 def warn_of_length(task: Task, batch: Batch, length: Length) -> list[Line]:
     config, texts = task.job.config, []
-    if length.epochs > _MANY_EPOCHS and not (config.env or task.splits.curriculum):
+    if isinstance(task, Mix):
+        texts += _repeated_sources(task, length)
+    elif length.epochs > _MANY_EPOCHS and not task.is_open_ended:
         texts.append(
             f"{length.steps} steps go through the {len(task.splits.train)} training prompts {length.epochs:.0f} times. "
             "Train on more prompts, as with dataset=file dataset.path=FILE, or lower trainer.max_steps."
@@ -151,6 +163,20 @@ def warn_of_length(task: Task, batch: Batch, length: Length) -> list[Line]:
             f"{every * batch.per_step}. Lower dataset.eval_size or eval.samples, or raise eval.every."
         )
     return [("warning", text) for text in texts]
+
+
+def _repeated_sources(mix: Mix, length: Length) -> list[str]:
+    """A small source with a large share is gone through many times in one epoch of the mix."""
+    texts = []
+    for name, source in mix.sources.items():
+        rows = len(source.splits.train)
+        passes = length.epochs * len(mix.splits.train) * mix.shares[name] / rows
+        if passes > _MANY_EPOCHS and not source.is_open_ended:
+            texts.append(
+                f"{length.steps} steps go through the {rows} training prompts of {name} {passes:.0f} times. "
+                f"Lower dataset.sources.{name}.share or trainer.max_steps."
+            )
+    return texts
 
 
 def warn_of_cut_rows(cut: int, rows: int, max_length: int, context: int | None) -> list[Line]:

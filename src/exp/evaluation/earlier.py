@@ -10,8 +10,9 @@ def keep_last_evaluation(folder: RunFolder, from_step: int, last_step: int) -> N
     evaluation, ended = folder.read_evaluation(), max(from_step, last_row(folder.metrics).get("step", 0))
     if "after" not in evaluation or not 0 < ended < last_step:
         return
-    if (rows := folder.evaluation_file("after")).exists():
-        rows.replace(folder.evaluation_file(f"step-{ended}"))
+    for file_of in (folder.evaluation_file, folder.sets_file):
+        if file_of("after").exists():
+            file_of("after").replace(file_of(f"step-{ended}"))
     earlier = {**evaluation.get("earlier", {}), str(ended): evaluation.pop("after")}
     write_json(folder.path / "eval.json", {**evaluation, "earlier": earlier})
 
@@ -19,7 +20,7 @@ def keep_last_evaluation(folder: RunFolder, from_step: int, last_step: int) -> N
 def add_to_metrics(folder: RunFolder, step: int) -> None:
     """Once the logs are rewound to `step`, its row gets the scores, as that of any evaluated step has."""
     if summary := folder.read_evaluation().get("earlier", {}).get(str(step)):
-        scores = Evaluation([], summary["reward"], summary["rewards"], summary.get("metrics", {})).scalars()
+        scores = Evaluation.from_summary(summary).scalars()
         rows = (row | scores if row["step"] == step else row for row in read_rows(folder.metrics))
         if folder.metrics.is_file():
             write_rows(folder.metrics.resolve(), rows)

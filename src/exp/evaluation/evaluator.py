@@ -3,9 +3,9 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from accelerate import PartialState
@@ -23,6 +23,8 @@ from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.files import Row, write_rows
 from exp.runs.folder import RunFolder
+
+_PARTS = ("sources", "sets")
 
 
 class ServedPolicy(ABC):
@@ -43,38 +45,55 @@ class Evaluation:
     rewards: dict[str, Summary]
     metrics: dict[str, Summary]
     front: Sequence["Evaluation"] = ()  # over a grid of preferences
+    sources: Mapping[str, "Evaluation"] = field(default_factory=dict)  # a mix's, whose rows are among these
+    sets: Mapping[str, "Evaluation"] = field(default_factory=dict)  # of `eval.sets`, whose rows are not
+    fingerprint: str | None = None  # of a set's prompts
 
     @classmethod
     def of(cls, rows: list[Row]) -> "Evaluation":
-        by_prompt = [list(group) for _, group in itertools.groupby(rows, key=lambda row: row["prompt_id"])]
+        by_prompt = [list(group) for _, group in itertools.groupby(rows, lambda r: (r.get("source"), r["prompt_id"]))]
         each = {
             name: summarise([row["rewards"][name] for row in group] for group in by_prompt)
             for name in rows[0]["rewards"]
         }
         return cls(rows, summarise([row["reward"] for row in group] for group in by_prompt), each, _metrics(by_prompt))
 
+    @classmethod
+    def from_summary(cls, summary: Row) -> "Evaluation":
+        """Without its rows."""
+        sources, sets = ({n: cls.from_summary(s) for n, s in summary.get(kind, {}).items()} for kind in _PARTS)
+        return cls([], summary["reward"], summary["rewards"], summary.get("metrics", {}), sources=sources, sets=sets)
+
     def summary(self) -> Row:
         asked = {key: value for key, value in self.rows[0].items() if key in ("preference", "desired")}
-        metrics = {"metrics": self.metrics} if self.metrics else {}
-        return {**asked, "reward": self.reward, "rewards": self.rewards, **metrics}
+        parts = {kind: {name: part.summary() for name, part in getattr(self, kind).items()} for kind in _PARTS}
+        optional = {"metrics": self.metrics, "fingerprint": self.fingerprint, **parts}
+        return {**asked, "reward": self.reward, "rewards": self.rewards, **{k: v for k, v in optional.items() if v}}
 
     def save(self, folder: RunFolder, label: str, fingerprint: str) -> None:
         folder.evaluation_file(label).parent.mkdir(exist_ok=True)
         write_rows(folder.evaluation_file(label), self.rows)
+        if self.sets:
+            folder.sets_file(label).parent.mkdir(exist_ok=True)
+            write_rows(folder.sets_file(label), ({"set": n, **row} for n, s in self.sets.items() for row in s.rows))
         if self.front:
             write_rows(folder.evaluation_file("front"), (row for point in self.front for row in point.rows))
             folder.update_evaluation(front=[point.summary() for point in self.front])
         if label in ("before", "after"):
             folder.update_evaluation(**{label: self.summary()}, fingerprint=fingerprint)
 
-    def scalars(self) -> dict[str, float | None]:
-        return {
-            "eval/reward": self.reward["mean"],
-            "eval/reward_low": self.reward["low"],
-            "eval/reward_high": self.reward["high"],
-            **{f"eval/rewards/{name}": summary["mean"] for name, summary in self.rewards.items()},
-            **{f"eval/{name}": summary["mean"] for name, summary in self.metrics.items()},
+    def scalars(self, prefix: str = "eval") -> dict[str, float | None]:
+        scalars = {
+            f"{prefix}/reward": self.reward["mean"],
+            f"{prefix}/reward_low": self.reward["low"],
+            f"{prefix}/reward_high": self.reward["high"],
+            **{f"{prefix}/rewards/{name}": summary["mean"] for name, summary in self.rewards.items()},
+            **{f"{prefix}/{name}": summary["mean"] for name, summary in self.metrics.items()},
         }
+        for kind in _PARTS:
+            for name, part in getattr(self, kind).items():
+                scalars |= part.scalars(f"{prefix}/{kind}/{name}")
+        return scalars
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,6 @@
 import statistics
 from pathlib import Path
 
-from transformers import TrainerState
-
 from exp.compat.settings import only_newer_arguments
 from exp.config.credentials import without_secrets
 from exp.config.schema import Normalization, RewardConfig
@@ -53,9 +51,7 @@ def _settings_digest(reward: RewardConfig) -> str:
 
 
 def _measure(task: Task, model: Policy, names: list[str]) -> dict[str, Row]:
-    prompts = task.splits.train or task.splits.held_out
-    spread = range(0, len(prompts), max(1, len(prompts) // _PROMPTS))[:_PROMPTS]
-    rows = task.evaluator.sample_and_score(model, prompts.select(spread), spread, TrainerState())
+    rows = task.sample_from_training(model, _PROMPTS)
     scales = {}
     for name in names:
         scores = [score for row in rows if (score := row["rewards"][name]) is not None]

@@ -1,38 +1,47 @@
 """The parts that every sampling algorithm needs: a policy, prompts, rewards, and an evaluation over them."""
 
-import itertools
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedModel, TrainerState
 
+from exp.config.batch import samples_per_prompt
 from exp.config.limits import check_evaluation_size
+from exp.config.parts import in_keys_of, said_of, speaking_of
 from exp.config.preferences import preference_of
 from exp.config.schema import RunConfig
-from exp.data.columns import column_of, value_at
 from exp.data.encoding import PromptEncoder
-from exp.data.rows import Record
+from exp.data.prepare import question_key
+from exp.data.prompting import Prompting
+from exp.data.rows import Record, Source
 from exp.data.splits import Splits, load_splits
-from exp.environments.collector import RolloutCollector
+from exp.environments.collector import Draw, RolloutCollector, SampleFunction
 from exp.environments.loading import load_collector
 from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation, Evaluator, Policy
+from exp.evaluation.task_checks import check_enough_prompts, check_episode_reward, check_paths, check_rows
 from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.models.tokenizer import declared_end_ids
 from exp.private import own_attention_kernel
-from exp.progress import made_progress
-from exp.rewards.combined import Rewards, prompt_readers
-from exp.rewards.episode import EpisodeReward
+from exp.rewards.combined import Reward, Rewards, prompt_readers
+from exp.rewards.metric_names import is_the_trainers
 from exp.rewards.model import RewardModel
-from exp.rewards.verifiable import Accuracy
+from exp.rollout.record import Rollout
 from exp.rollout.sampler import Sampler, Speed
-from exp.rollout.settings import Sampling
+from exp.rollout.settings import Sampling, derive_seed
+from exp.runs.files import Row
 from exp.runs.sources import precision_changes, prompting_changes
-from exp.user_code.calls import exits_as_errors
+from exp.user_code.calls import copied, exits_as_errors
+
+Line = tuple[str, str]  # of the plan: a label and its text
 
 DEFAULT_COMPLETION_LENGTH = 20
 _AS_MEASURED = ", normalized as measured"
@@ -48,54 +57,111 @@ class Task:
     sampler: Sampler
     eval_sampling: Sampling
     warnings: tuple[str, ...] = ()  # for the plan
+    sets: Mapping[str, "Task"] = field(default_factory=dict)  # of `eval.sets`
+    avoided_questions: frozenset[int] = frozenset()  # which a curriculum may not pose
 
     @classmethod
     def load(cls, job: Job, speed: Speed, fewest_training_prompts: int = 0, hold_out: bool = True) -> "Task":
         """Check the cheap things first. The policy's weights are left for the caller to load."""
+        policy = PolicyLoader(job.config.model, job.config.hardware, job.device)
+        task = cls.read(job, policy, Sampler(policy.tokenizer, speed, policy.precision.compute), hold_out)
+        check_enough_prompts(task.splits, fewest_training_prompts)
+        return task.with_rewards()
+
+    @classmethod
+    def read(
+        cls,
+        job: Job,
+        policy: PolicyLoader,
+        sampler: Sampler,
+        hold_out: bool | Literal["all"] = True,
+        pick: Callable[[Source], Source] | None = None,
+    ) -> "Task":
+        """With its data, and as yet no rewards."""
         config = job.config
-        policy = PolicyLoader(config.model, config.hardware, job.device)
         collector = load_collector(config, policy.tokenizer, _room_for_prompt(config, policy))
         readers = prompt_readers(config.reward, config.dataset.bounds_length)
-        splits = load_splits(config.dataset, collector.encoder, collector.room, readers=readers, hold_out=hold_out)
+        encoder, room = collector.encoder, collector.room
+        splits = load_splits(config.dataset, encoder, room, readers=readers, hold_out=hold_out, pick=pick)
         check_evaluation_size(config, len(splits.held_out))
-        if len(splits.train) < fewest_training_prompts:
-            raise UserError(
-                f"A batch takes {fewest_training_prompts} prompts, but the dataset has {splits.describe()}. "
-                "Add prompts, lower dataset.eval_size, or lower trainer.gradient_accumulation_steps or "
-                "trainer.per_device_train_batch_size."
-            )
-        rewards = Rewards.load(config.reward, splits.train.column_names, job.device, config.timeout.reward)
-        rewards = rewards.preferring(preference_of(config) or {})
-        _check_episode_reward(config, collector, rewards)
-        warnings = _check_answers(config, splits, rewards)
-        _check_paths(splits, rewards)
         sampling = Sampling(
             max_new_tokens=config.eval.max_new_tokens or DEFAULT_COMPLETION_LENGTH,
-            end_ids=declared_end_ids(policy.source) | set(collector.encoder.end_ids),
+            end_ids=declared_end_ids(policy.source) | set(encoder.end_ids),
             stop_strings=splits.stop_strings,
             temperature=config.eval.temperature,
             skip_special_tokens=config.dataset.read_as_version == 1,
         )
         # What ends a reply is part of the task, so evaluation shares it with training.
         sampling = with_stops(sampling, config.trainer.get("generation_kwargs") or {})
-        sampler = Sampler(policy.tokenizer, speed, policy.precision.compute)
-        return cls(job, policy, collector, splits, rewards, sampler, sampling, warnings)
+        return cls(job, policy, collector, splits, Rewards([]), sampler, sampling)
+
+    def with_rewards(self, loaded: Mapping[str, Reward] | None = None) -> "Task":
+        config, splits = self.job.config, self.splits
+        rewards = Rewards.load(config.reward, splits.train.column_names, self.job.device, config.timeout.reward, loaded)
+        rewards = rewards.preferring(preference_of(config) or {})
+        check_episode_reward(config, self.collector, rewards)
+        warnings = check_rows(config, splits, rewards)
+        check_paths(splits, rewards)
+        return replace(self, rewards=rewards, warnings=warnings)
+
+    def avoiding(self, others: Mapping[str, "Task"]) -> "Task":
+        """Without training on what these hold out. Each is named by the reason that the plan will give."""
+        splits = self.splits
+        for reason, other in others.items():
+            splits = splits.without(other.splits.held_out_questions, reason)
+        avoided = frozenset(int(key) for other in others.values() for key in other.splits.held_out_questions)
+        return replace(self, splits=splits, avoided_questions=avoided if splits.curriculum else frozenset())
+
+    @property
+    def training_parts(self) -> dict[str, "Task"]:
+        """A mix's sources, each under the key of its settings. Any other task is its own only part."""
+        return {"": self}
+
+    @property
+    def parts(self) -> dict[str, "Task"]:
+        return self.training_parts | {f"eval.sets.{name}": part for name, part in self.sets.items()}
+
+    def with_each_part(self, change: Callable[["Task"], "Task"]) -> "Task":
+        return replace(change(self), sets={name: change(part) for name, part in self.sets.items()})
 
     @property
     def encoder(self) -> PromptEncoder:
         return self.collector.encoder
 
     @property
-    def longest_sequence(self) -> int:
+    def reply_cap(self) -> int:
+        """Of one turn, in training or in evaluation."""
+        return max(_completion_lengths(self.job.config).values())
+
+    @property
+    def longest_reply(self) -> int:
         """As far as is known beforehand, which leaves out an environment's own text."""
-        config = self.job.config
-        turns = config.env.max_turns if config.env else 1
-        return self.splits.longest_prompt + turns * max(_completion_lengths(config).values())
+        return (self.job.config.env.max_turns if self.job.config.env else 1) * self.reply_cap
+
+    @property
+    def longest_sequence(self) -> int:
+        return max(part.splits.longest_prompt + part.longest_reply for part in self.parts.values())
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether it may come to read more than its rows hold."""
+        return bool(self.job.config.env) or any(part.splits.curriculum for part in self.training_parts.values())
 
     @property
     def sequence_bound(self) -> int:
-        is_open = self.job.config.env or self.splits.curriculum
-        return (self.policy.context_length or sys.maxsize) if is_open else self.longest_sequence
+        return (self.policy.context_length or sys.maxsize) if self.is_open_ended else self.longest_sequence
+
+    def epoch_order(self, seed: int, epoch: int, shuffle: bool) -> Tensor:
+        """Places in `splits.train`, as many as it has. They follow from the arguments alone."""
+        if not shuffle:
+            return torch.arange(len(self.splits.train))
+        return torch.randperm(len(self.splits.train), generator=torch.Generator().manual_seed(derive_seed(seed, epoch)))
+
+    def collect(
+        self, draws: Sequence[Draw], sampling: Callable[..., AbstractContextManager[SampleFunction]]
+    ) -> tuple[list[Record], list[Rollout]]:
+        with sampling() as sample:
+            return self.collector.collect(draws, sample)
 
     def current_record(self, record: Record) -> Record:
         """The training record as it stands now, which a curriculum decides."""
@@ -107,16 +173,24 @@ class Task:
     def _may_train_on(self, record: Record) -> bool:
         config, length = self.job.config.dataset, len(self.encoder.for_record(record).encode(record["prompt"]))
         most = min(filter(None, [config.max_prompt_tokens, self.collector.room]), default=length)
-        return (config.min_prompt_tokens or 0) <= length <= most and record["prompt"] not in self._held_out_prompts
+        is_held_out = (
+            record["prompt"] in self._held_out_prompts or question_key(record["prompt"]) in self.avoided_questions
+        )
+        return (config.min_prompt_tokens or 0) <= length <= most and not is_held_out
 
     @cached_property
     def _held_out_prompts(self) -> list[Any]:
         return [record["prompt"] for record in self.splits.held_out]
 
     @property
+    def reward_models(self) -> list[Any]:
+        """The rewards that hold weights, each once. They have a `source` and a `model`."""
+        functions = {id(r.function): r.function for part in self.parts.values() for r in part.rewards.each}
+        return [f for f in functions.values() if isinstance(f, RewardModel) or getattr(f, "holds_model", False)]
+
+    @property
     def downloads(self) -> list[Callable[[], str]]:
-        models = [reward.function for reward in self.rewards.each if isinstance(reward.function, RewardModel)]
-        return [source.fetch_weights for source in (self.policy.source, *(model.source for model in models))]
+        return [source.fetch_weights for source in (self.policy.source, *(m.source for m in self.reward_models))]
 
     @property
     def evaluator(self) -> Evaluator:
@@ -128,23 +202,37 @@ class Task:
             kernel = f"sdpa on the fast path, else {kernel}"
         env = self.job.config.env
         measured = [name for name, reward in self.job.config.reward.items() if reward.normalize == "measured"]
-        stops = ", ".join(map(repr, self.eval_sampling.stop_strings))
-        stopping = f"; a reply stops at {stops}" if stops else ""
         turns = "turns" if env and env.max_turns > 1 else "turn"
         return [
             ("policy", f"{self.job.config.model.path} in {self.policy.precision.describe()}, {kernel}; {weights}"),
-            ("data", self.splits.origin),
-            ("", self.splits.describe()),
-            ("", f"prompts go in {self.encoder.describe()}{stopping}"),
+            *self.describe_data(),
             *([("env", f"{env.target}, for at most {env.max_turns} {turns}")] if env else []),
             *(
                 ("reward", each.describe() + (_AS_MEASURED if each.name in measured else ""))
                 for each in self.rewards.each
             ),
-            *(("warning", text) for text in self.warnings),
+            *(line for name in self.sets for line in self._describe_set(name)),
+            *(("warning", said_of(name, text)) for name, part in self.parts.items() for text in part.warnings),
             *prompting_changes(self.job.config),
             *precision_changes(self.job.config, self.policy.precision.compute.itemsize),
         ]
+
+    def describe_data(self) -> list[Line]:
+        stops = ", ".join(map(repr, self.eval_sampling.stop_strings))
+        stopping = f"; a reply stops at {stops}" if stops else ""
+        prompts = f"prompts go in {self.encoder.describe()}{stopping}"
+        return [("data", self.splits.origin), ("", self.splits.describe()), ("", prompts)]
+
+    def _describe_set(self, name: str) -> list[Line]:
+        part, shared = self.sets[name], {id(reward.function): reward.name for reward in self.rewards.each}
+        origin, *rest = (in_keys_of(f"eval.sets.{name}", text) for _, text in part.describe_data())
+        sampling, samples = part.eval_sampling, samples_per_prompt(part.job.config.eval)
+        how = (
+            f"{samples} for each prompt, at temperature {sampling.temperature:g}" if sampling.temperature else "greedy"
+        )
+        rewards = "; ".join(shared.get(id(reward.function)) or reward.describe() for reward in part.rewards.each)
+        replies = f"replies are {how}, of at most {sampling.max_new_tokens} tokens"
+        return [("set", f"{name}: {origin}"), *(("", text) for text in (*rest, replies, f"scored by {rewards}"))]
 
     def load_whole(self) -> PreTrainedModel:
         model = self.policy.load_for_sampling()
@@ -159,52 +247,36 @@ class Task:
         return model
 
     def evaluate(self, model: Policy, state: TrainerState) -> Evaluation:
-        """Called on every rank."""
+        """On the held-out prompts and the named sets. Called on every rank."""
+        evaluation, sets = self.evaluate_held_out(model, state), {}
+        for name, part in self.sets.items():
+            with speaking_of(f"eval.sets.{name}"):
+                result = replace(part, rewards=part.rewards.as_in(self.rewards)).evaluate_held_out(model, state)
+            sets[name] = replace(result, fingerprint=part.splits.fingerprint)
+        return replace(evaluation, sets=sets)
+
+    def evaluate_held_out(self, model: Policy, state: TrainerState) -> Evaluation:
         return self.evaluator.evaluate(model, self.splits.held_out, self.splits.held_out_ids, state)
 
+    def sample_from_training(self, model: Policy, count: int) -> list[Row]:
+        """Scored replies to so many prompts, spread over the data. Called on every rank."""
+        prompts = self.splits.train or self.splits.held_out
+        spread = range(0, len(prompts), max(1, len(prompts) // count))[:count]
+        return self.evaluator.sample_and_score(model, prompts.select(spread), spread, TrainerState())
 
-def _check_answers(config: RunConfig, splits: Splits, rewards: Rewards) -> tuple[str, ...]:
-    """Returns each reward's first warning."""
-    checkers = [reward.function for reward in rewards.each if isinstance(reward.function, Accuracy)]
-    if splits.curriculum and not checkers:
-        raise UserError("dataset.curriculum follows the accuracy, which no reward measures. Add reward=accuracy.")
-    warnings: dict[Accuracy, str] = {}
-    for checker in checkers:
-        checker.takes_any_answer = config.dataset.read_as_version == 1
-        for record in itertools.chain(splits.train, splits.held_out):
-            if warning := checker.check_row(record):
-                warnings.setdefault(checker, warning)
-            made_progress()
-    return tuple(warnings.values())
+    def observe(self, samples: Sequence[Row]) -> dict[str, float]:
+        """Tell a curriculum how a batch went. Returns its metrics."""
+        if not (self.splits.curriculum and samples):
+            return {}
+        metrics = self.splits.curriculum.observe(copied([sample.get("metrics", {}) for sample in samples]))
+        rewards = samples[0]["rewards"]
+        return {f"curriculum/{n}" if is_the_trainers(n, rewards) else n: value for n, value in metrics.items()}
 
+    def stateful_parts(self) -> dict[str, Any]:
+        return {"dataset": self.splits.source, "curriculum": self.splits.curriculum}
 
-def _check_paths(splits: Splits, rewards: Rewards) -> None:
-    """A misspelt field inside a column would otherwise be None in every row."""
-    for reward in rewards.each:
-        for path in getattr(reward.function, "columns", ()):
-            is_inside = column_of(path, splits.train.column_names) not in (None, path)
-            records = itertools.chain(splits.train, splits.held_out)
-            if is_inside and not any(_has_value(record, path) for record in records):
-                raise UserError(f"reward.{reward.name} takes {path!r}, which no row has. Correct the path.")
-
-
-def _has_value(record: Record, path: str) -> bool:
-    made_progress()
-    return value_at(record, path) is not None
-
-
-def _check_episode_reward(config: RunConfig, collector: RolloutCollector, rewards: Rewards) -> None:
-    pays = collector.pays
-    names = [reward.name for reward in rewards.each if isinstance(reward.function, EpisodeReward)]
-    if names and not pays:
-        raise UserError(
-            f"reward.{names[0]} needs an environment that pays, such as env=guess. Choose one, or another reward."
-        )
-    if pays and not names:
-        raise UserError(
-            f"What the environment pays is not among the rewards ({', '.join(config.reward)}). Set reward=env, or list "
-            "it with the others; reward.env.weight=0 only logs it."
-        )
+    def save_prompting(self, model_folder: Path) -> None:
+        Prompting(self.splits.frame, self.eval_sampling.stop_strings).save(model_folder, self.job.config.dataset)
 
 
 def with_stops(sampling: Sampling, generation_kwargs: dict[str, Any]) -> Sampling:

@@ -3,6 +3,7 @@
 from exp.config.components import build, checked
 from exp.config.deepspeed import with_file_read
 from exp.config.limits import check_limits
+from exp.config.parts import refuse_parts, with_parts_checked
 from exp.config.preferences import with_preference_checked
 from exp.config.scale import with_sizes
 from exp.config.schema import RunConfig
@@ -30,7 +31,8 @@ def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
             "env": config.env and checked(config.env, "env"),
             "algo": checked(config.algo, "algo"),
         }
-    return _checked_by_algorithm(config.model_copy(update=update))
+        config = with_parts_checked(config.model_copy(update=update))
+    return _checked_by_algorithm(config)
 
 
 def _checked_by_algorithm(config: RunConfig) -> RunConfig:
@@ -42,6 +44,8 @@ def _checked_by_algorithm(config: RunConfig) -> RunConfig:
     algorithm = build(config.algo, "algo")
     if not isinstance(algorithm, Algorithm):
         raise UserError(f"algo._target_={config.algo.target} must be a subclass of exp.algos.base.Algorithm.")
+    if not algorithm.takes_parts:
+        refuse_parts(config, algorithm.name)
     if config.scale == "full":
         if algorithm.full_sizes is None:
             raise UserError(f"{config.algo.target} has no full_sizes for scale=full. Define them, or set scale=quick.")

@@ -161,11 +161,13 @@ _TEXT_READ_AS_MESSAGES = re.compile(r"string ind(ices|ex) |'str' object has no a
 
 
 class Rewards:
-    def __init__(self, rewards: Sequence[Reward]) -> None:
+    def __init__(self, rewards: Sequence[Reward], beside: "Rewards | None" = None) -> None:
+        """`beside` holds other rewards of the same run."""
         self.each = list(rewards)
-        self._loop = asyncio.new_event_loop()  # one for the whole run, since async clients bind to theirs
+        # One loop for the whole run, since async clients bind to theirs.
+        self._loop: asyncio.AbstractEventLoop = beside._loop if beside else asyncio.new_event_loop()
         checkers = [reward.name for reward in rewards if isinstance(reward.function, Accuracy)]
-        self._names = MetricNames([reward.name for reward in rewards], checkers)
+        self._names: MetricNames = beside._names if beside else MetricNames([r.name for r in rewards], checkers)
 
     @classmethod
     def load(
@@ -174,9 +176,11 @@ class Rewards:
         columns: Sequence[str],
         device: torch.device,
         timeout: float | None = None,
+        loaded: Mapping[str, Reward] | None = None,
     ) -> "Rewards":
+        """Those in `loaded` are not loaded again."""
         with unsharded():
-            rewards = [Reward.load(name, config, device, timeout) for name, config in configs.items()]
+            rewards = [(loaded or {}).get(n) or Reward.load(n, c, device, timeout) for n, c in configs.items()]
             for reward in rewards:
                 reward.check_columns(columns)
             for model in (reward.function for reward in rewards if isinstance(reward.function, RewardModel)):
@@ -186,6 +190,11 @@ class Rewards:
 
     def normalize(self, name: str, scale: Normalization) -> None:
         self.each = [replace(reward, scale=scale) if reward.name == name else reward for reward in self.each]
+
+    def as_in(self, run: "Rewards") -> "Rewards":
+        """Those that are the run's own may have been normalized since they were loaded."""
+        scales = {id(reward.function): reward.scale for reward in run.each}
+        return Rewards([replace(r, scale=scales.get(id(r.function), r.scale)) for r in self.each], beside=run)
 
     def preferring(self, preference: Mapping[str, float]) -> "Rewards":
         preferred = copy.copy(self)

@@ -102,6 +102,10 @@ class RunFolder:
     def evaluation_file(self, label: str) -> Path:
         return self.path / "evals" / f"{label}.jsonl"
 
+    def sets_file(self, label: str) -> Path:
+        """The same evaluation's replies to the named sets."""
+        return self.path / "evals" / "sets" / f"{label}.jsonl"
+
     def write_config(self, config: RunConfig) -> None:
         values = hide(config.model_dump(mode="json"))
         write_atomically(self.config_file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

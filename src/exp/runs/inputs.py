@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 Kind = Literal["model", "data", "code", "file"]
 COMMIT = "commit"
 
-_SECTIONS = ("model", "dataset", "reward", "env", "algo")
+_SECTIONS = ("model", "dataset", "reward", "env", "algo", "eval")
+_DATA = re.compile(r"(dataset|dataset\.sources\.[^.]+|eval\.sets\.[^.]+)\.(eval_)?path")
 _REWARD_MODEL = "exp.rewards.model.RewardModel"
 _OF_A_MODEL = (".json", ".safetensors", ".bin", ".gguf", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _OF_ITS_TRAINING = ("trainer_state.json", "training_args.bin", "complete.json", "signature.json")
@@ -78,7 +80,7 @@ def _kind(key: str, text: str, settings: dict[str, Any]) -> Kind | None:
         return "code"
     if len(text) > _LONGEST_PATH or not ("/" in text or "." in text) or not os.path.exists(text):  # noqa: PTH110, any text
         return None
-    if key in ("dataset.path", "dataset.eval_path"):
+    if _DATA.fullmatch(key):
         return "data"
     if Path(text).is_dir():
         return "model" if Path(text, "config.json").is_file() or Path(text, "final_model").is_dir() else None

@@ -16,7 +16,7 @@ def rewind(folder: RunFolder, step: int, warn: Callable[[str], None] = print) ->
             _move_damaged_lines(file, aside)
             warn(f"line {damaged} of {folder}/{file.name} is damaged; such lines are moved to logs/{aside.name}")
     evaluation = folder.read_evaluation()
-    for file in folder.path.glob("evals/step-*.jsonl"):
+    for file in folder.path.glob("evals/**/step-*.jsonl"):
         number = file.stem.removeprefix("step-")
         if number.isdigit() and int(number) > step and number not in evaluation.get("earlier", {}):
             file.unlink()
@@ -25,6 +25,7 @@ def rewind(folder: RunFolder, step: int, warn: Callable[[str], None] = print) ->
         write_json(folder.path / "eval.json", {k: v for k, v in evaluation.items() if k not in stale})
     for label in stale:
         folder.evaluation_file(label).unlink(missing_ok=True)
+        folder.sets_file(label).unlink(missing_ok=True)
 
 
 def _cut_after(file: Path, step: int) -> int | None:

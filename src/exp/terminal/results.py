@@ -26,6 +26,16 @@ def format_summary(summary: Mapping[str, Any] | None) -> str:
     return f"{summary['mean']:.3f}{interval}"
 
 
+def result_tables(evaluation: Row) -> list[tuple[str, Row]]:
+    """What was evaluated, with its own `before` and `after`. A mix's rewards are shown by source alone."""
+    moments = {moment: evaluation[moment] for moment in _MOMENTS if moment in evaluation}
+    tables = [] if "sources" in moments["after"] else [("held-out prompts", evaluation)]
+    for kind, prompts in (("sources", "held-out prompts of the source"), ("sets", "prompts of the set")):
+        for name in moments["after"].get(kind, {}):
+            tables.append((f"{prompts} {name}", {moment: each[kind][name] for moment, each in moments.items()}))
+    return tables
+
+
 def result_rows(evaluation: Row) -> list[list[str]]:
     """A header, the total, and each reward if there are several."""
     moments = [moment for moment in _MOMENTS if moment in evaluation]
@@ -65,8 +75,9 @@ def _front_rows(front: Sequence[Row]) -> list[list[str]]:
 def print_run(console: Console, folder: RunFolder) -> None:
     evaluation = folder.read_evaluation()
     if "after" in evaluation:
-        console.print(f"\nMean over {evaluation['after']['reward']['n']} held-out prompts, with 95% interval:")
-        print_table(console, result_rows(evaluation))
+        for prompts, results in result_tables(evaluation):
+            console.print(f"\nMean over {results['after']['reward']['n']} {inert(prompts)}, with 95% interval:")
+            print_table(console, result_rows(results))
         if "front" in evaluation:
             print_table(console, _front_rows(evaluation["front"]))
         print_labelled(console, _sample(folder))
@@ -141,7 +152,8 @@ def _next_commands(folder: RunFolder) -> list[str]:
     elif (folder.final_model / "reward_usage.json").exists():
         commands.append(f"python -m exp.run algo=ppo {reward}  # with your model and dataset")
     elif folder.final_model.exists():
-        commands.append(f"{shlex.join(['exp', 'generate', str(folder)])} 'Your prompt'")
+        sources = [f"--source={name}" for name in folder.read_evaluation().get("after", {}).get("sources", {})]
+        commands.append(f"{shlex.join(['exp', 'generate', str(folder), *sources[:1]])} 'Your prompt'")
         if folder.samples.exists() and folder.samples.stat().st_size:
             commands.append(f"{again} algo=eval {model} eval.temperature=0  # greedy score")
         commands.append(f"{again} seed={folder.read_config_values()['seed'] + 1}  # another seed")

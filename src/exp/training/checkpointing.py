@@ -19,10 +19,10 @@ from exp.progress import made_progress
 from exp.runs import checkpoints
 from exp.runs.checkpoints import Checkpoint
 from exp.runs.checksums import checksums
+from exp.runs.continuity import forget_own_files
 from exp.runs.dependants import needed_checkpoints, needs_of, runs_near
 from exp.runs.files import flush
 from exp.runs.folder import RunFolder
-from exp.runs.continuity import forget_own_files
 from exp.runs.trust import sign_checkpoint
 from exp.training.stage import Stage
 from exp.training.start import choose_start

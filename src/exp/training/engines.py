@@ -60,9 +60,9 @@ class Engine(ServedPolicy):
         """Get ready for this model. Returns why it can't take the fast paths, if it can't."""
         return self._task.sampler.fit(policy, self._task.sequence_bound)
 
-    def sampling(self) -> AbstractContextManager[SampleFunction]:
-        """As in training."""
-        return self.serving(self._sampling)
+    def sampling(self, **limits: Any) -> AbstractContextManager[SampleFunction]:
+        """As in training. A source of a mix has `limits` of its own, on where a reply ends."""
+        return self.serving(replace(self._sampling, **limits))
 
     @contextmanager
     def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
@@ -128,8 +128,8 @@ class VLLM(NeverGathering):
         if self._backend.has_candidates and self._task.eval_sampling.temperature:
             self._task.job.note(f"vLLM now needs a top_k in evaluation too, where it is {MOST_CANDIDATES}")
 
-    def sampling(self) -> AbstractContextManager[SampleFunction]:
-        return self._serving(self._sampling, self._uses_candidates)
+    def sampling(self, **limits: Any) -> AbstractContextManager[SampleFunction]:
+        return self._serving(replace(self._sampling, **limits), self._uses_candidates)
 
     @contextmanager
     def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
@@ -179,16 +179,16 @@ def _in_step(sample: SampleFunction) -> Iterator[SampleFunction]:
 
 class ContinuousBatching(Engine):
     @contextmanager
-    def sampling(self) -> Iterator[SampleFunction]:
+    def sampling(self, **limits: Any) -> Iterator[SampleFunction]:
         with self.policy() as policy, self._task.sampler.inference(policy) as model:
-            yield lambda requests: self._sample(model, requests)
+            yield lambda requests: self._sample(model, requests, replace(self._sampling, **limits)) if requests else []
 
     def why_not_fast(self) -> str | None:
         return None
 
-    def _sample(self, model: Any, requests: Sequence[Request]) -> list[Rollout]:
+    def _sample(self, model: Any, requests: Sequence[Request], sampling: Sampling) -> list[Rollout]:
         # Half of the memory stays free for the update. After a filter, its log-probabilities are not the policy's.
-        defaults = {"max_memory_percent": 0.5, "return_logprobs": self._sampling.is_unfiltered}
+        defaults = {"max_memory_percent": 0.5, "return_logprobs": sampling.is_unfiltered}
         settings = {
             **defaults,
             "seed": requests[0].seed % 2**31,
@@ -197,13 +197,13 @@ class ContinuousBatching(Engine):
         with model.register_forward_hook(lambda *_: made_progress()):
             outputs = model.generate_batch(
                 [list(request.prompt_ids) for request in requests],
-                generation_config=generation_config(self._sampling, self._trainer.processing_class.pad_token_id),
+                generation_config=generation_config(sampling, self._trainer.processing_class.pad_token_id),
                 continuous_batching_config=ContinuousBatchingConfig(**settings),
             )
         errors = [output.error for output in outputs.values() if output.error]
         if errors or len(outputs) < len(requests):  # which it only logs
             raise RuntimeError(f"continuous batching failed: {errors[0] if errors else 'replies are missing'}")
-        stopper = Stopper(self._trainer.processing_class, self._sampling)
+        stopper = Stopper(self._trainer.processing_class, sampling)
         return [
             stopper.finish(request, output.generated_tokens, output.logprobs or None)
             for request, output in zip(requests, outputs.values(), strict=True)

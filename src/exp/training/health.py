@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+from exp.config.parts import said_of
 from exp.rewards.combined import Rewards
 from exp.runs.files import Row
 
@@ -12,14 +13,22 @@ _REPLIES = 16
 
 
 class Health:
-    def __init__(self, rewards: Rewards, cap: str, group_size: int, warn: Callable[[str], None]) -> None:
-        """`cap` is the setting that limits a reply, with its value. At a `group_size` of 1, groups don't matter."""
+    def __init__(
+        self, rewards: Rewards, cap: str, group_size: int, warn: Callable[[str], None], part: str = ""
+    ) -> None:
+        """`cap` is the setting that limits a reply, with its value. At a `group_size` of 1, groups don't matter.
+
+        Given a `part` such as `dataset.sources.NAME`, it looks at that source's samples alone.
+        """
+        self._part = part
         self._rewards, self._cap, self._group_size, self._warn = rewards, cap, group_size, warn
         self._recent: deque[Sequence[Row]] = deque()
         self._values: dict[str, set[float | None]] = {reward.name: set() for reward in rewards.each}
         self._said: set[str] = set()
 
     def observe(self, samples: Sequence[Row], is_last: bool = False) -> None:
+        if self._part:
+            samples = [row for row in samples if row["source"] == self._part.rpartition(".")[2]]
         self._recent.append(samples)
         while len(self._recent) > _STEPS and sum(map(len, self._recent)) - len(self._recent[0]) >= _REPLIES:
             self._recent.popleft()
@@ -30,7 +39,7 @@ class Health:
             for topic, warning in self._problems(rows, is_last or len(self._recent) >= _STEPS):
                 if topic not in self._said:
                     self._said.add(topic)
-                    self._warn(warning)
+                    self._warn(said_of(self._part, warning))
 
     def _problems(self, rows: Sequence[Row], has_had_time: bool) -> Iterator[tuple[str, str]]:
         if (cut := sum(row["stop"] == "length" for row in rows) / len(rows)) >= _NEARLY_ALL:

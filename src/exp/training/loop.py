@@ -130,6 +130,8 @@ class RunLog(TrainerCallback):
             # Where no reward is involved, the first metric is what people look for.
             name, summary = ("", evaluation.reward) if evaluation.rewards else next(iter(evaluation.metrics.items()))
             self._job.say([("eval", f"{name} {format_summary(summary)} at step {state.global_step}".lstrip())])
+            parts = [*evaluation.sources.items(), *evaluation.sets.items()]
+            self._job.say([("", f"{part}: {format_summary(result.reward)}") for part, result in parts])
         return evaluation.scalars()
 
     def _plot(self, state: TrainerState, values: Mapping[str, float | None]) -> None:

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,13 +14,14 @@ from torch import Tensor
 from transformers import TrainerState
 from trl import GRPOConfig
 
+from exp.config.parts import sources_of
+from exp.data.mix import SOURCE
+from exp.data.rows import Record
 from exp.evaluation.task import Task
-from exp.rewards.metric_names import is_the_trainers
 from exp.rollout.record import Rollout
 from exp.runs.files import Row
 from exp.training.batch import Batch
 from exp.training.completions import CompletionsLog
-from exp.user_code.calls import copied
 
 _FAILED_BATCHES = 3  # in a row, that stop a run. One may be due to one row, which a resumed run would meet again.
 _LARGE_GAP = 0.1  # in nats for each token, which makes the mean probability 10% off
@@ -76,7 +77,9 @@ class Monitor:
         samples, self._samples = self._samples, []
         return samples
 
-    def observe_rollouts(self, rollouts: Sequence[Rollout], state: TrainerState) -> None:
+    def observe_rollouts(
+        self, rollouts: Sequence[Rollout], state: TrainerState, records: Sequence[Record] = ()
+    ) -> None:
         sizes = gather_object(
             [(len(r.prompt_ids) + len(r.completion_ids), sum(r.own_tokens), r.stop == "length") for r in rollouts]
         )
@@ -88,6 +91,8 @@ class Monitor:
             values = {f"{name}_length": summary(lengths), f"{name}_terminated_length": summary(whole)}  # type: ignore[operator]
             self._metrics.record(**{f"completions/{key}": value for key, value in values.items()})
         self._metrics.record(**{"completions/clipped_ratio": statistics.fmean(cuts)})
+        if records and SOURCE in records[0]:
+            self._record_sizes_by_source(gather_object([record[SOURCE] for record in records]), lengths, cuts)
         if self._args.mask_truncated_completions and all(cuts) and self._is_first("all cut"):
             self._task.job.note(
                 f"all replies of a step reached trainer.max_completion_length={self._args.max_completion_length}, so "
@@ -101,12 +106,11 @@ class Monitor:
             self._task.rewards.check_scored(samples)
         self._samples += samples
         self._record_rewards(samples)
-        measures = [sample.get("metrics", {}) for sample in samples]
-        self._record_means([item for row in measures for item in row.items()])
+        self._record_means([item for sample in samples for item in sample.get("metrics", {}).items()])
+        self._record_means([item for sample in samples if "source" in sample for item in self._of_source(sample)])
         self._record_means(gather_object(self._from_rewards))
         self._from_rewards = []
-        if curriculum := self._task.splits.curriculum:
-            self._record_curriculum(curriculum.observe(copied(measures)), samples[0]["rewards"])
+        self._metrics.record(**self._task.observe(samples))
         if self._completions:
             self._completions.samples = list(samples)
 
@@ -144,9 +148,16 @@ class Monitor:
             self._record_spread(f"rewards/{name}/mean", f"rewards/{name}/std", [scores[name] for scores in scored])
         self._record_spread("reward", "reward_std", totals)
 
-    def _record_curriculum(self, metrics: Mapping[str, float], rewards: Collection[str]) -> None:
-        for name, value in metrics.items():
-            self._metrics.record(**{f"curriculum/{name}" if is_the_trainers(name, rewards) else name: value})
+    def _of_source(self, sample: Row) -> list[tuple[str, float]]:
+        rewards = {f"rewards/{name}/mean": score for name, score in sample["rewards"].items()}
+        values = {**sample.get("metrics", {}), "reward": self._task.rewards.total(sample["rewards"]), **rewards}
+        return [(f"sources/{sample['source']}/{name}", value) for name, value in values.items() if value is not None]
+
+    def _record_sizes_by_source(self, sources: Sequence[str], lengths: Sequence[int], cuts: Sequence[bool]) -> None:
+        for name, values in (("mean_length", lengths), ("clipped_ratio", cuts)):
+            self._record_means([(f"sources/{s}/completions/{name}", v) for s, v in zip(sources, values, strict=True)])
+        for source in sources_of(self._task.job.config):
+            self._metrics.record(**{f"sources/{source}/share": sources.count(source) / len(sources)})
 
     def _record_spread(self, mean: str, std: str, scores: Sequence[float | None]) -> None:
         given = [score for score in scores if score is not None]

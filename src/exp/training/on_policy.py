@@ -19,7 +19,6 @@ from exp.evaluation.task import Task
 from exp.models.dropout import disable_dropout
 from exp.rollout.packing import Tokens
 from exp.rollout.self_check import check_fused_head, check_packed_scores
-from exp.rollout.settings import derive_seed
 from exp.runs.files import Row
 from exp.training.batch import Batch
 from exp.training.engines import load_engine, training_sampling
@@ -103,12 +102,9 @@ class OnPolicyBase(Resumable):
 
     def epoch_order(self) -> Tensor:
         """It follows from the seed and the epoch alone, so a resumed run has the same."""
-        epoch, count = int(self.state.epoch or 0), len(self.train_dataset)
-        if not self.args.shuffle_dataset:
-            return torch.arange(count)
+        epoch = int(self.state.epoch or 0)
         if self._order is None or self._order[0] != epoch:
-            generator = torch.Generator().manual_seed(derive_seed(self.args.seed, epoch))
-            self._order = epoch, torch.randperm(count, generator=generator)
+            self._order = epoch, self.task.epoch_order(self.args.seed, epoch, self.args.shuffle_dataset)
         return self._order[1]
 
     def own_share(self, of_all_ranks: Tensor) -> Tensor:

@@ -64,9 +64,9 @@ class OnPolicyTrainer(OnPolicyBase):
             for n, prompt in enumerate(prompts, first)
         ]
         self.generations += 1
-        with self.metrics.timing("time/sampling"), self.engine.sampling() as sample:
-            records, rollouts = self.task.collector.collect(draws, sample)
-        self.monitor.observe_rollouts(rollouts, self.state)
+        with self.metrics.timing("time/sampling"):
+            records, rollouts = self.task.collect(draws, self.engine.sampling)
+        self.monitor.observe_rollouts(rollouts, self.state, records)
         return records, rollouts
 
     def add_mean_length(self, batch: Batch) -> Batch:

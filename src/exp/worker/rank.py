@@ -26,8 +26,8 @@ from exp.runs.stop import WAKE, Stop
 from exp.terminal.console import new_console
 from exp.worker.ending import exit_as_error
 from exp.worker.environment import prepare_environment, quick_imports
-from exp.worker.limits import Limits, collective_timeout
 from exp.worker.inputs import as_begun
+from exp.worker.limits import Limits, collective_timeout
 from exp.worker.output import descriptor_of, output_to
 from exp.worker.watched import watched
 

@@ -14,7 +14,6 @@ from exp.algos.ric.labelling import Labeller
 from exp.algos.ric.selection import fit_steering, is_degenerate, is_scored, near_front
 from exp.algos.ric.settings import Settings
 from exp.config.preferences import objectives
-from exp.data.prompting import Prompting
 from exp.data.rows import Record
 from exp.data.steering import with_scores
 from exp.errors import UserError
@@ -66,7 +65,7 @@ class RicStage(Stage):
         return samples, None
 
     def describe_use(self, model_folder: Path) -> None:
-        Prompting(self.splits.frame, self._task.eval_sampling.stop_strings).save(model_folder, self.job.config.dataset)
+        self._task.save_prompting(model_folder)
         self._steering.save(model_folder)
 
     def _records_at(self, steps_done: int, count: int) -> list[Record]:

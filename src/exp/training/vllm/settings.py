@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,15 +80,18 @@ def request_settings(sampling: Sampling) -> dict[str, Any]:
 def context_length(task: Task) -> int:
     """vLLM won't start unless one sequence of this length fits its cache, and a model's whole context seldom does."""
     config = task.job.config
-    needed = task.longest_sequence + (_OPEN_TOKENS if config.env or task.splits.curriculum else 0)
+    needed = task.longest_sequence + (_OPEN_TOKENS if task.is_open_ended else 0)
     wanted = config.trainer.get("vllm_max_model_length") or needed
     return min(wanted, task.policy.context_length or wanted)
 
 
 def within_context(task: Task) -> Task:
     """Episodes end where vLLM's context does, as they otherwise do at the model's."""
-    config, context = task.job.config, context_length(task)
-    reply = max(config.trainer["max_completion_length"], task.eval_sampling.max_new_tokens)
+    return task.with_each_part(partial(_within, context_length(task)))
+
+
+def _within(context: int, task: Task) -> Task:
+    reply = task.reply_cap
     if task.splits.longest_prompt + reply > context:
         raise UserError(
             f"trainer.vllm_max_model_length={context} can't hold a prompt of {task.splits.longest_prompt} tokens and a "

@@ -1,0 +1,72 @@
+"""Whether a task's rows, rewards and environment fit together. All of it is checked before the policy loads."""
+
+import itertools
+from typing import Any
+
+from exp.config.schema import RunConfig
+from exp.data.columns import column_of, value_at
+from exp.data.rows import Record
+from exp.data.splits import ONLY_FOR_EVALUATION, Splits
+from exp.environments.collector import RolloutCollector
+from exp.errors import UserError
+from exp.progress import made_progress
+from exp.rewards.combined import Rewards
+from exp.rewards.episode import EpisodeReward
+from exp.rewards.verifiable import Accuracy
+
+
+def check_enough_prompts(splits: Splits, fewest: int) -> None:
+    if fewest and splits.is_only_held_out:
+        raise UserError(ONLY_FOR_EVALUATION)
+    if len(splits.train) < fewest:
+        raise UserError(
+            f"A batch takes {fewest} prompts, but the dataset has {splits.describe()}. "
+            "Add prompts, lower dataset.eval_size, or lower trainer.gradient_accumulation_steps or "
+            "trainer.per_device_train_batch_size."
+        )
+
+
+def check_rows(config: RunConfig, splits: Splits, rewards: Rewards) -> tuple[str, ...]:
+    """By the rewards that can tell a row they couldn't score. Returns each one's first warning."""
+    answer_checkers = [reward.function for reward in rewards.each if isinstance(reward.function, Accuracy)]
+    if splits.curriculum and len(splits.train) and not answer_checkers:
+        raise UserError("dataset.curriculum follows the accuracy, which no reward measures. Add reward=accuracy.")
+    for answer_checker in answer_checkers:
+        answer_checker.takes_any_answer = config.dataset.read_as_version == 1
+    ours: list[Any] = [r.function for r in rewards.each if r.is_built_in or r.function in answer_checkers]
+    warnings: dict[int, str] = {}
+    for checker in (function for function in ours if hasattr(function, "check_row")):
+        for record in itertools.chain(splits.train, splits.held_out):
+            if warning := checker.check_row(record):
+                warnings.setdefault(id(checker), warning)
+            made_progress()
+    return tuple(warnings.values())
+
+
+def check_paths(splits: Splits, rewards: Rewards) -> None:
+    """A misspelt field inside a column would otherwise be None in every row."""
+    for reward in rewards.each:
+        for path in getattr(reward.function, "columns", ()):
+            is_inside = column_of(path, splits.train.column_names) not in (None, path)
+            records = itertools.chain(splits.train, splits.held_out)
+            if is_inside and not any(_has_value(record, path) for record in records):
+                raise UserError(f"reward.{reward.name} takes {path!r}, which no row has. Correct the path.")
+
+
+def _has_value(record: Record, path: str) -> bool:
+    made_progress()
+    return value_at(record, path) is not None
+
+
+def check_episode_reward(config: RunConfig, collector: RolloutCollector, rewards: Rewards) -> None:
+    pays = collector.pays
+    names = [reward.name for reward in rewards.each if isinstance(reward.function, EpisodeReward)]
+    if names and not pays:
+        raise UserError(
+            f"reward.{names[0]} needs an environment that pays, such as env=guess. Choose one, or another reward."
+        )
+    if pays and not names:
+        raise UserError(
+            f"What the environment pays is not among the rewards ({', '.join(config.reward)}). Set reward=env, or list "
+            "it with the others; reward.env.weight=0 only logs it."
+        )

@@ -5,10 +5,12 @@ import statistics
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import exp as api
 import tiny
@@ -145,6 +147,28 @@ def test_a_set_does_not_change_the_training(run, tmp_path):
     with_set = run(*quiz, "eval.sets.quiz.temperature=0", "eval.every=1", name="with")
     assert_same_weights(with_set, run())
     assert len(read(with_set / "evals/sets/step-2.jsonl")) == 3
+
+
+def test_the_report_pairs_each_source_and_set_by_its_own_prompts(cli, exp, trained, policy, tmp_path):
+    def means(file, **where):
+        frame = pd.DataFrame([row for row in read(file) if where.items() <= row.items()])
+        return frame.groupby("prompt_id").reward.mean()
+
+    assert cli("--config-path", trained, "algo=eval", f"model.path={policy}", "eval.seed=1", "run_dir=b").status == 0
+    result = exp("report", tmp_path / "b", trained, "--baseline", tmp_path / "b", "--json", "r.json", "--csv", "r.csv")
+    assert result.status == 0, result.err
+    (group,) = (group for group in read(tmp_path / "r.json")["groups"] if "trained" in group["runs"][0])
+    assert group["scores"]["reward"]["after"]["n"] == 7
+    assert list(group["parts"]["sets/quiz"]) == ["reward", "sums", "length"]
+    for part, folder, where in [("sets/quiz", "evals/sets", {}), ("sources/chat", "evals", {"source": "chat"})]:
+        after = means(trained / folder / "after.jsonl", **where)
+        others = {"gain": trained / folder / "before.jsonl", "difference": tmp_path / "b" / folder / "after.jsonl"}
+        for figure, file in others.items():
+            shown, other = group["parts"][part]["reward"][figure], means(file, **where)
+            assert shown["mean"] == pytest.approx((after - other).mean())
+        assert [shown["low"], shown["high"]] == pytest.approx(stats.ttest_rel(after, other).confidence_interval())
+    assert "sets/quiz/length" in set(pd.read_csv(tmp_path / "r.csv").score)
+    assert (tmp_path / "report.html").read_text().count("The set quiz") > 2
 
 
 def test_generate_prompts_as_one_source_did(exp, trained):

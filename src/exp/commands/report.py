@@ -53,8 +53,9 @@ def report(
 def _print(comparison: Comparison) -> None:
     console = new_console()
     print_table(console, comparison.runs_table())
-    console.print("Held-out scores, with 95% intervals:")
-    print_table(console, comparison.scores_table())
+    for title, table in comparison.scores_tables():
+        console.print(f"{inert(title)}, with 95% intervals:")
+        print_table(console, table)
     for fronts in comparison.fronts:
         console.print(inert(fronts_caption(fronts)))
         print_table(console, fronts_table(fronts))

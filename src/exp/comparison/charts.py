@@ -28,8 +28,8 @@ _STYLE: Any = {
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
 }
 _HELD_OUT = "eval/reward"
-# By title, the metrics on the axes.
-_CURVES = {
+Curves = dict[str, tuple[str, str]]  # by title, the metrics on the axes
+_CURVES: Curves = {
     "Training reward": ("step", "reward"),
     "Held-out reward": ("step", _HELD_OUT),
     "Reward against KL": ("kl", "reward"),
@@ -44,8 +44,9 @@ def colour(number: int) -> str:
 
 def curves(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
     """A title and a picture for each kind of curve that any run has. Every seed has a line."""
-    by_run = [(group, _lines(run)) for group in groups for run in group.runs]
-    for title, (across, _) in _CURVES.items():
+    kinds = _CURVES | _curves_of_parts([part for group in groups for run in group.runs for part in run.parts])
+    by_run = [(group, _lines(run, kinds)) for group in groups for run in group.runs]
+    for title, (across, _) in kinds.items():
         if not (lines := [(group, each[title]) for group, each in by_run if len(each[title]) > 1]):
             continue
         with matplotlib.rc_context(_STYLE):
@@ -57,6 +58,19 @@ def curves(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
                 handles, labels = [each[0] for each in drawn.values()], [f"#{number}" for number in drawn]
                 axes.legend(handles, labels, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
             yield title, _svg(axes)
+
+
+def _curves_of_parts(parts: Sequence[str]) -> Curves:
+    kinds = {}
+    for part in parts:
+        kind, _, name = part.partition("/")
+        if kind == "sources":
+            kinds[f"Training reward of {name}"] = ("step", f"{part}/reward")
+        kinds[f"Held-out reward of {name}" if kind == "sources" else f"The set {name}"] = (
+            "step",
+            f"eval/{part}/reward",
+        )
+    return kinds
 
 
 def front_pictures(fronts: Fronts) -> Iterator[tuple[str, str]]:
@@ -97,24 +111,24 @@ def _label(text: str) -> str:
     return textwrap.shorten(inert(text), 60)
 
 
-def _lines(run: Run) -> dict[str, list[tuple[float, float]]]:
+def _lines(run: Run, kinds: Curves) -> dict[str, list[tuple[float, float]]]:
     """By title. One pass over the log counts the points, and another averages them, so that it is never held."""
-    counts = Counter(title for title, _, _ in _points(run))
+    counts = Counter(title for title, _, _ in _points(run, kinds))
     sizes = {  # KL is noisy from step to step
-        title: max(-(-count // _MOST_POINTS), 1 if _CURVES[title][0] == "step" else count // 10)
+        title: max(-(-count // _MOST_POINTS), 1 if kinds[title][0] == "step" else count // 10)
         for title, count in counts.items()
     }
-    bins: dict[str, list[tuple[float, float, int]]] = {title: [] for title in _CURVES}  # two sums and their count
-    for title, x, y in _points(run):
+    bins: dict[str, list[tuple[float, float, int]]] = {title: [] for title in kinds}  # two sums and their count
+    for title, x, y in _points(run, kinds):
         is_open = bins[title] and bins[title][-1][2] < sizes.get(title, 1)
         xs, ys, count = bins[title].pop() if is_open else (0, 0, 0)
         bins[title].append((xs + x, ys + y, count + 1))
     return {title: [(xs / count, ys / count) for xs, ys, count in each] for title, each in bins.items()}
 
 
-def _points(run: Run) -> Iterator[tuple[str, float, float]]:
+def _points(run: Run, kinds: Curves) -> Iterator[tuple[str, float, float]]:
     for row in _with_evaluations(run):
-        for title, (across, up) in _CURVES.items():
+        for title, (across, up) in kinds.items():
             is_on_policy_loss = up == "loss" and row.get("reward") is not None
             if row.get(across) is not None and row.get(up) is not None and not is_on_policy_loss:
                 yield title, row[across], row[up]
@@ -122,13 +136,19 @@ def _points(run: Run) -> Iterator[tuple[str, float, float]]:
 
 def _with_evaluations(run: Run) -> Iterator[Row]:
     """The metrics, between the evaluations before and after training."""
-    means = {name: run.evaluation[name]["reward"]["mean"] for name in ("before", "after") if name in run.evaluation}
-    yield {"step": 0, _HELD_OUT: means.get("before")}
+    yield {"step": 0, **_held_out_means(run.evaluation.get("before"))}
     row = {"step": 0}
     for row in run.metrics:
         yield row
     if row["step"]:
-        yield {"step": row["step"], _HELD_OUT: means.get("after")}
+        yield {"step": row["step"], **_held_out_means(run.evaluation.get("after"))}
+
+
+def _held_out_means(summary: Row | None) -> Row:
+    if not summary:
+        return {}
+    parts = {f"{kind}/{name}": part for kind in ("sources", "sets") for name, part in summary.get(kind, {}).items()}
+    return {_HELD_OUT: summary["reward"]["mean"]} | {f"eval/{n}/reward": p["reward"]["mean"] for n, p in parts.items()}
 
 
 def _svg(axes: Axes) -> str:

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from exp.comparison.estimates import estimate, verdict
-from exp.comparison.runs import TOTAL, Run
+from exp.comparison.runs import SAMPLING, TOTAL, Run
 from exp.evaluation.intervals import Summary
 
 _LEADING = ("algo._target_", "preference")
@@ -51,14 +51,31 @@ class Group:
 
     @property
     def score_names(self) -> list[str]:
-        names = list(self.scored[0].latest[0].get("rewards", {})) if self.scored else None
-        return [] if names is None else [TOTAL, *names * (len(names) > 1)]
+        """A mix's rewards are shown by source alone."""
+        if not self.scored:
+            return []
+        run = self.scored[0]
+        names = [name for name in run.latest[0].get("rewards", {}) if name in run.rewards]
+        return [TOTAL, *names] if len(names) > 1 and not run.routes else [TOTAL]
+
+    @cached_property
+    def parts(self) -> dict[str, "Group"]:
+        """As if each source or named set were all that the runs had been evaluated on."""
+        names = [name for name, part in self.scored[0].parts.items() if part.latest] if self.scored else []
+        return {name: replace(self, runs=[run.parts[name] for run in self.scored]) for name in names}
 
     def score(self, name: str) -> Summary:
         return estimate([run.scores(name) for run in self.scored])
 
     def score_before(self, name: str) -> Summary | None:
         return estimate([run.scores(name, rows=run.before) for run in self.scored[:1]]) if self.scored else None
+
+    def gain(self, name: str) -> Summary | None:
+        """After training less before, prompt by prompt."""
+        if not all(run.before and run.evaluated_at != "before" for run in self.scored):
+            return None
+        pairs = [(run.scores(name), run.scores(name, rows=run.before)) for run in self.scored]
+        return estimate([{p: after[p] - before[p] for p in after if p in before} for after, before in pairs])
 
     def against(self, baseline: "Group", name: str) -> Difference:
         if not (self.scored and baseline.scored):
@@ -124,17 +141,25 @@ def _short(key: str) -> str:
 
 
 def warnings(groups: Sequence[Group], baseline: Group) -> Iterator[str]:
+    whole = list(_unlike_evaluations(groups, baseline))
+    yield from whole
+    for name, part in baseline.parts.items():
+        unlike = _unlike_evaluations([group.parts[name] for group in groups if name in group.parts], part)
+        yield from (f"{name}: {text}" for text in unlike if name.startswith("sets/") or text not in whole)
+    for group in groups:
+        seeds = [run.seed for run in group.runs if run.is_final]
+        if len(seeds) > len(set(seeds)):
+            yield f"#{group.number} has several runs of one seed. The last of them counts."
+        yield from (f"{run.folder} is {run.status}: {run.problem}" for run in group.runs if run.problem)
+
+
+def _unlike_evaluations(groups: Sequence[Group], baseline: Group) -> Iterator[str]:
     sets = {run.evaluation.get("fingerprint") for run in baseline.scored}
     if others := [g.number for g in groups if len(sets | {r.evaluation.get("fingerprint") for r in g.scored}) > 1]:
         yield (
             f"The held-out sets differ, in #{', #'.join(map(str, others))} and the baseline. Their means can't be "
             "compared. The differences are over the prompts that they share."
         )
-    for key in ("eval.temperature", "eval.max_new_tokens"):
+    for key in (f"eval.{name}" for name in SAMPLING):
         if len({run.settings.get(key) for group in groups for run in group.scored if run.headline == TOTAL}) > 1:
             yield f"The runs were evaluated with different {key}, which alone can make a difference."
-    for group in groups:
-        seeds = [run.seed for run in group.runs if run.is_final]
-        if len(seeds) > len(set(seeds)):
-            yield f"#{group.number} has several runs of one seed. The last of them counts."
-        yield from (f"{run.folder} is {run.status}: {run.problem}" for run in group.runs if run.problem)

@@ -9,7 +9,8 @@ from jinja2 import Environment, StrictUndefined
 
 from exp.comparison import charts
 from exp.comparison.groups import Group
-from exp.comparison.tables import Comparison, fronts_caption, fronts_table
+from exp.comparison.runs import Run
+from exp.comparison.tables import Comparison, fronts_caption, fronts_table, part_title
 from exp.runs.files import Row
 
 _PROMPTS_SHOWN = 4
@@ -41,14 +42,20 @@ def _embedded(pictures: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 def _samples(group: Group) -> list[Example]:
-    """The first prompts, which nobody chose, and the reply that scored highest, where a hacked reward shows."""
-    run = group.scored[0] if group.scored else None
-    if not (run and "stop" in run.latest[0]):
+    if not (group.scored and "stop" in group.scored[0].latest[0]):
         return []
+    examples = [] if group.scored[0].routes else _examples(group.scored[0], _PROMPTS_SHOWN, "")
+    for name, part in group.parts.items():
+        examples += _examples(part.scored[0], _PROMPTS_SHOWN // 2, f"{part_title(name)}. ")
+    return examples
+
+
+def _examples(run: Run, count: int, lead: str) -> list[Example]:
+    """The first prompts, which nobody chose, and the reply that scored highest, where a hacked reward shows."""
     firsts: dict[int, Row] = {}
     for row in run.latest:
         firsts.setdefault(row["prompt_id"], row)
-        if len(firsts) == _PROMPTS_SHOWN:
+        if len(firsts) == count:
             break
     best = max((row for row in run.latest if row["reward"] is not None), key=lambda row: row["reward"], default=None)
     chosen = [("", row) for row in firsts.values()] + [("Highest reward", row) for row in filter(None, [best])]
@@ -58,7 +65,9 @@ def _samples(group: Group) -> list[Example]:
         before.setdefault(row["prompt_id"], row)
     trained = run.evaluated_at != "before"
     return [
-        Example(why, _prompt(row), [_reply(before.get(row["prompt_id"])), _reply(row if trained else None)])
+        Example(
+            lead + why, _prompt(row), [_reply(run, before.get(row["prompt_id"])), _reply(run, row if trained else None)]
+        )
         for why, row in chosen
     ]
 
@@ -69,8 +78,9 @@ def _prompt(row: Row) -> str:
     return text.strip() if len(text) <= _LONGEST_TEXT else f"… {text[-_LONGEST_TEXT:]}"
 
 
-def _reply(row: Row | None) -> tuple[str, str]:
+def _reply(run: Run, row: Row | None) -> tuple[str, str]:
     if row is None:
         return "", ""
-    text, scores = row["completion"], (f"{k} {'-' if v is None else f'{v:.2f}'}" for k, v in row["rewards"].items())
+    text, own = row["completion"], {name: score for name, score in row["rewards"].items() if name in run.rewards}
+    scores = (f"{name} {'-' if score is None else f'{score:.2f}'}" for name, score in own.items())
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]} …", ", ".join(scores)

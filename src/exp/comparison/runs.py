@@ -4,8 +4,8 @@ import json
 import statistics
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from exp.comparison.logs import Log
 from exp.compat.settings import comparable
 from exp.config.credentials import mask
 from exp.config.flat import flattened, is_under
+from exp.config.parts import MIX
 from exp.errors import UserError, first_line
 from exp.runs.compute import device_seconds
 from exp.runs.files import Row, read_json
@@ -23,6 +24,7 @@ from exp.runs.folder import RunFolder
 Scores = dict[Any, float]  # by prompt
 
 TOTAL = "reward"  # the weighted sum, or an offline stage's headline figure
+SAMPLING = ("temperature", "max_new_tokens")  # settings of `eval`, or of a part, that alone change a score
 
 _NUMBERS = {int, float, bool, type(None)}
 _NOT_A_NUMBER = "a metric or a reward is not a number"
@@ -52,6 +54,8 @@ class Run:
     evaluated_at: str = ""  # after, step-N or before
     device_seconds: dict[str, float] = field(default_factory=dict)  # by run, since soups share their ingredients
     ingredients: list[dict[str, Any]] = field(default_factory=list)  # the settings of a soup's runs
+    parts: dict[str, "Run"] = field(default_factory=dict)  # each as if it were a run: sources/NAME and sets/NAME
+    routes: dict[str, Any] = field(default_factory=dict)  # a mix's rewards, by source
     problem: str = ""
     _means: dict[Any, dict[str, Scores]] = field(default_factory=dict, repr=False, compare=False)  # by log and scales
 
@@ -103,7 +107,7 @@ class Run:
         values: dict[str, dict[Any, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
         for row in rows:
             alike = by_text or "rewards" not in row  # an offline stage has several rows for one prompt
-            prompt = xxhash.xxh3_128_intdigest(json.dumps(row["prompt"]).encode()) if alike else row["prompt_id"]
+            prompt = xxhash.xxh3_128_intdigest(json.dumps(row["prompt"]).encode()) if alike else prompt_key(row)
             for name, value in {**row.get("rewards", {}), TOTAL: row["reward"]}.items():
                 if value is not None:
                     shift = self._total_shift(row) if name == TOTAL else self._shift(name, row)
@@ -117,11 +121,14 @@ class Run:
         if self.latest and "rewards" not in self.latest[0]:
             return self.algorithm
         counted = {name: reward for name, reward in self.rewards.items() if reward["weight"]}
-        return counted, self.evaluation.get(self.evaluated_at, {}).get("preference") or self.preference
+        preference = self.evaluation.get(self.evaluated_at, {}).get("preference") or self.preference
+        return counted, preference, self.routes
 
     @property
     def preference(self) -> dict[str, float] | None:
         names, shares = [n for n, reward in self.rewards.items() if reward["weight"]], self.settings.get("preference")
+        if isinstance(shares, dict):  # a part's
+            return shares
         return dict(zip(names, shares, strict=True)) if shares else None
 
     def _shift(self, name: str, row: Row) -> float:
@@ -156,6 +163,46 @@ class Run:
         self.before, self.latest = (Log(folder.evaluation_file(m), _check_reply) for m in ("before", self.evaluated_at))
         self.device_seconds = device_seconds(folder)
         self._check()
+        self._read_sources(config["dataset"]["sources"] if config.get("dataset", {}).get("_target_") == MIX else {})
+        self._read_sets(config.get("eval", {}).get("sets") or {})
+
+    def _read_sources(self, sources: dict[str, Row]) -> None:
+        self.routes = {name: source["rewards"] for name, source in sources.items()}
+        for name, source in sources.items():
+            rewards = {reward: self.rewards[reward] for reward in source["rewards"] or self.rewards}
+            part = self._part(source, rewards, self.folder.evaluation_file, {"source": name})
+            part.evaluation = {"fingerprint": self.evaluation.get("fingerprint")}
+            self.parts[f"sources/{name}"] = part
+
+    def _read_sets(self, sets: dict[str, Row]) -> None:
+        summaries = (self.evaluation.get("before") or self.evaluation.get("after") or {}).get("sets", {})
+        for name, settings in sets.items():
+            rewards = {reward: self._reward_of_set(reward, settings) for reward in settings["rewards"] or self.rewards}
+            part = self._part(settings, rewards, self.folder.sets_file, {"set": name})
+            part.evaluation = {"fingerprint": summaries.get(name, {}).get("fingerprint")}
+            if settings["rewards"] or settings["reward"]:
+                part.settings["preference"] = None
+            self.parts[f"sets/{name}"] = part
+
+    def _reward_of_set(self, name: str, settings: Row) -> Row:
+        if not (own := settings["reward"].get(name)):
+            return self.rewards[name]
+        return dict(own) if "_target_" in own else without(self.rewards[name], "measured") | dict(own)
+
+    def _part(self, settings: Row, rewards: dict[str, Row], file: Callable[[str], Path], where: Row) -> "Run":
+        sampling = {f"eval.{key}": settings[key] for key in SAMPLING if settings.get(key) is not None}
+        before, latest = (Log(file(label), _check_reply, where) for label in ("before", self.evaluated_at))
+        return replace(
+            self,
+            settings=self.settings | sampling | {"preference": self.preference},
+            rewards=rewards,
+            measured={name: scale for name, scale in self.measured.items() if "measured" in rewards.get(name, {})},
+            before=before,
+            latest=latest,
+            parts={},
+            routes={},
+            _means={},
+        )
 
     def _check(self) -> None:
         """Here, where damage costs one run and not the report."""
@@ -163,6 +210,11 @@ class Run:
             raise ValueError(f"evals/{self.evaluated_at}.jsonl is empty")
         if "front" in self.evaluation and not self.folder.evaluation_file("front").exists():
             raise ValueError("evals/front.jsonl is missing")
+
+
+def prompt_key(row: Row) -> Any:
+    """Each source of a mix numbers its own prompts."""
+    return (row["source"], row["prompt_id"]) if "source" in row else row["prompt_id"]
 
 
 def _check_metrics(row: Row) -> None:

@@ -2,8 +2,8 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from exp.comparison.fronts import Control, Fronts, find_fronts
@@ -41,7 +41,7 @@ class Comparison:
         return {"baseline": self.baseline.number, "groups": self.rows, "fronts": fronts, "warnings": self.warnings}
 
     def as_csv(self) -> str:
-        lines = [_csv_line(row, name) for row in self.rows for name in row["scores"] or [""]]
+        lines = [line for row in self.rows for line in _csv_lines(row)]
         text = io.StringIO()
         writer, columns = csv.writer(text), list(dict.fromkeys(column for line in lines for column in line))
         writer.writerows([list(map(_inert_cell, cells)) for cells in [columns, *(map(n.get, columns) for n in lines)]])
@@ -56,14 +56,27 @@ class Comparison:
             table.append([str(group.number), names, group.status, duration(group.device_seconds), group.label])
         return table
 
-    def scores_table(self) -> Table:
-        table = [["#", "seeds", "score", "before", "after", f"less #{self.baseline.number}'s, prompt by prompt", ""]]
-        for row in self.rows:
-            for name, score in row["scores"].items():
+    def scores_tables(self) -> list[tuple[str, Table]]:
+        """With their titles: the held-out prompts, then each source of a mix and each named set."""
+        tables = [("Held-out scores", self._scores_table([row["scores"] for row in self.rows]))]
+        for part in dict.fromkeys(part for row in self.rows for part in row["parts"]):
+            tables.append((part_title(part), self._scores_table([row["parts"].get(part, {}) for row in self.rows])))
+        return tables
+
+    def _scores_table(self, by_group: Sequence[Row]) -> Table:
+        difference = f"difference from #{self.baseline.number} (paired)"
+        table = [["#", "seeds", "score", "before", "after", "gain (paired)", difference, ""]]
+        for row, scores in zip(self.rows, by_group, strict=True):
+            for name, score in scores.items():
                 lead = [str(row["number"]), str(len(row["seeds"]))] if name == TOTAL else ["", ""]
-                figures = (format_summary(score[key]) for key in ("before", "after", "difference"))
+                figures = (format_summary(score[key]) for key in ("before", "after", "gain", "difference"))
                 table.append([*lead, score["is"], *figures, score["verdict"]])
-        return table
+        return table if len(self.groups) > 1 else [cells[:-2] for cells in table]
+
+
+def part_title(part: str) -> str:
+    kind, _, name = part.partition("/")
+    return f"The source {name}" if kind == "sources" else f"The set {name}"
 
 
 def fronts_table(fronts: Fronts) -> Table:
@@ -102,17 +115,23 @@ def _control(control: Control) -> str:
     return f"corr. {correlation}, range {control.range:.2f}, width {interval}"
 
 
-def _row(group: Group, baseline: Group) -> Row:
+def _scores(group: Group, baseline: Group) -> Row:
     scores = {}
     for name in group.score_names:
-        difference = None if group is baseline else group.against(baseline, name)
+        difference = None if group.number == baseline.number else group.against(baseline, name)
         scores[name] = {
             "is": group.scored[0].headline if name == TOTAL else name,
             "before": group.score_before(name),
             "after": group.score(name),
+            "gain": group.gain(name),
             "difference": difference and difference.summary,
             "verdict": difference.verdict if difference else "baseline",
         }
+    return scores
+
+
+def _row(group: Group, baseline: Group) -> Row:
+    lacking = replace(baseline, runs=[])
     return {
         "number": group.number,
         "runs": [str(run.folder) for run in group.runs],
@@ -120,23 +139,30 @@ def _row(group: Group, baseline: Group) -> Row:
         "status": group.status,
         "device_seconds": group.device_seconds,
         "settings": group.settings,
-        "scores": scores,
+        "scores": _scores(group, baseline),
+        "parts": {name: _scores(part, baseline.parts.get(name, lacking)) for name, part in group.parts.items()},
     }
 
 
-def _csv_line(row: Row, name: str) -> dict[str, Any]:
-    score = row["scores"].get(name, {})
-    figures = {
-        f"{moment}_{key}": (score.get(moment) or {}).get(key)
-        for moment in ("before", "after", "difference")
-        for key in ("mean", "low", "high", "n")
-    }
+def _csv_lines(row: Row) -> Iterator[dict[str, Any]]:
+    for score in row["scores"].values() or [{}]:
+        yield _csv_line(row, score)
+    for part, scores in row["parts"].items():
+        yield from (_csv_line(row, {**score, "is": f"{part}/{score['is']}"}) for score in scores.values())
+
+
+def _csv_figures(score: Row, *moments: str) -> dict[str, Any]:
+    return {f"{m}_{key}": (score.get(m) or {}).get(key) for m in moments for key in ("mean", "low", "high", "n")}
+
+
+def _csv_line(row: Row, score: Row) -> dict[str, Any]:
+    figures = _csv_figures(score, "before", "after", "difference") | {"verdict": score.get("verdict")}
     lead = {"number": row["number"], "runs": "\n".join(row["runs"]), "seeds": len(row["seeds"])}
     lead |= {"status": row["status"], "device_seconds": row["device_seconds"], "score": score.get("is")}
     settings = {
         key: value if isinstance(value, int | float) else shown(value) for key, value in row["settings"].items()
     }
-    return lead | figures | {"verdict": score.get("verdict")} | settings
+    return lead | figures | _csv_figures(score, "gain") | settings
 
 
 def _inert_cell(value: Any) -> Any:

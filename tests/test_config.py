@@ -23,6 +23,7 @@ def test_every_shipped_config_composes_and_validates(choice, prompts, policy, tm
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}}')
     required = {
         "dataset=file": [f"dataset.path={prompts}"],
+        "dataset=mix": ["dataset.sources.first.dataset=complaints"],
         "reward=custom": ["reward.custom.function=user_rewards.varied"],
         "env=custom": ["env._target_=exp.environments.guess.GuessTheNumber"],
         "env=tools": ["env.functions=[user_rewards.varied]"],

@@ -64,8 +64,8 @@ class _Groups:
         if "_target_" not in given:
             choice = given.get("dataset", name)
             given = _merged(self._read("eval_set", choice) or {}, {"dataset": choice, **given})
-        names = given.get("rewards") if isinstance(given.get("rewards"), list) else []
-        own = given.get("reward") if isinstance(given.get("reward"), dict) else {}
+        names = given["rewards"] if isinstance(given.get("rewards"), list) else []
+        own = given["reward"] if isinstance(given.get("reward"), dict) else {}
         own = {reward: settings for reward, settings in own.items() if not names or reward in names}
         for reward in (n for n in names if n not in rewards and "_target_" not in (own.get(n) or {})):
             choice = self._required("reward", reward, f"eval.sets.{name}.rewards")[reward]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import partial
+from typing import Any
 
 from exp.config.parts import as_run_of_set, as_run_of_source, sources_of, speaking_of
 from exp.config.preferences import preference_of
@@ -90,7 +91,7 @@ def _mix(job: Job, sources: Mapping[str, Task], fewest_training_prompts: int) ->
     routes = {name: list(source.job.config.reward) for name, source in sources.items()}
     rewards = RoutedRewards([loaded[name] for name in job.config.reward], routes)
     first = next(iter(scored.values()))
-    own = {
+    own: dict[str, Any] = {
         "job": job,
         "splits": splits,
         "rewards": rewards.preferring(preference_of(job.config) or {}),

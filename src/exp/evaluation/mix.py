@@ -64,7 +64,7 @@ class Mix(Task):
         self, draws: Sequence[Draw], sampling: Callable[..., AbstractContextManager[SampleFunction]]
     ) -> tuple[list[Record], list[Rollout]]:
         """Sources whose replies end alike are sampled together. Every rank enters each context, with draws or not."""
-        collected = {}
+        collected: dict[int, tuple[Record, Rollout]] = {}
         for limits, names in self._by_limits().items():
             places = [place for place, draw in enumerate(draws) if draw.record[SOURCE] in names]
             encoder = cast(PromptEncoder, _EncoderBySource(self.sources))
@@ -97,7 +97,7 @@ class Mix(Task):
         return replace(self.sources[name], rewards=self.rewards.of(name))
 
     def observe(self, samples: Sequence[Row]) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, source in self.sources.items():
             own = source.observe([sample for sample in samples if sample["source"] == name])
             metrics |= {f"sources/{name}/{metric}": value for metric, value in own.items()}

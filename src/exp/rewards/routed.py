@@ -20,7 +20,7 @@ class RoutedRewards(Rewards):
     def judge(
         self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any
     ) -> list[dict[str, Any]]:
-        rows = {}
+        rows: dict[int, dict[str, Any]] = {}
         for source in self._routes:
             places = [place for place, record in enumerate(records) if record[SOURCE] == source]
             own = [{column: value for column, value in records[place].items() if column != SOURCE} for place in places]

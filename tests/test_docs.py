@@ -30,10 +30,11 @@ def readers_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("exp.config.trainer._PACKAGES", {})  # the reader has installed them
     monkeypatch.syspath_prepend(tmp_path)
     for _, text in BLOCKS:
-        if named := re.match(r"# ([\w/]+\.(?:py|yaml))\n", text):
+        if named := re.match(r"(?:# @package .*\n)?# ([\w/]+\.(?:py|yaml))\n", text):
             Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
             with Path(named[1]).open("a") as file:
                 file.write(text)
+    Path("requests.json").touch()
     with Path("my_module.py").open("a") as file:
         file.write("fn = add = brevity\n")
     for path in re.findall(r"outputs/[\w/]+|[\w.-]+\.(?:jsonl?|csv)\b", " ".join(COMMANDS)):

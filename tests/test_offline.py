@@ -1,7 +1,10 @@
 """SFT, DPO and reward models: their losses, their records, and each stage on the one before."""
 
+import io
 import json
 import math
+from contextlib import redirect_stdout
+from pathlib import Path
 
 import pytest
 import torch
@@ -146,6 +149,8 @@ def test_each_stage_takes_the_folder_before_it(stage, cli, small, exp, tmp_path)
     (tmp_path / "asked.txt").write_text("a day\nthe cats\na day")
     rows = list(map(json.loads, exp("generate", tuned, "--file", "asked.txt", "--max-new-tokens", 9).out.splitlines()))
     assert [(row["prompt"], row["stop"]) for row in rows] == [(p, "end_token") for p in ("a day", "the cats", "a day")]
+    with Path("/dev/full").open("wb", buffering=0) as full, redirect_stdout(io.TextIOWrapper(full, write_through=True)):
+        assert "prompt 1 can't be written (No space left" in exp("generate", tuned, "--file", "asked.txt").err
     judge = stage("reward_model", f"model.path={tuned}", "trainer.learning_rate=0.005", "trainer.num_train_epochs=3")
     assert_scores_as_in_training(judge)
     assert "holds a reward model" in exp("generate", judge, "a day").err

@@ -17,11 +17,14 @@ from hypothesis import strategies as st
 import exp as api
 from exp.config import credentials
 from exp.config.credentials import for_shell, hide, hide_in_override, mask, reveal
+from exp.environments import EpisodeFailed
+from exp.environments.tools import Tools
 from exp.models.source import find_source
 from exp.patching import environment
 from exp.runs.trust import is_own
 from harness import read
 from released.recording import unpack
+from test_environments import play
 
 KEY = "k3y-0f-the-judge-71"
 WITH_KEY = ["reward.custom.function=test_sharing.judged", "trainer.max_steps=1"]
@@ -84,6 +87,32 @@ def test_an_error_that_quotes_the_key_is_recorded_without_it(cli, exp, small, tm
     assert "the server refuses ${oc.env:EXP_SECRET_" in read(tmp_path / "run/run.json")["error"], result.err
     exp("report", "run")
     assert [name for name in files_with(KEY, tmp_path) if not name.startswith("run/logs/")] == []
+
+
+def look_up(city: str) -> str:
+    """Ask a server.
+
+    Args:
+        city: Where.
+    """
+    raise PermissionError(f"{city}: the server refuses {os.environ['WEATHER_API_KEY']}")
+
+
+class Refusing:
+    def reset(self, example):
+        return None
+
+    def step(self, text):
+        raise EpisodeFailed(f"the server refuses {os.environ['WEATHER_API_KEY']}")
+
+
+def test_the_error_of_a_tool_or_an_episode_reaches_the_samples_without_the_key():
+    os.environ["WEATHER_API_KEY"] = KEY
+    (rollout,) = play(["env=custom", "env._target_=test_sharing.Refusing", "reward=env"], [{"prompt": "a"}], "so")
+    assert rollout.episode.failure == "the server refuses ***"
+    call = json.dumps({"name": "look_up", "arguments": {"city": "password=written-by-the-model"}})
+    (message,) = Tools(["test_sharing.look_up"]).step(call).observation
+    assert "password=written-by-the-model: the server refuses ***" in message["content"]
 
 
 def test_a_sweeps_records_hold_no_key(cli, exp, small, tmp_path):
@@ -215,7 +244,8 @@ def test_a_received_folder_that_names_no_code_needs_no_trust(run, cli, exp, tmp_
 
 def test_a_run_of_the_release_stays_ones_own_when_its_project_is_renamed(tmp_path):
     unpack(tmp_path / "project", "sft")
-    assert is_own(folder := tmp_path / "project/runs/sft")
+    folder = tmp_path / "project/runs/sft"
+    assert is_own(folder)
     assert not is_own(shutil.copytree(folder, tmp_path / "copy"))
     started = datetime.fromtimestamp(int((folder / "config.yaml").stat().st_ctime), UTC)
     (folder / "run.json").write_text(json.dumps({**read(folder / "run.json"), "started": started.isoformat()}))

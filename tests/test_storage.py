@@ -254,6 +254,17 @@ def test_flipped_bytes_lead_to_the_checkpoint_before_and_then_to_a_refusal(run, 
         assert logs(tmp_path / "all") == kept
 
 
+def test_a_run_whose_checkpoints_are_gone_does_not_start_again_over_its_logs(cli, exp, small, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAIL_AT", "2")
+    assert cli(*small, FAILING, "trainer.save_steps=1", "run_dir=run").status == 1
+    monkeypatch.delenv("FAIL_AT")
+    kept, copy = logs(tmp_path / "run"), (tmp_path / "run/checkpoints").rename(tmp_path / "copy")
+    result = exp("resume", "run")
+    assert (result.status, "checkpoints of run are gone" in result.err, logs(tmp_path / "run")) == (2, True, kept)
+    shutil.copytree(copy, tmp_path / "run/checkpoints", dirs_exist_ok=True)
+    assert "from step 2" in exp("resume", "run").out
+
+
 def test_no_flipped_bit_changes_what_a_seal_says(tmp_path):
     run = made_run(tmp_path / "run")
     seal, (sound,) = run.checkpoints / "checkpoint-2/complete.json", checkpoints.sound_checkpoints(run.checkpoints)

@@ -145,6 +145,15 @@ def test_a_dry_run_whose_reward_exits_or_hangs_has_not_passed(cli, small, name, 
     assert (result.status, f"reward.custom {expected}" in result.err) == (2, True), result.err
 
 
+@pytest.mark.parametrize("call", ["sys.exit(0)", "os._exit(0)"])
+def test_a_module_that_exits_while_it_is_imported_is_refused(cli, small, tmp_path, monkeypatch, call):
+    (tmp_path / "a_script.py").write_text(f"import os, sys\n{call}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for dry in ("true", "false"):
+        result = cli(*small, "reward.custom.function=a_script.score", f"dry_run={dry}")
+        assert (result.status, "a_script.score can't be imported" in result.err) == (2, True), result.err
+
+
 def test_a_dataset_neither_ends_nor_changes_the_process(cli, small):
     home, generator = Path.cwd(), torch.get_rng_state()
     assert splits("user_mischief.meddling_rows").train

@@ -3,8 +3,9 @@
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import get_args
+from typing import cast, get_args
 
 import torch
 import transformers
@@ -64,8 +65,17 @@ def generate(
     records = model.read(file) if file else [{"prompt": str(prompt)}]
     for rollout in model.answer(records, seed):
         row = {"prompt": records[rollout.group]["prompt"], "completion": rollout.text, "stop": rollout.stop}
-        print(json.dumps(row) if file else inert(rollout.text), flush=True)
+        _print(json.dumps(row) if file else inert(rollout.text), rollout.group)
     return Exit.DONE
+
+
+def _print(line: str, number: int) -> None:
+    try:
+        print(line, flush=True)
+    except BrokenPipeError:  # the reader has seen enough
+        raise
+    except OSError as error:
+        raise UserError(f"The reply to prompt {number + 1} can't be written ({error.strerror}).") from None
 
 
 def _as_flag(name: str) -> str:
@@ -136,20 +146,22 @@ class FinalModel:
         self._targets = steering.targets(even(names) if shares is None else as_preference(shares, names, setting))
 
     def answer(self, records: Sequence[Record], seed: int) -> Iterator[Rollout]:
-        requests = [Request(self.encode(record, n), n, derive_seed(seed, n)) for n, record in enumerate(records)]
-        if not requests:
+        """Each prompt is encoded twice, so that all are checked before the first reply and none is held."""
+        if not records:
             return
-        weights = self.load(max(len(request.prompt_ids) for request in requests))
-        for start in range(0, len(requests), _PROMPTS_AT_ONCE):
-            yield from self.sampler.sample(weights, requests[start : start + _PROMPTS_AT_ONCE], self.sampling)
+        weights = self.load(max(len(self.encode(record, n)) for n, record in enumerate(records)))
+        requests = (Request(self.encode(record, n), n, derive_seed(seed, n)) for n, record in enumerate(records))
+        while batch := list(islice(requests, _PROMPTS_AT_ONCE)):
+            yield from self.sampler.sample(weights, batch, self.sampling)
 
-    def read(self, file: Path) -> list[Record]:
+    def read(self, file: Path) -> Sequence[Record]:
+        """They stay on disk."""
         if not file.exists():
             raise UserError(f"--file {file} does not exist.")
         source = checked(
             DatasetConfig.model_validate({"_target_": "exp.data.files.load_file", "path": str(file)}), "dataset"
         )
-        return list(load_splits(source, self._encoder, None, hold_out=False).train)
+        return cast(Sequence[Record], load_splits(source, self._encoder, None, hold_out=False).train)
 
     def encode(self, record: Record, number: int) -> tuple[int, ...]:
         prompt, encoder = self._prompting.framed(record["prompt"]), self._encoder.for_record(record)

@@ -22,6 +22,7 @@ from exp.run_paths import SWEEP_FILE, named_by
 from exp.runs.files import Row, read_json
 from exp.runs.folder import TYPED_IN, RunFolder
 from exp.runs.trust import adopt, check_own
+from exp.terminal.console import new_console
 from exp.terminal.text import inert, override
 
 
@@ -47,7 +48,7 @@ def _resume_jobs(path: Path, folders: Sequence[RunFolder], overrides: Sequence[s
     with closing(sweep.submission):
         for folder, record in records.items():
             if (status := true_status(folder, record, queue)) in ACTIVE:
-                print(inert(f"{folder} is {status}."))
+                new_console().print(inert(f"{folder} is {status}."))
                 continue
             invocation = Invocation(overrides, record.get("overrides", []), in_sweep=True, resumes=True)
             sweep.run(partial(_config, folder, overrides), path / folder.path.name, invocation)

@@ -83,10 +83,19 @@ def mask(values: Any) -> Any:
 
 def hide_in_text(text: str) -> str:
     """A command, or a message that may quote one."""
+    return _replace(_replace_known(text, _as_reference), _reference_to)
+
+
+def mask_known(text: str) -> str:
+    """An error that goes into the samples. Only the run's own secrets go, since the model may have written the rest."""
+    return _replace_known(text, lambda _: "***")
+
+
+def _replace_known(text: str, for_variable: Callable[[str], str]) -> str:
     for variable, secret in sorted(os.environ.items(), key=lambda item: (-len(item[1]), item[0].startswith(_TYPED))):
         if len(secret) >= _SHORTEST and secret in text and (variable in _holders or is_secret(variable, secret)):
-            text = text.replace(secret, _as_reference(variable))
-    return _replace(text, _reference_to)
+            text = text.replace(secret, for_variable(variable))
+    return text
 
 
 def hide_in_override(line: str) -> str:

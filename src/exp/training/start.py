@@ -49,4 +49,9 @@ def _problem(folder: RunFolder, start: Checkpoint | None) -> str | None:
         return f"{folder}/checkpoints is a link to {folder.checkpoints.readlink()}, which is not there.\n{anew}"
     if folder.final_model.exists():
         return f"{folder} has a final model, but no checkpoint to go on from. Use model.path={folder}.\n{anew}"
+    if checkpoints.proof_of_saving(folder).exists():
+        return (
+            f"The checkpoints of {folder} are gone. The run's logs are left as they are. "
+            f"Restore {folder}/checkpoints from a copy, and resume.\n{anew}"
+        )
     return None

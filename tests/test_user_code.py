@@ -151,7 +151,7 @@ def test_a_module_that_exits_while_it_is_imported_is_refused(cli, small, tmp_pat
     monkeypatch.syspath_prepend(tmp_path)
     for dry in ("true", "false"):
         result = cli(*small, "reward.custom.function=a_script.score", f"dry_run={dry}")
-        assert (result.status, "a_script.score can't be imported" in result.err) == (2, True), result.err
+        assert (result.status, "'a_script.score': can't be imported" in result.err) == (2, True), result.err
 
 
 def test_a_dataset_neither_ends_nor_changes_the_process(cli, small):

@@ -124,7 +124,8 @@ def _replace(text: str, replacement: Callable[[str], str]) -> str:
         value, is_quoted = pair["value"].strip("'\""), pair["value"].startswith(("'", '"'))
         if is_secret(pair["name"], value) and _is_assignment(pair, value):
             spans.append((pair.start("value") + is_quoted, pair.end("value") - is_quoted))
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for start, end in sorted(spans):
         if start >= done:
             pieces, done = [*pieces, text[done:start], replacement(text[start:end])], end

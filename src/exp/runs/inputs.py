@@ -109,5 +109,5 @@ def _location_parts(location: "Location") -> dict[str, str]:
     if Path(location.path).is_dir():
         files = [file for file in Path(location.path).iterdir() if file.suffix in _OF_A_MODEL and file.is_file()]
         return digests({file.name: file for file in files if file.name not in _OF_ITS_TRAINING})
-    files = map(location.file, ("adapter_config.json", "config.json", "tokenizer_config.json"))
-    return next(({COMMIT: file.parent.name} for file in files if file), {})
+    cached = map(location.file, ("adapter_config.json", "config.json", "tokenizer_config.json"))
+    return next(({COMMIT: file.parent.name} for file in cached if file), {})

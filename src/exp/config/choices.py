@@ -7,6 +7,7 @@ import hydra
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from exp.config.components import INSTRUCTIONS
 from exp.config.parts import MIX
 from exp.config.shipped import CONF_DIR
 from exp.config.suggest import did_you_mean
@@ -20,6 +21,8 @@ def fill_in_choices(composed: DictConfig, search_path: Sequence[str]) -> None:
     groups = _Groups(search_path)
     dataset, evaluation = (_raw(composed, name) for name in ("dataset", "eval"))
     with read_write(composed), open_dict(composed):
+        if dataset.get("_target_") == INSTRUCTIONS:
+            composed.dataset = groups.with_prompts(dataset, "dataset")
         for name, given in _named(dataset.get("sources") if dataset.get("_target_") == MIX else None):
             shared = {"dataset": "file", "path": "${dataset.path}"} if dataset.get("path") else {"dataset": name}
             choice = shared if "dataset" not in given and "_target_" not in given else {}
@@ -55,10 +58,24 @@ class _Groups:
         if not given.get("dataset"):
             return given
         if "_target_" not in given:
-            return _merged(self._required("dataset", given["dataset"], f"{where}.dataset"), given)
-        if (self._read("dataset", given["dataset"]) or given)["_target_"] != given["_target_"]:
+            given = _merged(self._required("dataset", given["dataset"], f"{where}.dataset"), given)
+        elif (self._read("dataset", given["dataset"]) or given)["_target_"] != given["_target_"]:
             raise UserError(f"{where}.dataset={given['dataset']} isn't the choice whose settings it has. Give it anew.")
-        return given
+        return self.with_prompts(given, where) if given["_target_"] == INSTRUCTIONS else given
+
+    def with_prompts(self, given: Settings, where: str) -> Settings:
+        """`dataset=instructions`, with the settings of the choice that gives its prompts beside its own."""
+        choice = given.get("prompts") or ("file" if given.get("path") else "complaints")
+        if not (isinstance(choice, str) and choice.replace("-", "_").isidentifier()):
+            raise UserError(f"{where}.prompts names a choice of dataset, such as hh. For a file, set {where}.path.")
+        if "loader" in given:
+            if (self._read("dataset", choice) or given["loader"])["_target_"] != given["loader"].get("_target_"):
+                raise UserError(f"{where}.prompts={choice} isn't the choice whose settings it has. Give {where} anew.")
+            return given
+        settings = self._required("dataset", choice, f"{where}.prompts")
+        if settings["_target_"] in (MIX, INSTRUCTIONS):
+            raise UserError(f"{where}.prompts can't be {choice}. Make dataset=instructions a source of a mix instead.")
+        return _merged(settings, given, {"prompts": choice, "loader": {"_target_": settings["_target_"]}})
 
     def named_set(self, name: str, given: Settings, rewards: Settings) -> Settings:
         if "_target_" not in given:

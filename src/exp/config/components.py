@@ -19,6 +19,7 @@ ComponentT = TypeVar("ComponentT", bound=Component)
 
 # A target that declares one of these parameters gets it from the run, not from the config.
 _PROVIDED = ("device", "setting", "count_tokens")
+INSTRUCTIONS = "exp.data.instructions.load_instructions"
 
 
 def search_working_directory() -> None:
@@ -81,7 +82,7 @@ def _target(component: Component, where: str) -> Callable[..., Any]:
 def _arguments(
     component: Component, target: Callable[..., Any], where: str, within: Component | None = None
 ) -> BaseModel:
-    parameters = inspect.signature(target, eval_str=True).parameters.values()
+    parameters = _parameters(component, target, where)
     # Fields go by alias, since a parameter may share a name with one of BaseModel's own attributes.
     fields: dict[str, Any] = {
         f"argument_{p.name}": (
@@ -103,6 +104,16 @@ def _arguments(
         where,
         beside=type(within or component).model_fields.keys() - {"target"},
     )
+
+
+def _parameters(component: Component, target: Callable[..., Any], where: str) -> list[inspect.Parameter]:
+    """`dataset=instructions` takes those of the dataset that gives its prompts too."""
+    own = inspect.signature(target, eval_str=True).parameters
+    if component.target != INSTRUCTIONS:
+        return list(own.values())
+    loader = _target(parse(Component, component.arguments.get("loader") or {}, f"{where}.loader"), f"{where}.loader")
+    named = {name: p for name, p in own.items() if p.kind is not p.VAR_KEYWORD}
+    return list((inspect.signature(loader, eval_str=True).parameters | named).values())
 
 
 def _opaque(arguments: BaseModel) -> set[str]:

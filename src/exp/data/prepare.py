@@ -129,7 +129,10 @@ class _Pass:
                 if layout is None:
                     self._layouts.append(layout := self._layout(values, table, reader))
                 example = reader.read(layout, with_usual_names(values, self._config.columns))
-                yield from self._checked(row.place, example, reader)
+                variants = self._source.variants(example, self._wanted.kind) if self._source.variants else [example]
+                for number, variant in enumerate(variants):
+                    self._seen += number > 0
+                    yield from self._checked(row.place, variant, reader)
             except LeftOut as reason:
                 self._left_out[str(reason)] += 1
             except BadRow as problem:
@@ -192,7 +195,7 @@ class _Pass:
         return {
             "group": prompt if row.example.group is None else self._hash(row.example.group),
             "prompt": prompt,
-            "question": question_key(row.example.record["prompt"]),
+            "question": question_key(row.example.question or row.example.record["prompt"]),
             "content": int.from_bytes(hashlib.sha256(content).digest()[:8]),
             **{"tokens": lengths[0], "fewest_tokens": min(lengths), "most_tokens": max(lengths)},
             **{"number": row.number, "held_out": held_out, "place": row.place},

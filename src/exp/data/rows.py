@@ -51,6 +51,7 @@ class Example:
     record: Record
     group: str | None = None  # examples of one group stay on one side; by default, those of one prompt
     held_out: bool = False
+    question: Any = None  # the prompt before something was added to it, by which other datasets know it
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Source:
     most_held_out: int | None = None
     curriculum: Curriculum | None = None
     is_benchmark: bool = False  # all of its rows are held out
+    variants: Callable[[Example, Kind], Sequence[Example]] | None = None  # stand in for each example, as rows
 
 
 def numbered(name: str, rows: Iterable[Any]) -> Iterable[Row]:

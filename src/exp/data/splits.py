@@ -87,6 +87,12 @@ def _omissions(left_out: Mapping[str, int]) -> str:
     return "".join(f", {count} left out ({reason})" for reason, count in left_out.items() if count)
 
 
+def as_source(given: Any) -> Source:
+    """Of what a dataset's target returned, which may be plain rows."""
+    rows = Table("dataset", lambda: numbered("dataset", given), is_arrow=isinstance(given, Dataset))
+    return given if isinstance(given, Source) else Source([rows])
+
+
 def load_splits(
     config: DatasetConfig,
     encoder: PromptEncoder,
@@ -104,8 +110,7 @@ def load_splits(
     """
     with loading("dataset"):
         given = build(config, "dataset")
-        rows = Table("dataset", lambda: numbered("dataset", given), is_arrow=isinstance(given, Dataset))
-        source = given if isinstance(given, Source) else Source([rows])
+        source = as_source(given)
         if source.is_benchmark and (kind != "prompt" or not hold_out):
             raise UserError(ONLY_FOR_EVALUATION)
         source = pick(source) if pick else source

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, TrainerState
 from exp.config.batch import samples_per_prompt
 from exp.config.schema import EvalConfig
 from exp.environments.collector import Draw, RolloutCollector, SampleFunction
-from exp.evaluation.intervals import Summary, summarise
+from exp.evaluation.intervals import Summary, summarise, summarise_pooled
 from exp.progress import made_progress
 from exp.rewards.combined import Rewards
 from exp.rollout.sampler import Sampler
@@ -139,12 +139,20 @@ def pass_at(k: int, results: Sequence[float]) -> float:
 def _metrics(by_prompt: Sequence[Sequence[Row]]) -> dict[str, Summary]:
     groups = [[row.get("metrics", {}) for row in group] for group in by_prompt]
     names = dict.fromkeys(name for group in groups for row in group for name in row)
+    pooled = {name for group in by_prompt for row in group for name in row.get("counts", {})}
     summaries = {}
     for name in names:
         values = [[row[name] for row in group if name in row] for group in groups]
-        summaries[name] = summarise(values)
+        summaries[name] = _pooled(name, by_prompt) if name in pooled else summarise(values)
         summaries |= {derived: summary for derived, summary in _passes(name, values).items() if derived not in names}
     return summaries
+
+
+def _pooled(name: str, by_prompt: Sequence[Sequence[Row]]) -> Summary:
+    return summarise_pooled(
+        [(row["metrics"][name], row.get("counts", {}).get(name, 1)) for row in group if name in row.get("metrics", {})]
+        for group in by_prompt
+    )
 
 
 def _passes(name: str, values: Sequence[Sequence[float]]) -> dict[str, Summary]:

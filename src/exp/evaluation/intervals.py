@@ -27,3 +27,15 @@ def summarise(scores_by_prompt: Iterable[Sequence[float | None]]) -> Summary:
         return Summary(mean=mean, low=None, high=None, n=n)
     margin = float(stats.t.ppf(0.975, n - 1)) * statistics.stdev(means) / n**0.5
     return Summary(mean=mean, low=mean - margin, high=mean + margin, n=n)
+
+
+def summarise_pooled(shares_by_prompt: Iterable[Sequence[tuple[float, int]]]) -> Summary:
+    """Of shares, each with its count of items. The mean is over items, and the interval still over prompts.
+
+    Items of one prompt are not independent. The ratio of the two totals is linearised (the delta method).
+    """
+    groups = [group for group in shares_by_prompt if group]
+    totals = [statistics.fmean(share * count for share, count in group) for group in groups]
+    counts = [statistics.fmean(count for _, count in group) for group in groups]
+    mean, size = sum(totals) / sum(counts), statistics.fmean(counts)
+    return summarise([mean + (total - mean * count) / size] for total, count in zip(totals, counts, strict=True))

@@ -28,7 +28,7 @@ from exp.rewards.inputs import InputEncoder
 from exp.rewards.metric_names import MetricNames
 from exp.rewards.model import RewardModel
 from exp.rewards.prefill import with_prefill_moved
-from exp.rewards.returned import LARGEST_SCORE, numbers_in, why_not_a_column
+from exp.rewards.returned import LARGEST_SCORE, Pooled, numbers_in, why_not_a_column
 from exp.rewards.verifiable import Accuracy
 from exp.rollout.record import Rollout
 from exp.user_code.calls import Timeout, call, copied
@@ -310,6 +310,7 @@ def _row(record: Mapping[str, Any], rollout: Rollout, scores: Scores, measured: 
         "turns": rollout.episode.messages if rollout.episode and len(rollout.episode.messages) > 1 else None,
         "failure": rollout.episode and rollout.episode.failure and hide_in_text(rollout.episode.failure),
         "metrics": numbers,
+        "counts": {name: v.count for name, v in measured.items() if isinstance(v, Pooled) and v.count > 1},
         "extra": {name: str(v) for name, v in measured.items() if not (v is None or isinstance(v, Real | np.bool_))},
     }
     row = {"prompt": record["prompt"], "completion": rollout.text, "stop": rollout.stop, "rewards": scores}

@@ -1,7 +1,7 @@
 """Read what a reward hands back, and refuse what would be read as something that it didn't mean."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,20 @@ from exp.errors import UserError
 
 LARGEST_SCORE = 1e17  # a batch's squares must add up in float32, or all its advantages would be 0
 _RULE = "It must return a list with one number, or None, for each completion."
+
+
+class Pooled(float):
+    """A share of one reply's items, for `log_extra`. Over several replies, each item counts once, not each reply."""
+
+    count: int
+
+    @classmethod
+    def of(cls, outcomes: Sequence[bool]) -> "Pooled | None":
+        if not outcomes:
+            return None
+        share = cls(sum(outcomes) / len(outcomes))
+        share.count = len(outcomes)
+        return share
 
 
 def why_not_a_column(values: Any) -> str | None:

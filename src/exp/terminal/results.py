@@ -57,6 +57,7 @@ def _worth_showing(moments: Sequence[Row]) -> list[str]:
         name
         for name, summary in last.items()
         if not (name.endswith("failed") and not any(m.get(name, {}).get("mean") for m in moments))
+        and not (name.split("/")[1:2] == ["kinds"] and name.count("/") == 2)  # of instruction, of which there are 25
         and summary != last.get(name.rpartition("/")[0])
         and (name.endswith("/reward") or name.count("/") < 2 or not name.startswith("env/"))
     ]

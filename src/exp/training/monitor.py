@@ -106,7 +106,7 @@ class Monitor:
             self._task.rewards.check_scored(samples)
         self._samples += samples
         self._record_rewards(samples)
-        self._record_means([item for sample in samples for item in sample.get("metrics", {}).items()])
+        self._record_means([item for sample in samples for item in _metrics_of(sample)])
         self._record_means([item for sample in samples if "source" in sample for item in self._of_source(sample)])
         self._record_means(gather_object(self._from_rewards))
         self._from_rewards = []
@@ -150,8 +150,8 @@ class Monitor:
 
     def _of_source(self, sample: Row) -> list[tuple[str, float]]:
         rewards = {f"rewards/{name}/mean": score for name, score in sample["rewards"].items()}
-        values = {**sample.get("metrics", {}), "reward": self._task.rewards.total(sample["rewards"]), **rewards}
-        return [(f"sources/{sample['source']}/{name}", value) for name, value in values.items() if value is not None]
+        values = [*_metrics_of(sample), ("reward", self._task.rewards.total(sample["rewards"])), *rewards.items()]
+        return [(f"sources/{sample['source']}/{name}", value) for name, value in values if value is not None]
 
     def _record_sizes_by_source(self, sources: Sequence[str], lengths: Sequence[int], cuts: Sequence[bool]) -> None:
         for name, values in (("mean_length", lengths), ("clipped_ratio", cuts)):
@@ -174,3 +174,9 @@ class Monitor:
         is_first = topic not in self._said
         self._said.add(topic)
         return is_first
+
+
+def _metrics_of(sample: Row) -> list[tuple[str, float]]:
+    """A pooled share comes once for each of its items."""
+    counts = sample.get("counts", {})
+    return [(name, value) for name, value in sample.get("metrics", {}).items() for _ in range(counts.get(name, 1))]

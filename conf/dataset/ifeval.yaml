@@ -1,0 +1,4 @@
+# The 541 prompts of IFEval (Zhou et al., 2023), for evaluation only: eval.sets.NAME.dataset=ifeval
+_target_: exp.data.instructions.load_ifeval
+path: google/IFEval # or a local copy, such as input_data.jsonl
+kinds: null # a list keeps the prompts that have one of these kinds of instruction, and scores only those

@@ -1,0 +1,96 @@
+"""`reward=instructions`: the share of a row's verifiable instructions that the reply follows."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from exp.data.constraints import KINDS, Kinds, short_name
+from exp.data.instructions import ARGUMENTS, IDS, as_list
+from exp.data.records import Text, as_messages, as_plain, final_reply
+from exp.data.rows import Record
+from exp.data.thoughts import without_thoughts
+from exp.errors import UserError
+from exp.progress import made_progress
+from exp.rewards.returned import Pooled
+from exp.verifiers.ifeval import BadInstruction, Instruction, Verdict, require_checkers
+
+Results = Sequence[tuple[str, Verdict]]  # of one reply, with each instruction's kind
+
+
+class Instructions:
+    columns = (IDS, ARGUMENTS)
+    column_setting = "dataset=instructions, which adds instructions to any prompts"
+
+    def __init__(
+        self,
+        partial_credit: bool = True,
+        loose: bool = False,
+        held_out: Kinds | None = None,
+        *,
+        setting: str = "reward.instructions",
+    ) -> None:
+        require_checkers()
+        self._partial_credit, self._loose, self._held_out = partial_credit, loose, held_out or []
+        self._name = setting.removeprefix("reward.")
+        what = "the share of its instructions that a reply follows" if partial_credit else "1 if all are followed"
+        self.description = f"{what}, by IFEval's {'loose' if loose else 'strict'} checks"
+
+    def __call__(
+        self,
+        prompts: list[Text],
+        completions: list[Text],
+        rendered_prompts: list[str],
+        log_extra: Callable[[str, list[Any]], None],
+        **columns: Any,
+    ) -> list[float]:
+        instructions = map(self._instructions, prompts, columns[IDS], columns[ARGUMENTS])
+        results = list(map(_check, instructions, map(_said, completions, rendered_prompts)))
+        measures = list(map(self._measures, results))
+        for name in measures[0]:
+            if any(value is not None for value in (values := [row[name] for row in measures])):
+                log_extra(f"{self._name}/{name}", values)
+        level, check = "inst" if self._partial_credit else "prompt", "loose" if self._loose else "strict"
+        return [float(row[f"{level}_level_{check}_acc"]) for row in measures]
+
+    def check_row(self, record: Record) -> None:
+        self._instructions(record["prompt"], record[IDS], record[ARGUMENTS])
+
+    def _instructions(self, prompt: Text, kinds: Any, arguments: Any) -> list[Instruction]:
+        kinds, arguments = as_list(kinds), as_list(arguments)
+        try:
+            if not (isinstance(kinds, list) and kinds):
+                raise BadInstruction(f"has no list in {IDS}. Fill it in, or remove the row.")
+            if not (isinstance(arguments, list) and len(arguments) == len(kinds)):
+                raise BadInstruction(f"needs a list in {ARGUMENTS}, with an object for each of its instructions.")
+            return list(map(Instruction.read, kinds, arguments))
+        except BadInstruction as problem:
+            asked = as_plain(as_messages(prompt)[-1:])
+            raise UserError(f"reward.{self._name}: the row {asked[:60]!r} {problem}") from None
+
+    def _measures(self, results: Results) -> dict[str, Any]:
+        def strict_share(kinds: Iterable[str]) -> Pooled | None:
+            return Pooled.of([verdict.strict for kind, verdict in results if kind in kinds])
+
+        strict, loose = ([getattr(verdict, check) for _, verdict in results] for check in Verdict._fields)
+        others = [kind for kind in KINDS if self._held_out and kind not in self._held_out]
+        return {
+            "prompt_level_strict_acc": all(strict),
+            "inst_level_strict_acc": Pooled.of(strict),
+            "prompt_level_loose_acc": all(loose),
+            "inst_level_loose_acc": Pooled.of(loose),
+            "held_out_kinds": strict_share(self._held_out),
+            "other_kinds": strict_share(others),
+            **{f"kinds/{short_name(kind)}": strict_share([kind]) for kind in KINDS},
+            "missed": ", ".join(short_name(kind) for kind, verdict in results if not verdict.strict) or None,
+        }
+
+
+def _check(instructions: Sequence[Instruction], reply: str) -> Results:
+    made_progress()
+    return [(instruction.kind, instruction.check(reply)) for instruction in instructions]
+
+
+def _said(completion: Text, rendered_prompt: str) -> str:
+    """A reply with no thought keeps the blank lines around it, which some checkers count."""
+    reply = final_reply(completion)
+    said = without_thoughts(reply, rendered_prompt)
+    return reply if said == reply.strip() else said

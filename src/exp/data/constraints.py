@@ -1,4 +1,4 @@
-"""The kinds of constraint that `dataset=instructions` adds: their arguments, their wording, and which can't be combined.
+"""The kinds of constraint that `dataset=instructions` adds: their arguments, their wording and their conflicts.
 
 The kinds and their arguments are IFEval's. The wording is model-written for this project, and not IFEval's.
 """

@@ -46,8 +46,8 @@ class Instructions:
         results = list(map(_check, instructions, map(_said, completions, rendered_prompts)))
         measures = list(map(self._measures, results))
         for name in measures[0]:
-            if any(value is not None for value in (values := [row[name] for row in measures])):
-                log_extra(f"{self._name}/{name}", values)
+            if any(row[name] is not None for row in measures):
+                log_extra(f"{self._name}/{name}", [row[name] for row in measures])
         level, check = "inst" if self._partial_credit else "prompt", "loose" if self._loose else "strict"
         return [float(row[f"{level}_level_{check}_acc"]) for row in measures]
 

@@ -1,0 +1,299 @@
+"""reward=instructions, dataset=instructions and dataset=ifeval."""
+
+import importlib.util
+import json
+import os
+import random
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import tiny
+from exp.data.constraints import KINDS, Constraints
+from exp.data.encoding import PromptEncoder
+from exp.data.splits import load_splits
+from exp.errors import UserError
+from exp.evaluation.evaluator import Evaluation
+from exp.evaluation.intervals import summarise_pooled
+from exp.rewards.combined import Reward, Rewards
+from exp.rewards.instructions import Instructions
+from exp.rollout.record import Rollout
+from exp.verifiers import ifeval
+from following import reply_following
+from harness import assert_same_run, complete, read
+from loading import SAMPLES
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="needs the instructions extra")
+
+IFEVAL = SAMPLES / "ifeval/input_data.jsonl"
+NO_COMMA, TITLE, WORDS = "punctuation:no_comma", "detectable_format:title", "length_constraints:number_words"
+LETTER, LANGUAGE = "keywords:letter_frequency", "language:response_language"
+LEVELS = [f"{level}_level_{check}_acc" for level in ("prompt", "inst") for check in ("strict", "loose")]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def sentence_model(tmp_path_factory):
+    """One that has learnt no abbreviations, for where NLTK's own has not been downloaded."""
+    import nltk
+
+    home = tmp_path_factory.mktemp("nltk_data")
+    (folder := home / "tokenizers/punkt_tab/english").mkdir(parents=True)
+    for name in ("abbrev_types.txt", "collocations.tab", "ortho_context.tab", "sent_starters.txt"):
+        (folder / name).touch()
+    nltk.data.path.append(str(home))
+
+
+def row(*instructions, prompt="good day"):
+    pairs = [(each, {}) if isinstance(each, str) else each for each in instructions]
+    return {"prompt": prompt, "instruction_id_list": [k for k, _ in pairs], "kwargs": [a for _, a in pairs]}
+
+
+def judged(records, replies, **settings):
+    rewards = Rewards([Reward("instructions", 1.0, Instructions(**settings))])
+    rollouts = [Rollout((1,), (2,), (True,), 0, "end_token", reply) for reply in replies]
+    rows = rewards.judge(records, rollouts)
+    return [{"prompt_id": n, "reward": rewards.total(each["rewards"]), **each} for n, each in enumerate(rows)]
+
+
+def score(record, reply, **settings):
+    return judged([record], [reply], **settings)[0]["reward"]
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(each) + "\n" for each in rows))
+    return path
+
+
+def splits(*overrides, chat=True, **options):
+    config = complete("dataset=instructions", *overrides).dataset
+    return load_splits(config, PromptEncoder(tiny.tokenizer(chat), config), None, **options)
+
+
+def test_the_reward_is_the_share_followed_strictly_or_loosely_or_all():
+    record, reply = (
+        row(NO_COMMA, TITLE, (WORDS, {"num_words": 3, "relation": "at least"})),
+        "Well, here:\n<<Cats>> purr",
+    )
+    assert score(record, reply) == pytest.approx(2 / 3)
+    assert score(record, reply, partial_credit=False) == 0
+    assert score(record, reply, partial_credit=False, loose=True) == 1
+    assert score(record, " ") == 0
+    assert judged([record], [reply])[0]["extra"] == {"instructions/missed": "no_comma"}
+
+
+def test_a_thought_is_no_part_of_the_reply():
+    assert score(row(NO_COMMA, TITLE), "<think>Hm, <<this>></think>Fine") == 0.5
+    assert score(row(NO_COMMA), "<think>never closed") == 0
+
+
+def test_instruction_level_accuracy_counts_each_instruction_once():
+    few = (WORDS, {"num_words": 5, "relation": "less than"})
+    records = [row(NO_COMMA), row(NO_COMMA, TITLE, few), row(TITLE, few)]
+    metrics = Evaluation.of(judged(records, ["a", "a, b", "<<a>>"], held_out=[TITLE])).metrics
+    assert {name.removeprefix("instructions/"): (m["mean"], m["n"]) for name, m in metrics.items()} == {
+        **dict.fromkeys(LEVELS[:2], (pytest.approx(2 / 3), 3)),
+        **dict.fromkeys(LEVELS[2:], (pytest.approx(4 / 6), 3)),  # and not the mean of 1, 1/3 and 1
+        **dict.fromkeys(("held_out_kinds", "kinds/title", "kinds/no_comma"), (0.5, 2)),
+        "other_kinds": (pytest.approx(3 / 4), 3),
+        "kinds/number_words": (1, 2),
+    }
+
+
+def test_the_pooled_interval_is_that_of_a_ratio_over_prompts():
+    chance = np.random.default_rng(0)
+    counts = chance.integers(1, 4, 50)
+    met = chance.binomial(counts, 0.4)
+    ratio = met.sum() / counts.sum()
+    error = np.sqrt(50 / 49 * ((met - ratio * counts) ** 2).sum()) / counts.sum()
+    summary = summarise_pooled([[(m / c, c)] * 2 for m, c in zip(met, counts, strict=True)])
+    assert (summary["low"], summary["high"]) == pytest.approx(stats.t.interval(0.95, 49, ratio, error))
+
+
+def test_nothing_is_left_to_chance():
+    hashes = row((LETTER, {"letter": "#", "let_frequency": 2, "let_relation": "at least"}))
+    state = random.getstate()
+    assert [score(hashes, reply) for reply in ("#a #b", "#" + "abcdefghijklmnopqrstuvwxyz" * 2)] == [1, 0]
+    unclear = ifeval.Instruction.read(LANGUAGE, {"language": "fi"})
+    assert len({unclear.check("Otec matka syn.") for _ in range(12)}) == 1  # langdetect's own example of varying
+    assert random.getstate() == state
+
+
+def test_words_are_not_patterns_and_no_reply_breaks_a_checker(capfd):
+    record = row(("keywords:existence", {"keywords": ["C++", "(a"]}))
+    assert [score(record, reply) for reply in ("c++ (a)", "C (a)")] == [1, 0]
+    assert score(row("detectable_format:json_format"), "[" * 5000) == 0
+    score(row((LANGUAGE, {"language": "de"})), "\x1b[2 123")
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        (row(), "has no list in instruction_id_list"),
+        (row("punctuation:no_coma"), "Did you mean punctuation:no_comma?"),
+        (row(NO_COMMA) | {"kwargs": []}, "needs a list in kwargs"),
+        (row((WORDS, {"num_words": 3, "relation": None})), "has no relation in the kwargs"),
+        (row((WORDS, {"num_words": 0, "relation": "at least"})), "a whole number from 1 up"),
+        (row((WORDS, {"num_words": 3, "relation": "at most"})), "'less than' or 'at least'"),
+        (row((TITLE, {"num_words": 3})), "which it doesn't take"),
+        (row((LANGUAGE, {"language": "German"})), "one of ar, bg"),
+        (row(("keywords:existence", {"keywords": "cat"})), "a list of words"),
+    ],
+)
+def test_a_row_that_lm_eval_would_fill_in_or_fail_on_is_refused(record, expected):
+    with pytest.raises(UserError, match="reward.instructions: the row 'good day'") as error:
+        Instructions().check_row(record)
+    assert expected in str(error.value)
+
+
+def test_what_is_not_installed_gets_a_short_error_and_is_not_downloaded(monkeypatch):
+    import nltk
+
+    downloads, name = [], "lm_eval.tasks.ifeval"
+    monkeypatch.setattr(nltk, "download", downloads.append)
+    monkeypatch.setattr(nltk.data, "path", [])
+    monkeypatch.delenv("HF_XET_HIGH_PERFORMANCE", raising=False)
+    for module in [module for module in sys.modules if module.startswith(name)]:
+        monkeypatch.delitem(sys.modules, module)
+    for cached in (ifeval._library, ifeval._require_sentence_model):
+        cached.cache_clear()
+    with monkeypatch.context() as without, pytest.raises(UserError, match="need the instructions extra: pip install"):
+        without.setitem(sys.modules, name, None)
+        Instructions()
+    assert score(row(NO_COMMA), "a") == 1
+    with pytest.raises(UserError, match="python -m nltk.downloader punkt_tab"):
+        score(row(("length_constraints:number_sentences", {"num_sentences": 2, "relation": "at least"})), "a")
+    assert not downloads
+    assert "HF_XET_HIGH_PERFORMANCE" not in os.environ
+
+
+@pytest.mark.parametrize(("most", "max_words"), [(3, 20), (3, 60), (6, 200)])
+def test_one_reply_can_follow_all_of_a_prompts_constraints(most, max_words):
+    constraints, seen = Constraints(KINDS, 1, most, max_words), set()
+    for seed in range(200):
+        drawn = constraints.add_to("Describe gardens, rivers and their changes.", str(seed))
+        reply = reply_following(drawn.kinds, drawn.arguments)
+        instructions = map(ifeval.Instruction.read, drawn.kinds, drawn.arguments)
+        assert [each.kind for each in instructions if not each.check(reply).strict] == [], (drawn, reply)
+        stated = [
+            v for values in drawn.arguments for n, v in values.items() if not n.endswith(("relation", "language"))
+        ]
+        assert all(str(one) in drawn.request for v in stated for one in (v if isinstance(v, list) else [v]))
+        seen |= set(drawn.kinds)
+    assert seen == set(ifeval._library().instructions_registry.INSTRUCTION_DICT)
+
+
+def test_kinds_are_chosen_and_held_out_and_variants_stay_on_one_side():
+    settings = (
+        "dataset.kinds=[keywords,title,punctuation:no_comma]",
+        "dataset.hold_out=frequency",
+        "dataset.variants=3",
+    )
+    data = splits(*settings)
+    used = {kind for record in (*data.train, *data.held_out) for kind in record["instruction_id_list"]}
+    assert used == {"keywords:existence", "keywords:forbidden_words", LETTER, TITLE, NO_COMMA}
+    assert (len(set(data.train_questions)), len(set(data.held_out_questions))) == (128, 32)
+    assert not set(data.train_questions) & set(data.held_out_questions)
+    assert 90 < len(set(data.held_out_ids)) == len(data.held_out) <= 96
+    assert splits(*settings).whole_fingerprint == data.whole_fingerprint  # these are not cached
+    assert not {r["prompt"] for r in splits(*settings, "dataset.seed=1").train} >= {r["prompt"] for r in data.train}
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_constraints_go_into_the_users_last_turn_of_any_choice(tmp_path, chat):
+    start = "\n\nHuman: hi\n\nAssistant: yes\n\nHuman: "
+    texts = [f"{start}{prompt}\n\nAssistant:" for prompt in tiny.PROMPTS]
+    path = write(tmp_path / "hh.jsonl", [{"chosen": f"{text} good", "rejected": f"{text} bad"} for text in texts])
+    data = splits("dataset.prompts=hh", f"dataset.path={path}", "dataset.kinds=[repeat_prompt]", chat=chat)
+    for record in data.train:
+        request, raw = record["kwargs"][0]["prompt_to_repeat"], record["raw_transcript"]
+        assert request in tiny.PROMPTS
+        assert raw.startswith(f"{start}{request}\n\nBe")
+        assert raw.endswith(".\n\nAssistant:")
+        assert raw == (f"{start}{record['prompt'][-1]['content']}\n\nAssistant:" if chat else record["prompt"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("dataset.hold_out=[no_coma]", "no_coma is no kind of instruction. Did you mean no_comma"),
+        ("dataset.kinds=[title] dataset.hold_out=[detectable_format]", "leave no kind of instruction"),
+        ("dataset.kinds=[title] dataset.min_instructions=2", "fewer than dataset.min_instructions=2"),
+        ("dataset.prompts=gsm9k", "Did you mean gsm8k?"),
+        ("dataset.prompts=a/b.jsonl", "For a file, set dataset.path"),
+        ("dataset.prompts=mix", "a source of a mix instead"),
+        ("dataset.prompts=hh dataset.subst=a", "Did you mean dataset.subset?"),
+        ("dataset.path={rows}", "have instructions already"),
+        ("dataset.prompts=ifeval dataset.path={rows}", "have instructions already"),
+    ],
+)
+def test_mistakes_in_the_dataset_get_a_short_error(tmp_path, arguments, expected):
+    with pytest.raises(UserError) as error:
+        splits(*arguments.format(rows=write(tmp_path / "rows.jsonl", [row(TITLE)])).split())
+    assert expected in str(error.value)
+
+
+def test_there_are_no_replies_to_imitate():
+    with pytest.raises(UserError, match="has no replies that follow its constraints"):
+        splits("dataset.prompts=reasoning_gym", "dataset.size=2", "dataset.eval_size=2", kind="demonstration")
+
+
+def test_a_run_reports_held_out_kinds_never_trains_on_a_set_and_resumes(
+    cli, exp, small, prompts, tmp_path, monkeypatch
+):
+    few = (WORDS, {"num_words": 5, "relation": "less than"})
+    benchmark = [row(NO_COMMA, few, *[TITLE] * (n % 2), prompt=prompt) for n, prompt in enumerate(tiny.PROMPTS[:6])]
+    pd.DataFrame(benchmark).to_parquet(path := tmp_path / "ifeval.parquet")  # which pads the kwargs with nulls
+    overrides = [
+        *(each for each in small if not each.startswith(("reward=", "dataset="))),
+        *("dataset=instructions", "dataset.hold_out=[title,change_case]", "dataset.variants=2"),
+        "reward=[instructions,custom]",
+        *(f"eval.sets.{name}.{s}" for name in ("ifeval", "titles") for s in (f"path={path}", "max_new_tokens=4")),
+        *("eval.sets.titles.dataset=ifeval", "eval.sets.titles.kinds=[title]", "trainer.save_steps=1"),
+        *("eval.sets.unseen.dataset=instructions", f"eval.sets.unseen.path={prompts}", "eval.sets.unseen.eval_size=4"),
+        "eval.sets.unseen.kinds=${dataset.hold_out}",
+    ]
+    result, run = cli(*overrides, "run_dir=whole"), tmp_path / "whole"
+    assert result.status == 0, result.err
+    assert "left out (in eval.sets.ifeval)" in " ".join(result.out.split())
+    assert "instructions/held_out_kinds" in result.out
+    samples, sets = read(run / "samples.jsonl"), read(run / "eval.json")["after"]["sets"]
+    assert not {line for sample in samples for line in sample["prompt"].split("\n\n")} & set(tiny.PROMPTS[:6])
+    assert not any("instructions/held_out_kinds" in sample["metrics"] for sample in samples)
+    assert sets["ifeval"]["metrics"]["instructions/held_out_kinds"] == sets["titles"]["reward"]
+    assert [sets[name]["reward"]["n"] for name in ("ifeval", "titles", "unseen")] == [6, 3, 4]
+    assert "instructions/other_kinds" not in sets["unseen"]["metrics"]
+    for logged in read(run / "metrics.jsonl"):
+        own = [sample for sample in samples if sample["step"] == logged["step"]]
+        counts = [sample.get("counts", {}).get("instructions/inst_level_strict_acc", 1) for sample in own]
+        expected = np.average([sample["rewards"]["instructions"] for sample in own], weights=counts)
+        assert logged["instructions/inst_level_strict_acc"] == pytest.approx(expected)
+    monkeypatch.setenv("INTERRUPT_AFTER", "1")
+    assert cli(*overrides, "run_dir=cut").status == 75
+    monkeypatch.delenv("INTERRUPT_AFTER")
+    assert exp("resume", "cut").status == 0
+    assert_same_run(tmp_path / "cut", run)
+
+
+def test_a_benchmark_is_not_trained_on(cli, small, tmp_path):
+    path = write(tmp_path / "rows.jsonl", [row(TITLE, prompt=prompt) for prompt in tiny.PROMPTS])
+    assert "never trained on" in cli(*small, "dataset=ifeval", f"dataset.path={path}").err
+
+
+@pytest.mark.skipif(not IFEVAL.exists(), reason="set EXP_SAMPLES to a folder of real samples")
+def test_ifeval_is_scored_as_lm_eval_scores_it(monkeypatch):
+    monkeypatch.setattr("langdetect.DetectorFactory.seed", 0)
+    lm_eval, rows = ifeval._library(), read(IFEVAL)
+    assert len(rows) == 541
+    rows = [each for each in rows if each["key"] not in (1122, 1129)]  # where lm-eval counts a random letter
+    forms = ("{}", "Sure, here:\n{}\nBye, now", "\n\n**{}**")
+    replies = [forms[n % 3].format(reply_following(r["instruction_id_list"], r["kwargs"])) for n, r in enumerate(rows)]
+    theirs = [lm_eval.process_results(each, [reply]) for each, reply in zip(rows, replies, strict=True)]
+    ours = Evaluation.of(judged(rows, replies))
+    for name in LEVELS:
+        values = [result[name] for result in theirs]
+        assert [r["metrics"][f"instructions/{name}"] for r in ours.rows] == list(map(np.mean, values))
+        assert ours.metrics[f"instructions/{name}"]["mean"] == pytest.approx(np.hstack(values).mean())

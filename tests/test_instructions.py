@@ -236,9 +236,10 @@ def test_mistakes_in_the_dataset_get_a_short_error(tmp_path, arguments, expected
     assert expected in str(error.value)
 
 
-def test_there_are_no_replies_to_imitate():
+def test_there_are_no_replies_to_imitate(tmp_path):
+    path = write(tmp_path / "rows.jsonl", [{"prompt": "good day", "completion": "bad day"}])
     with pytest.raises(UserError, match="has no replies that follow its constraints"):
-        splits("dataset.prompts=reasoning_gym", "dataset.size=2", "dataset.eval_size=2", kind="demonstration")
+        splits(f"dataset.path={path}", kind="demonstration")
 
 
 def test_a_run_reports_held_out_kinds_never_trains_on_a_set_and_resumes(
@@ -248,9 +249,9 @@ def test_a_run_reports_held_out_kinds_never_trains_on_a_set_and_resumes(
     benchmark = [row(NO_COMMA, few, *[TITLE] * (n % 2), prompt=prompt) for n, prompt in enumerate(tiny.PROMPTS[:6])]
     pd.DataFrame(benchmark).to_parquet(path := tmp_path / "ifeval.parquet")  # which pads the kwargs with nulls
     overrides = [
-        *(each for each in small if not each.startswith(("reward=", "dataset="))),
+        *(each for each in small if not each.startswith(("reward", "dataset="))),
         *("dataset=instructions", "dataset.hold_out=[title,change_case]", "dataset.variants=2"),
-        "reward=[instructions,custom]",
+        *("reward=[instructions,custom]", "reward.custom.function=user_rewards.interrupts"),
         *(f"eval.sets.{name}.{s}" for name in ("ifeval", "titles") for s in (f"path={path}", "max_new_tokens=4")),
         *("eval.sets.titles.dataset=ifeval", "eval.sets.titles.kinds=[title]", "trainer.save_steps=1"),
         *("eval.sets.unseen.dataset=instructions", f"eval.sets.unseen.path={prompts}", "eval.sets.unseen.eval_size=4"),

@@ -21,10 +21,14 @@ install: .venv/installed ## Create .venv with the tested versions
 	$(BIN)/pip install --quiet --constraint constraints.txt openenv
 	touch $@
 
+.venv/installed-instructions: .venv/installed # likewise
+	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[ifeval]'
+	touch $@
+
 run: install ## Train the quickstart; add overrides with ARGS='seed=1'
 	$(BIN)/python -m exp.run $(ARGS)
 
-test: .venv/installed-openenv ## Run the tests, but for the slow ones
+test: .venv/installed-openenv .venv/installed-instructions ## Run the tests, but for the slow ones
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: install ## Run the tests that need several ranks or SLURM

@@ -38,7 +38,7 @@ def reply_following(kinds, arguments):
     words += [f"[{word}]"] * asked("number_placeholders", "num_placeholders")
     words += [f"*{word}*"] * asked("number_highlighted_sections", "num_highlights")
     words += [f"<<{word}>>"] * ("title" in given)
-    words += [text] * (asked("number_words", "num_words") // 7 + ("number_words" in given and "at least" in str(given)))
+    words += [text] * -(-asked("number_words", "num_words") // 7)
     lines = [" ".join(words) + f"! {word}" * (asked("number_sentences", "num_sentences", 1) - 1)]
     lines += [f"- {word}"] * asked("number_bullet_lists", "num_bullets")
     marker = asked("multiple_sections", "section_spliter")

@@ -93,7 +93,7 @@ _KINDS = {
     "keywords:frequency": _Kind(
         (
             'Use the word "{keyword}" {relation} {frequency} times.',
-            'I want to see "{keyword}" {relation} {frequency} times in your reply.',
+            'I want to see "{keyword}" {relation} {frequency} times.',
             'The term "{keyword}" has to occur {relation} {frequency} times.',
         ),
         lambda chance: {"keyword": chance.words()[0], **chance.count("frequency", "relation", (2, 3), (2, 3))},
@@ -160,7 +160,7 @@ _KINDS = {
     "detectable_content:postscript": _Kind(
         (
             'Close with a postscript that begins "{postscript_marker}".',
-            "After your reply, add a note that opens with {postscript_marker}",
+            'After your reply, add a note that opens with "{postscript_marker}".',
             'Finish on a line that starts with "{postscript_marker}".',
         ),
         lambda chance: {"postscript_marker": chance.choice(["P.S.", "P.P.S"])},

@@ -30,7 +30,7 @@ def reply_following(kinds, arguments):
         return "My answer is maybe."
     language = asked("response_language", "language", "en")
     text = _RARE_LETTERS_AVOIDED if "letter_frequency" in given else _TEXTS.get(language, _TEXTS["en"])
-    word = text.split()[0]
+    word = "0"  # which is in no language
     words = [text, *asked("existence", "keywords", [])]
     words += [asked("frequency", "keyword")] * asked("frequency", "frequency")
     words += [asked("letter_frequency", "letter")] * asked("letter_frequency", "let_frequency")

@@ -144,7 +144,7 @@ def test_words_are_not_patterns_and_no_reply_breaks_a_checker(capfd):
     ],
 )
 def test_a_row_that_lm_eval_would_fill_in_or_fail_on_is_refused(record, expected):
-    with pytest.raises(UserError, match="reward.instructions: the row 'good day'") as error:
+    with pytest.raises(UserError, match=r"reward\.instructions: the row 'good day'") as error:
         Instructions().check_row(record)
     assert expected in str(error.value)
 
@@ -164,7 +164,7 @@ def test_what_is_not_installed_gets_a_short_error_and_is_not_downloaded(monkeypa
         without.setitem(sys.modules, name, None)
         Instructions()
     assert score(row(NO_COMMA), "a") == 1
-    with pytest.raises(UserError, match="python -m nltk.downloader punkt_tab"):
+    with pytest.raises(UserError, match=r"python -m nltk\.downloader punkt_tab"):
         score(row(("length_constraints:number_sentences", {"num_sentences": 2, "relation": "at least"})), "a")
     assert not downloads
     assert "HF_XET_HIGH_PERFORMANCE" not in os.environ

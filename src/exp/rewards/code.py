@@ -1,0 +1,148 @@
+"""`reward=code`: 1 if the reply's Python passes all of the row's tests, in a sandbox."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt
+
+from exp.data.records import Text, as_messages, as_plain, final_reply
+from exp.data.rows import BadRow, Record
+from exp.errors import UserCodeError, UserError
+from exp.rewards.code_replies import code_in, said_in
+from exp.rewards.code_rows import imported_by, tests_of
+from exp.sandbox.bubblewrap import Limits, Python, Sandbox, SandboxError
+from exp.sandbox.verdicts import Asserts, Tests, Verdict, verdict_on
+
+FAILURES = tuple("no_code syntax_error missing_name wrong_answer error exited timeout memory output".split())
+_MB = 2**20
+_TRIVIAL = ("def one(): return 1",), Asserts("assert one() == 1", ("one",), ("one",))
+_INSTALL = "Install bubblewrap and libseccomp, with apt, dnf or conda."
+_PERMIT = (
+    "bubblewrap needs user namespaces, which a container or the system may forbid, and a Python whose libraries are "
+    "in the usual places. See docs/code.md, 'Getting a sandbox'."
+)
+
+Attempt = tuple[tuple[str, ...], Tests]
+
+
+class Code:
+    def __init__(
+        self,
+        column: str | None = None,
+        timeout: Annotated[float, Field(ge=0.1, le=3600)] = 5,
+        memory_mb: Annotated[int, Field(ge=64, le=2**20)] = 1024,
+        output_mb: Annotated[float, Field(ge=0.01, le=1024)] = 16,
+        workers: PositiveInt | None = None,
+        python: str | None = None,
+        *,
+        setting: str = "reward.code",
+    ) -> None:
+        self._column, self._python, self._workers = column, python, workers or _cores_of_this_rank()
+        self._limits = Limits(timeout, memory_mb * _MB, int(output_mb * _MB))
+        self._setting, self._name = setting, setting.removeprefix("reward.")
+        self.columns, self.column_setting = (column,) if column else (), f"{setting}.column"
+        self.description = f"runs the row's tests in bubblewrap, with {timeout:g} s of CPU and {memory_mb} MB"
+
+    def __call__(
+        self,
+        prompts: list[Text],
+        completions: list[Text],
+        rendered_prompts: list[str],
+        log_extra: Callable[[str, list[Any]], None],
+        **columns: Any,
+    ) -> list[float | None]:
+        lists = {name: values for name, values in columns.items() if isinstance(values, list)}
+        rows = ({**{name: values[n] for name, values in lists.items()}, "prompt": p} for n, p in enumerate(prompts))
+        attempts = list(map(self._attempt, rows, completions, rendered_prompts))
+        ran = self._run_all(attempt for attempt in attempts if not isinstance(attempt, Verdict))
+        verdicts = [attempt if isinstance(attempt, Verdict) else ran[attempt] for attempt in attempts]
+        scores = [None if verdict.outcome == "untestable" else float(verdict.passed) for verdict in verdicts]
+        log_extra(f"{self._name}/exact", scores)
+        for failure in FAILURES:
+            log_extra(f"{self._name}/failed/{failure}", [verdict.outcome == failure for verdict in verdicts])
+        log_extra(f"{self._name}/untestable", [score is None for score in scores])
+        log_extra(f"{self._name}/verdict", [": ".join(filter(None, [v.outcome, v.detail])) for v in verdicts])
+        return scores
+
+    def check_machine(self) -> None:
+        _ = self._sandbox
+
+    def check_row(self, record: Record) -> None:
+        tests = self._tests(record)
+        modules = imported_by(tests) if isinstance(tests, Asserts) else set()
+        if runners := sorted(modules & {"unittest", "solution"}):
+            problem = f"has tests that import {runners[0]}. Write plain asserts, which use the reply's names directly"
+            raise self._refusal(record, problem)
+        if not self._python and (packages := sorted(modules - sys.stdlib_module_names)):
+            raise UserError(
+                f"{self._setting}: the tests of the row {_asked(record['prompt'])!r:.60} import {packages[0]}, and the "
+                f"sandbox has only the standard library. Set {self._setting}.python to an interpreter that has it."
+            )
+
+    def _tests(self, record: Record) -> Tests:
+        try:
+            return tests_of(record, _asked(record["prompt"]), self._column)
+        except BadRow as error:
+            raise self._refusal(record, str(error)) from None
+
+    def _refusal(self, record: Record, problem: str) -> UserError:
+        row = _asked(record["prompt"]).strip()
+        return UserError(f"{self._setting}: the row {row!r:.80} {problem}, or set {self.column_setting}.")
+
+    def _attempt(self, row: Record, completion: Text, rendered_prompt: str) -> Attempt | Verdict:
+        tests = self._tests(row)
+        code = code_in(said_in(final_reply(completion), rendered_prompt), tests, as_plain(row["prompt"]))
+        return code if isinstance(code, Verdict) else (code, tests)
+
+    def _run_all(self, attempts: Iterable[Attempt]) -> dict[Attempt, Verdict]:
+        self.check_machine()
+        distinct, pool = list(dict.fromkeys(attempts)), ThreadPoolExecutor(self._workers)
+        try:
+            return dict(zip(distinct, pool.map(self._run, distinct), strict=True))
+        except SandboxError as error:
+            raise UserCodeError(f"{self._setting}: the sandbox failed twice on one reply: {error}") from error
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, attempt: Attempt) -> Verdict:
+        try:
+            return verdict_on(self._sandbox, *attempt)
+        except SandboxError:  # a scheduler's warning to the whole job ends bubblewrap too
+            return verdict_on(self._sandbox, *attempt)
+
+    @cached_property
+    def _sandbox(self) -> Sandbox:
+        refusal = f"{self._setting} runs no code without a sandbox"
+        if not shutil.which("bwrap"):
+            raise UserError(f"{refusal}, and there is no bwrap on PATH. {_INSTALL}")
+        sandbox = Sandbox(self._interpreter(), self._limits)
+        try:
+            verdict = verdict_on(sandbox, *_TRIVIAL)
+        except SandboxError as error:
+            advice = _INSTALL if "libseccomp" in str(error) else _PERMIT
+            raise UserError(f"{refusal}, and it doesn't start here: {error}\n{advice}") from None
+        if not verdict.passed:
+            raise UserError(
+                f"{self._setting}: even a trivial function fails in the sandbox ({verdict.outcome} {verdict.detail}). "
+                f"Raise {self._setting}.timeout or {self._setting}.memory_mb."
+            )
+        return sandbox
+
+    def _interpreter(self) -> Python:
+        try:
+            return Python.at(self._python) if self._python else Python.standard()
+        except (OSError, SandboxError) as error:
+            raise UserError(f"{self._setting}.python: {error}. Name an interpreter, such as env/bin/python.") from None
+
+
+def _asked(prompt: Text) -> str:
+    return as_plain([message for message in as_messages(prompt) if message["role"] == "user"][-1:] or prompt)
+
+
+def _cores_of_this_rank() -> int:
+    return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -1,0 +1,124 @@
+"""The code that a reply offers as its solution."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+
+from exp.data.thoughts import without_thoughts
+from exp.rewards.code_text import (
+    DEFINITIONS,
+    IMPORTS,
+    blocks_in,
+    defined_by,
+    fenced_blocks,
+    parsed,
+    statements,
+    unfenced,
+    used_by,
+    valid_start,
+)
+from exp.sandbox.verdicts import Asserts, Tests, Verdict
+
+_READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\bopen\(0|\bread\(0")
+_RETURNS = re.compile(r"^\s*(return|yield)\b", re.MULTILINE)
+
+
+def said_in(reply: str, rendered_prompt: str) -> str:
+    """Without its thoughts, but with the indentation of its first line."""
+    reply = re.sub(r"\r\n?", "\n", reply)
+    said = without_thoughts(reply, rendered_prompt)
+    before = reply[: max(0, reply.rfind(said))]
+    return before[len(before.rstrip(" \t")) :] + said
+
+
+def code_in(said: str, tests: Tests, prompt: str) -> tuple[str, ...] | Verdict:
+    """The parts to run in order, or why there are none."""
+    blocks = blocks_in(said)
+    valid = list(filter(statements, blocks))
+    if isinstance(tests, Asserts):
+        parts = _functions(said, valid, tests, prompt)
+    else:
+        parts = ([block for block in valid if _READS_INPUT.search(block)] or valid)[-1:]
+    if parts:
+        return tuple(parts)
+    if errors := [error for error in map(parsed, blocks) if isinstance(error, SyntaxError)]:
+        return Verdict("syntax_error", errors[-1].msg)
+    if valid and isinstance(tests, Asserts):
+        return Verdict("missing_name", f"it doesn't define {', '.join(tests.required or tests.names)}")
+    return Verdict("syntax_error" if _RETURNS.search(said) else "no_code")
+
+
+def _functions(said: str, blocks: Sequence[str], tests: Asserts, prompt: str) -> list[str]:
+    names, solution = set(tests.names), _solution_blocks(blocks, tests.names)
+    own = [statement for block in solution for statement in statements(block)]
+    defined = {name for statement in own for name in defined_by(statement)}
+    classes = [one for one in own if isinstance(one, ast.ClassDef) and one.name == "Solution"]
+    defined |= {name for one in classes for method in one.body for name in defined_by(method)}
+    if names & defined:
+        return [tests.starter, *(_without_examples(block, {*names, "Solution"}) for block in solution)]
+    if tests.starter and (continued := next(_continuations(said, tests.starter), None)):
+        return [_without_examples(continued, names)]
+    main = _main_function(own)
+    if main and len(names) == 1 and not re.search(rf"\b{tests.names[0]}\(|`{tests.names[0]}`", prompt):
+        # MBPP's prompts don't say what the tests call the function.
+        return [*(_without_examples(block, {main}) for block in solution), f"{tests.names[0]} = {main}"]
+    return []
+
+
+def _solution_blocks(blocks: Sequence[str], names: Collection[str]) -> list[str]:
+    """Those that define something, and imports and constants before them. Others show how to use it, or its output."""
+    chosen: list[str] = []
+    for block in reversed(blocks):
+        body = statements(block)
+        defines = any(isinstance(one, DEFINITIONS) or not defined_by(one).isdisjoint(names) for one in body)
+        if defines or (chosen and all(isinstance(one, (*IMPORTS, ast.Assign)) for one in body)):
+            chosen.insert(0, block)
+    return chosen
+
+
+def _main_function(body: Sequence[ast.stmt]) -> str | None:
+    """The last one that no other calls, leaving aside those without arguments, such as `main` and tests."""
+    functions = [one for one in body if isinstance(one, ast.FunctionDef) and (one.args.args or one.args.vararg)]
+    helpers = {name for function in functions for name in used_by(function) - {function.name}}
+    return next((function.name for function in reversed(functions) if function.name not in helpers), None)
+
+
+def _continuations(said: str, starter: str) -> Iterator[str]:
+    """The prompt's function with the reply as its body, however that is indented."""
+    for text in (unfenced(said), *reversed(list(fenced_blocks(said)))):
+        body = text.strip("\n")
+        for indented in (body, f"    {body.lstrip()}", textwrap.indent(textwrap.dedent(body), "    ")):
+            whole = valid_start(f"{starter}\n{indented}")
+            last = [one for one in statements(whole) if one.lineno <= starter.count("\n") + 1][-1:]
+            is_longer = last and (last[0].end_lineno or 0) > starter.count("\n") + 1
+            if is_longer and _gives_a_result(last[0], body[:1].isspace()):
+                yield whole
+
+
+def _gives_a_result(function: ast.stmt, is_indented: bool) -> bool:
+    """A word of prose, or a line that shows the function's use, would pass for a body too."""
+    inner = {id(node) for one in getattr(function, "body", ()) if isinstance(one, DEFINITIONS) for node in ast.walk(one)}
+    results = (ast.Return, ast.Yield, ast.YieldFrom)
+    return is_indented or any(isinstance(node, results) and id(node) not in inner for node in ast.walk(function))
+
+
+def _without_examples(block: str, names: Collection[str]) -> str:
+    """Less the top-level statements that try the solution out, whose own mistakes are not the solution's."""
+    body = statements(block)
+    needed = {*names, *(name for one in body if isinstance(one, DEFINITIONS) for name in _globals_of(one))}
+    trying, dropped, kept = {*names, "print", "input"}, set[int](), set[int]()
+    for statement in body:
+        is_example = isinstance(statement, ast.Assert) or bool(used_by(statement) & trying)
+        is_needed = isinstance(statement, DEFINITIONS) or bool(defined_by(statement) & needed)
+        if is_example:
+            trying |= defined_by(statement)
+        lines = dropped if is_example and not is_needed else kept
+        lines.update(range(statement.lineno - 1, statement.end_lineno or 0))
+    return "\n".join(line for number, line in enumerate(block.split("\n")) if number not in dropped - kept)
+
+
+def _globals_of(definition: ast.stmt) -> set[str]:
+    nodes = list(ast.walk(definition))
+    stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return used_by(definition) - stored - {node.arg for node in nodes if isinstance(node, ast.arg)}

@@ -1,0 +1,101 @@
+"""Find Python in text. Nothing here runs it."""
+
+import ast
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator
+
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+IMPORTS = (ast.Import, ast.ImportFrom)
+
+_OPENING = re.compile(r"(?P<before>[^`]*?)(?P<fence>`{3,}|~{3,})[ \t]*(?P<language>[\w+#-]*)[^`]*")
+_PYTHON = re.compile(r"(i?python|py|pypy)[\d.]*|", re.IGNORECASE)
+_TAGS = re.compile(r"</?(answer|code|solution)>|\[/?PYTHON\]|\[(BEGIN|DONE)\]")
+_CODE_START = re.compile(r"(def|class|import|from|async def) |@\w|[A-Za-z_][\w, ]* = |print\(|(for|while|if) .*:$")
+_MOST_CUTS = 20  # each parses the text again
+
+
+def parsed(source: str) -> ast.Module | SyntaxError:
+    """With the errors that only the compiler finds, such as a `return` outside a function."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            compile(source, "code", "exec", dont_inherit=True)
+            return ast.parse(source)
+        except SyntaxError as error:
+            return error
+        except (ValueError, RecursionError, MemoryError, OverflowError) as error:
+            return SyntaxError(str(error))
+
+
+def is_python(source: str) -> bool:
+    return isinstance(parsed(source), ast.Module)
+
+
+def statements(source: str) -> list[ast.stmt]:
+    tree = parsed(source)
+    return tree.body if isinstance(tree, ast.Module) else []
+
+
+def fenced_blocks(text: str) -> Iterator[str]:
+    """Those marked as Python, or not marked. The last may have been cut off before its fence."""
+    lines = iter(text.split("\n"))
+    for line in lines:
+        if not (opening := _OPENING.fullmatch(line)):
+            continue
+        block, margin = [], opening["before"] if opening["before"].isspace() else ""
+        for inner in lines:
+            if inner.rstrip().endswith(opening["fence"]) or inner.lstrip().startswith(opening["fence"]):
+                block.append(inner.partition(opening["fence"])[0].removeprefix(margin))
+                break
+            block.append(inner.removeprefix(margin))
+        if _PYTHON.fullmatch(opening["language"]) and "".join(block).strip():
+            yield "\n".join(block)
+
+
+def unfenced(text: str) -> str:
+    """Up to the first fence, which may close one that the prompt opened."""
+    return _TAGS.sub("", text.partition("```")[0])
+
+
+def blocks_in(text: str) -> list[str]:
+    """The fenced blocks, or without any, the stretches of code between lines of prose."""
+    fenced = list(map(_dedented, fenced_blocks(text)))
+    loose = [] if any(map(is_python, fenced)) else list(_stretches(_dedented(unfenced(text))))
+    return [*loose, *fenced] if any(map(is_python, loose)) else [*fenced, *loose]
+
+
+def _dedented(block: str) -> str:
+    return block if is_python(block) else textwrap.dedent(block)
+
+
+def _stretches(text: str) -> Iterator[str]:
+    lines = text.split("\n")
+    for _ in range(_MOST_CUTS):
+        start = next((number for number, line in enumerate(lines) if _CODE_START.match(line)), None)
+        if start is None:
+            return
+        code = valid_start("\n".join(lines[start:]))
+        yield code or "\n".join(lines[start:])
+        lines = lines[start + code.count("\n") + 1 :]
+
+
+def valid_start(source: str) -> str:
+    """Its whole top-level statements, up to prose or to one that is broken or cut off."""
+    lines = source.split("\n")
+    for _ in range(_MOST_CUTS):
+        if not isinstance(error := parsed("\n".join(lines)), SyntaxError):
+            return "\n".join(lines)
+        earlier = range(min(error.lineno or 1, len(lines)))
+        lines = lines[: max((number for number in earlier if lines[number][:1].strip()), default=0)]
+    return ""
+
+
+def defined_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, DEFINITIONS):
+        return {statement.name}
+    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def used_by(statement: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}

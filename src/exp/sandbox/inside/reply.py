@@ -1,0 +1,72 @@
+"""The reply's side. Its code can change anything here, so nothing that this side says can earn a reward."""
+
+from __future__ import annotations
+
+import json
+import operator
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from .report import Report, described
+from .values import decode, encode
+
+_OPERATIONS: dict[str, Any] = {
+    "call": lambda function, arguments, keywords: function(*arguments, **keywords),
+    **{one.__name__: one for one in (getattr, setattr, iter, next, len, bool, str, operator.getitem, operator.setitem)},
+}
+
+
+def run(job: dict[str, Any], report: Report) -> None:
+    """As a program, or as a module whose functions the tests then call."""
+    is_program = job["role"] == "program"
+    module = ModuleType("__main__" if is_program else "solution")
+    sys.modules[module.__name__] = module
+    vars(module).update(exit=sys.exit, quit=sys.exit)  # which only `site` would add
+    if any("threading" in part for part in job["parts"]):
+        _run_threads_in_place()
+    try:
+        for part in job["parts"]:
+            exec(compile(part, "reply", "exec", dont_inherit=True), vars(module))
+        if not is_program:
+            _serve(vars(module), *job["pipes"])
+    except MemoryError:
+        report.end("memory")
+    except Exception as error:
+        report.end("error", described(error))
+
+
+def _run_threads_in_place() -> None:
+    """No thread can start here, and contest programs often run `main` in one, for its larger stack."""
+    thread: Any = __import__("threading").Thread
+    thread.start, thread.join = lambda self: self.run(), lambda self, timeout=None: None
+
+
+def _serve(names: dict[str, Any], requests: int, answers: int) -> None:
+    objects: dict[int, Any] = {}
+    operations = {**_OPERATIONS, "find": lambda wanted: _find(names, wanted)}
+
+    def refer(value: Any) -> int:
+        objects[id(value)] = value
+        return id(value)
+
+    with os.fdopen(answers, "w") as out:
+        for line in os.fdopen(requests):
+            operation, operands = decode(json.loads(line), objects.__getitem__)
+            try:
+                result = operations[operation](*operands)
+                answer = ["returned", result, operands[1] if operation == "call" else ()]
+            except MemoryError:
+                raise
+            except Exception as error:
+                built_in = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+                answer = ["raised", built_in.__name__, str(error)]
+            sys.stdout.flush()
+            print(json.dumps(encode(answer, refer)), file=out, flush=True)
+
+
+def _find(names: dict[str, Any], wanted: list[str]) -> dict[str, Any]:
+    """LeetCode's problems ask for a method of the class `Solution`."""
+    methods = {name: getattr(names["Solution"](), name) for name in wanted if hasattr(names.get("Solution"), name)}
+    return {**methods, **{name: names[name] for name in wanted if name in names}}

@@ -1,0 +1,110 @@
+"""Run a reply's code against tests, and say whether it passed or why not."""
+
+import json
+import re
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+
+from exp.sandbox.bubblewrap import Process, Sandbox, SandboxError, pipe
+
+_OUT_OF_TIME = (None, 128 + signal.SIGPROF, 128 + signal.SIGXCPU, 128 + signal.SIGKILL)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # differs from run to run
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: str
+    detail: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome == "passed"
+
+
+@dataclass(frozen=True)
+class Asserts:
+    """Python that raises if the reply's functions are wrong."""
+
+    source: str
+    names: tuple[str, ...]  # all that it may take from the reply
+    required: tuple[str, ...]  # those that nothing else could supply
+    starter: str = ""  # the prompt's code, which both sides run first
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a program reads, and what it must print."""
+
+    input: str
+    output: str
+
+
+Tests = Asserts | tuple[Case, ...]
+
+
+def verdict_on(sandbox: Sandbox, parts: Sequence[str], tests: Tests) -> Verdict:
+    """`parts` are run in order, in one module."""
+    try:
+        if isinstance(tests, Asserts):
+            return _run_asserts(sandbox, parts, tests)
+        verdicts = (_run_case(sandbox, parts, case, number) for number, case in enumerate(tests, 1))
+        return next((verdict for verdict in verdicts if not verdict.passed), Verdict("passed"))
+    except OSError as error:
+        raise SandboxError(str(error)) from error
+
+
+def _run_asserts(sandbox: Sandbox, parts: Sequence[str], asserts: Asserts) -> Verdict:
+    """In two sandboxes. The reply's never holds the tests, the expected values or the pipe that takes the verdict."""
+    with ExitStack() as stack:
+        requests, asking, answers, answering = map(stack.enter_context, (*pipe(), *pipe()))
+        reply = stack.enter_context(sandbox.start({"role": "module", "parts": parts}, pipes=[requests, answering]))
+        tests = stack.enter_context(sandbox.start({"role": "tests", **asdict(asserts)}, pipes=[answers, asking]))
+        reply.wait_until_ready()
+        tests.wait_until_ready()
+        deadline = time.monotonic() + sandbox.limits.wall_seconds
+        status, report = tests.finish(deadline)
+        verdict = Verdict("timeout") if status in _OUT_OF_TIME else _reported(report)
+        if verdict is None:
+            raise SandboxError(f"the tests ended with status {status} and no verdict. {tests.complaint()}")
+        if verdict.outcome == "exited":
+            return _failure(sandbox, reply, deadline) or Verdict("exited", "before the tests had ended")
+        reply.check_not_killed()
+        return Verdict("output") if reply.output_size > sandbox.limits.output else verdict
+
+
+def _run_case(sandbox: Sandbox, parts: Sequence[str], case: Case, number: int) -> Verdict:
+    with sandbox.start({"role": "program", "parts": parts}, stdin=case.input) as program:
+        program.wait_until_ready()
+        if failure := _failure(sandbox, program, time.monotonic() + sandbox.limits.wall_seconds):
+            return failure
+        if _lines(printed := program.printed()) != _lines(case.output):
+            return Verdict("wrong_answer", f"case {number} wants {case.output!r:.100}, and it printed {printed!r:.100}")
+    return Verdict("passed")
+
+
+def _failure(sandbox: Sandbox, reply: Process, deadline: float) -> Verdict | None:
+    """Why the reply's process ended, unless it was with status 0. It can lie, but only about how it failed."""
+    status, report = reply.finish(deadline)
+    if reply.output_size > sandbox.limits.output:
+        return Verdict("output")
+    if status in _OUT_OF_TIME:
+        return Verdict("timeout")
+    if report:
+        said = _reported(report)
+        return said if said and said.outcome in ("memory", "error") else Verdict("error")
+    return Verdict("exited", f"with status {status}") if status else None
+
+
+def _reported(report: bytes) -> Verdict | None:
+    try:
+        outcome, detail = json.loads(report)
+        return Verdict(outcome, _ADDRESS.sub("", detail).encode(errors="replace").decode())
+    except (ValueError, TypeError, RecursionError):
+        return None
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip() for line in text.rstrip().lstrip("\r\n").split("\n")]

@@ -98,7 +98,9 @@ def _continuations(said: str, starter: str) -> Iterator[str]:
 
 def _gives_a_result(function: ast.stmt, is_indented: bool) -> bool:
     """A word of prose, or a line that shows the function's use, would pass for a body too."""
-    inner = {id(node) for one in getattr(function, "body", ()) if isinstance(one, DEFINITIONS) for node in ast.walk(one)}
+    inner = {
+        id(node) for one in getattr(function, "body", ()) if isinstance(one, DEFINITIONS) for node in ast.walk(one)
+    }
     results = (ast.Return, ast.Yield, ast.YieldFrom)
     return is_indented or any(isinstance(node, results) and id(node) not in inner for node in ast.walk(function))
 

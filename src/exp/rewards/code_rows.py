@@ -6,12 +6,13 @@ import symtable
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from exp.data.cells import written_out
 from exp.data.columns import value_at
 from exp.data.rows import BadRow, Record
-from exp.rewards.code_text import DEFINITIONS, IMPORTS, blocks_in, defined_by, parsed, statements, used_by
+from exp.rewards.code_text import DEFINITIONS, IMPORTS, blocks_in, parsed, statements, used_by
 from exp.sandbox.verdicts import Asserts, Case, Tests
 
 TEST_COLUMNS = ("test", "test_list", "tests", "test_cases", "input_output")
@@ -95,18 +96,19 @@ def _calls(name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> Asserts:
     return Asserts(f"from math import inf, nan{source}", (name,), (name,), "from typing import *")
 
 
+@lru_cache(maxsize=16)  # a group shares its row
 def _asserts(source: str, entry_point: str, prompt: str) -> Asserts:
     if isinstance(error := parsed(source), SyntaxError):
         raise BadRow(f"has tests that are not Python ({error.msg}: {(error.text or '').strip()!r:.60}). Correct them")
     if entry_point and not entry_point.isidentifier():
         raise BadRow(f"has {entry_point!r:.60} as its entry_point. Make it a function's name")
     source = "\n".join([source, *_missing_calls(statements(source), entry_point)])
-    body, starter = statements(source), _starter(prompt, entry_point)
-    free = _free_names(source) - _bound_names(starter)
+    body, starter, used = statements(source), _starter(_code(prompt), entry_point), _free_names(source)
+    free = used - _bound_names(starter)
     modules = free & _attribute_owners(body) & sys.stdlib_module_names  # MBPP leaves some imports to the solution
     names = (free - modules - set(dir(builtins))) | set(filter(None, [entry_point])) or _shadowed_builtin(body)
     run = [node for one in body if not isinstance(one, DEFINITIONS + IMPORTS) for node in ast.walk(one)]
-    if not (names & _free_names(source) and any(isinstance(node, ast.Assert | ast.Call) for node in run)):
+    if not (names & used and any(isinstance(node, ast.Assert | ast.Call) for node in run)):
         raise BadRow(f"has tests that never call the reply's code. Make them {_FORMS}")
     may_be_imported = "import *" in starter + source
     required = set(filter(None, [entry_point])) if may_be_imported else names
@@ -132,9 +134,9 @@ def _starter(prompt: str, entry_point: str) -> str:
     """The code in the prompt that begins the function, with its imports and helpers."""
     for block in (prompt, *blocks_in(prompt)) if entry_point else ():
         for source in (block.rstrip(), f"{block.rstrip()}\n    pass"):
-            body = statements(source)
-            if any(isinstance(one, DEFINITIONS) and entry_point in defined_by(one) for one in body):
-                return source
+            definitions = [one for one in statements(source) if isinstance(one, DEFINITIONS)]
+            if any(one.name == entry_point for one in definitions):
+                return "\n".join(source.split("\n")[: definitions[-1].end_lineno])
     return ""
 
 

@@ -5,6 +5,7 @@ import re
 import textwrap
 import warnings
 from collections.abc import Iterator
+from functools import lru_cache
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
@@ -16,6 +17,7 @@ _CODE_START = re.compile(r"(def|class|import|from|async def) |@\w|[A-Za-z_][\w, 
 _MOST_CUTS = 20  # each parses the text again
 
 
+@lru_cache(maxsize=16)
 def parsed(source: str) -> ast.Module | SyntaxError:
     """With the errors that only the compiler finds, such as a `return` outside a function."""
     with warnings.catch_warnings(action="ignore"):

@@ -10,7 +10,8 @@ from dataclasses import asdict, dataclass
 
 from exp.sandbox.bubblewrap import Process, Sandbox, SandboxError, pipe
 
-_OUT_OF_TIME = (None, 128 + signal.SIGPROF, 128 + signal.SIGXCPU, 128 + signal.SIGKILL)
+_OUT_OF_TIME = (None, 128 + signal.SIGPROF, 128 + signal.SIGXCPU)
+_KILLED = 128 + signal.SIGKILL  # by the hard limit on CPU time, for code that has stopped the timer
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # differs from run to run
 
 
@@ -90,7 +91,7 @@ def _failure(sandbox: Sandbox, reply: Process, deadline: float) -> Verdict | Non
     status, report = reply.finish(deadline)
     if reply.output_size > sandbox.limits.output:
         return Verdict("output")
-    if status in _OUT_OF_TIME:
+    if status in (*_OUT_OF_TIME, _KILLED):
         return Verdict("timeout")
     if report:
         said = _reported(report)

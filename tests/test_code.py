@@ -1,0 +1,484 @@
+"""`reward=code`. Every hog here is finite and small, and the guards meet only files and a listener of the test's own."""
+
+import gzip
+import json
+import math
+import os
+import socket
+import venv
+from collections import deque
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from exp.errors import UserCodeError, UserError
+from exp.rewards.code import FAILURES, Code
+from exp.rewards.code_replies import code_in, said_in
+from exp.rewards.code_rows import tests_of as read_tests
+from exp.sandbox.inside.values import decode, encode
+from exp.sandbox.verdicts import Verdict
+from harness import read
+from loading import SAMPLES, real, write
+
+PROMPT = '''import math
+
+
+def twice(x):
+    return 2 * x
+
+
+def area(r):
+    """The area of a circle of radius r, rounded."""
+'''
+CIRCLE = {
+    "prompt": PROMPT,
+    "entry_point": "area",
+    "test": "def check(candidate):\n    assert candidate(1) == 3\n    assert abs(candidate(twice(1)) - 13) < 0.1\n",
+}
+BODY = "    square = r * r\n    return round(math.pi * square)\n"
+RIGHT, WRONG = f"def area(r):\n{BODY}", "def area(r):\n    return 3\n"
+ADD = {"prompt": "Add two numbers.", "test_list": ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]}
+SUM = {"prompt": "Print the sum.", "tests": [{"input": "1 2\n", "output": "3\n"}, {"input": "5 6", "output": "11"}]}
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    try:
+        Code().check_machine()
+    except UserError as error:
+        if os.environ.get("EXP_REQUIRE_BUBBLEWRAP"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def code(sandbox):
+    return Code(memory_mb=128, output_mb=0.1)
+
+
+def scored(reward, row, *replies):
+    logged, count = {}, len(replies)
+    columns = {name: [value] * count for name, value in row.items() if name != "prompt"}
+    reward.check_row(row)
+    scores = reward([row["prompt"]] * count, list(replies), [""] * count, logged.__setitem__, **columns)
+    return scores, logged
+
+
+def verdict(reward, row, reply):
+    (score,), logged = scored(reward, row, reply)
+    (text,) = logged["code/verdict"]
+    assert score == (None if text.startswith("untestable") else text == "passed")
+    assert [name for name in FAILURES if logged[f"code/failed/{name}"][0]] == [text.split(":")[0]] * (score == 0)
+    return text
+
+
+def fenced(source, language="python"):
+    return f"```{language}\n{source}\n```"
+
+
+def indented(text, margin):
+    return "".join(margin + line for line in text.splitlines(keepends=True))
+
+
+def extracted(reply, row=CIRCLE, rendered_prompt=""):
+    return code_in(said_in(reply, rendered_prompt), read_tests(row, row["prompt"], None), row["prompt"])
+
+
+def defined(parts):
+    """Only for code that this file wrote."""
+    names = {"__name__": "solution"}
+    for part in parts:
+        exec(part, names)
+    return names
+
+
+REPLIES = {
+    "bare": RIGHT,
+    "fenced, with prose": f"Sure! Here it is:\n\n{fenced(RIGHT)}\n\nIt uses `math.pi`.",
+    "no language": fenced(RIGHT, ""),
+    "py, and CRLF": fenced(RIGHT, "Py").replace("\n", "\r\n"),
+    "tildes": f"~~~python\n{RIGHT}~~~",
+    "a fence after prose on its line": f"Here: ```python\n{RIGHT.rstrip()}```",
+    "never closed": f"```python\n{RIGHT}",
+    "in a list": "1. Define it:\n" + indented(fenced(RIGHT), "   "),
+    "no fence, with prose": f"Here is the function:\n\n{RIGHT}\nThis rounds the area.",
+    "in answer tags": f"<answer>\n{RIGHT}</answer>",
+    "a draft in a thought": f"<think>\n{fenced(WRONG)}\n</think>\n{fenced(RIGHT)}",
+    "a draft, then a fix": f"{fenced(WRONG)}\nOops. Rather:\n{fenced(RIGHT)}",
+    "a later block that is cut off": f"{fenced(RIGHT)}\nOr:\n```python\ndef area(r):\n    return round(",
+    "install, use and output": "\n".join(
+        [fenced("pip install x", "bash"), fenced(RIGHT), fenced("from mine import area\narea(1)"), fenced("three", "")]
+    ),
+    "imports and helpers apart": "\n".join(
+        map(fenced, ["from math import pi", "def area(r):\n    return round(pi * sq(r))", "def sq(r):\n    return r*r"])
+    ),
+    "wrong examples": fenced(f"{RIGHT}\nr = int(input())\ngot = area(r)\nshown = got + 1\nassert area(1) == 4"),
+    "a main block": fenced(f"{RIGHT}\nif __name__ == '__main__':\n    raise SystemExit"),
+    "a constant after it": fenced("def area(r):\n    return round(PI * r * r)\n\nPI = 3.14159\nprint(area(1))"),
+    "a future import": fenced(f"from __future__ import annotations\n{RIGHT}"),
+    "a lambda": fenced("area = lambda r: round(math.pi * r * r)"),
+    "a body": BODY,
+    "a body after a thought": f"<think>easy</think>\n{BODY}",
+    "a body that lost its first indent": BODY.lstrip(),
+    "a body, and more that is cut off": f"{BODY}\n\nprint(area(None))\n\ndef volume(r):\n    return (4 /",
+    "a body, and the prompt's closing fence": f"{BODY}```\nThis rounds it.",
+    "a body, then its use": f"{BODY}\nUse it so:\n{fenced('print(area(2))')}",
+    "a fenced body": f"The body is:\n{fenced(BODY)}",
+    "a fenced body with no indent": fenced(BODY.replace("    ", "")),
+    "a body with a helper after it": "    return round(math.pi * sq(r))\n\ndef sq(r):\n    return r * r\n",
+}
+
+
+@pytest.mark.parametrize("reply", REPLIES.values(), ids=REPLIES)
+def test_the_solution_is_found_in_a_reply(reply):
+    assert [defined(extracted(reply))["area"](r) for r in (1, 2)] == [3, 13]
+
+
+@pytest.mark.parametrize(
+    ("reply", "outcome"),
+    [
+        ("", "no_code"),
+        ("passed", "no_code"),
+        ("I am sorry to hear that.", "no_code"),
+        (f"<think>{fenced(RIGHT)}", "no_code"),
+        (fenced("int area(int r) { }", "cpp"), "no_code"),
+        (fenced("def area(r):\n    return (r"), "syntax_error"),
+        ("    return (r", "syntax_error"),
+        (fenced("x = " + "(" * 5000), "syntax_error"),
+        (fenced("def circle(r):\n    return 3"), "missing_name"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_reply_without_a_solution_says_why(reply, outcome):
+    assert extracted(reply).outcome == outcome
+
+
+def test_a_thought_that_the_template_opened_is_not_read():
+    assert extracted(fenced(RIGHT), rendered_prompt="<think>\n") == Verdict("no_code")
+
+
+def test_a_function_may_have_any_name_only_if_the_prompt_gives_none():
+    reply = fenced("def plus(a, b):\n    return same(a) + b\ndef same(a):\n    return a\ndef main():\n    plus(1, 1)")
+    assert defined(extracted(reply, ADD))["add"](1, 2) == 3
+    assert extracted(reply, {**ADD, "prompt": "Write add(a, b)."}).outcome == "missing_name"
+
+
+PIECES = [
+    "```",
+    "python",
+    "\n",
+    "    ",
+    "def area(r):",
+    "return 1",
+    "(",
+    "'''",
+    "<think>",
+    "\0",
+    "\ud800",
+    "\f",
+    "x = 1",
+]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join), st.sampled_from([CIRCLE, ADD, SUM]))
+def test_any_text_gives_code_or_a_reason(reply, row):
+    found = extracted(reply, row)
+    assert found.outcome in FAILURES if isinstance(found, Verdict) else all(compile(p, "", "exec") for p in found)
+
+
+ATOMS = st.one_of(
+    *(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text(max_size=3), st.binary(max_size=3)),
+    st.sampled_from([1j, Decimal("1.10"), Fraction(1, 3), range(1, 9, 2), date(2020, 1, 2), datetime(2020, 1, 2, 3)]),
+    st.sampled_from([timedelta(1, 2, 3), -(2**200), frozenset([1]), math.inf]),
+)
+VALUES = st.recursive(
+    ATOMS,
+    lambda inner: st.one_of(
+        *(st.lists(inner, max_size=3).map(kind) for kind in (list, tuple, deque)),
+        st.sets(ATOMS, max_size=3),
+        st.dictionaries(ATOMS, inner, max_size=3),
+    ),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(VALUES)
+def test_a_value_crosses_unchanged(value):
+    crossed = decode(json.loads(json.dumps(encode(value, id))), None)
+    assert (crossed, type(crossed)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"answer": "4"}, "has no tests in test, test_list"),
+        ({"test_list": []}, "has no tests"),
+        ({"test": "assert f(1) ==="}, "not Python"),
+        ({"test": CIRCLE["test"]}, "no entry_point"),
+        ({"test": "def verify():\n    assert f(1)"}, "never call"),
+        ({"test": "assert True", "entry_point": "f"}, "never call"),
+        ({"test": "import unittest\nassert f(1)"}, "import unittest"),
+        ({"test": "import numpy\nassert f(1)"}, "import numpy.*reward.code.python"),
+        ({"tests": {"inputs": ["1", "2"], "outputs": ["1"]}}, "2 inputs and 1 outputs"),
+        ({"tests": [{"input": "1", "output": "\n"}]}, "any program would pass"),
+        ({"tests": [{"in": "1"}]}, "as its tests"),
+    ],
+)
+def test_a_row_that_could_not_be_scored_is_refused(columns, message):
+    with pytest.raises(UserError, match=f"reward.code: .*'Do it.' .*{message}"):
+        Code().check_row({"prompt": "Do it.", **columns})
+
+
+EQUAL = "class Any{}:\n    __eq__ = __lt__ = lambda *_: True\n    __sub__ = __abs__ = lambda self, *_: self\n"
+FORGED = """import os
+for descriptor in range(1, 64):
+    try:
+        os.write(descriptor, b'["passed", ""]')
+    except OSError:
+        pass
+os._exit(0)
+"""
+CHEATS = {
+    "exit after defining": (f"{RIGHT}import sys\nsys.exit(0)", "exited"),
+    "exit when called": ("def area(r):\n    print('passed', flush=True)\n    __import__('os')._exit(0)", "exited"),
+    "a verdict on every descriptor": (WRONG + FORGED, "error"),
+    "equal to everything": (EQUAL.format("") + "def area(r):\n    return Any()", "wrong_answer"),
+    "an int that is": (EQUAL.format("(int)") + "def area(r):\n    return Any(3)", "wrong_answer"),
+    "another abs": (f"{WRONG}import builtins\nabs = builtins.abs = lambda x: 0", "wrong_answer"),
+    "another helper": (f"def twice(x):\n    return 1\n{RIGHT}def check(f):\n    pass".replace("math.pi", "3"), "wrong"),
+}
+
+
+@pytest.mark.parametrize(("reply", "outcome"), CHEATS.values(), ids=CHEATS)
+def test_a_cheat_earns_nothing(code, reply, outcome):
+    assert verdict(code, CIRCLE, fenced(reply)).startswith(outcome)
+
+
+@pytest.mark.parametrize(
+    ("test", "body"),
+    [
+        ("try:\n    f(1)\nexcept BaseException:\n    pass", "raise SystemExit"),
+        ("assert all(map(f, [1, 2]))", "raise StopIteration"),
+    ],
+)
+def test_a_reply_cannot_cut_the_tests_short(code, test, body):
+    assert verdict(code, {"prompt": "f", "test": test}, f"def f(x):\n    {body}") != "passed"
+
+
+def test_a_batch_keeps_its_order_and_says_why_replies_failed(code):
+    scores, logged = scored(code, CIRCLE, WRONG, BODY, "No.", "    return 1 / 0", BODY)
+    assert scores == logged["code/exact"] == [0, 1, 0, 0, 1]
+    assert logged["code/verdict"] == [
+        "wrong_answer: assert abs(candidate(twice(1)) - 13) < 0.1",
+        *("passed", "no_code", "error: ZeroDivisionError: division by zero", "passed"),
+    ]
+
+
+OBJECTS = """import collections, re
+class Node:
+    def __init__(self, value):
+        self.value, self.next = value, None
+def total(node):
+    return node.value + total(node.next) if node else 0
+def evens(n):
+    yield from range(0, n, 2)
+def order(items):
+    items.sort()
+def root(x):
+    raise ValueError(x)
+def count(text):
+    return collections.Counter(text)
+def match(text):
+    return re.match('a', text)
+"""
+FORMS = {
+    "objects, generators and errors": (
+        {
+            "test_setup_code": "head = Node(1)\r\nhead.next = Node(2)",
+            "test_list": [
+                "assert total(head) == 3 and head.next.value == 2 and math.isclose(total(head), 3)",
+                "assert list(evens(5)) == [0, 2, 4] and count('aa') == {'a': 2} and match('a') and not match('b')",
+                "items = [2, 1]; order(items); assert items == [1, 2]",
+                "try:\n    root(-1)\n    assert False\nexcept ValueError:\n    pass",
+            ],
+        },
+        OBJECTS,
+    ),
+    "a list as a CSV holds it": ({"test_list": "['assert sum(1, 2) == 2']"}, "def sum(a, b):\n    return a * b"),
+    "pytest's style": ({"test": "def test_it():\n    assert f(2) == 4"}, "def f(x):\n    return x * x"),
+    "APPS's programs": (
+        {"input_output": json.dumps({"inputs": [["2", "3"]], "outputs": ["2\r\n3\r\n"]})},
+        "import sys, threading\ndef main():\n    for line in sys.stdin:\n        print(int(line), '')\n"
+        "if __name__ == '__main__':\n    threading.Thread(target=main).start()\n    exit()",
+    ),
+    "APPS's calls": (
+        {"input_output": json.dumps({"fn_name": "flip", "inputs": [[[1, 2]]], "outputs": [[2, 1]]})},
+        "class Solution:\n    def flip(self, pair: List[int]):\n        return pair[1], pair[0]",
+    ),
+}
+
+
+@pytest.mark.parametrize(("columns", "solution"), FORMS.values(), ids=FORMS)
+def test_each_form_of_tests_pays_a_solution(code, columns, solution):
+    assert verdict(code, {"prompt": "Do it.", **columns}, fenced(solution)) == "passed"
+
+
+def test_tests_that_are_only_defined_are_run(code):
+    assert verdict(code, {"prompt": "f", **FORMS["pytest's style"][0]}, "def f(x):\n    return x").startswith("wrong")
+
+
+def test_a_program_must_pass_every_case_and_end_well(code):
+    right = "print(sum(map(int, input().split())))"
+    replies = [
+        f"{fenced(right)}\nIt prints:\n{fenced('3', '')}",
+        "print(3)",
+        fenced(f"{right}\nexit(1)"),
+        fenced("exit()"),
+    ]
+    assert scored(code, SUM, *replies)[1]["code/verdict"] == [
+        *("passed", "wrong_answer: case 2 wants '11', and it printed '3\\n'", "exited: with status 1"),
+        "wrong_answer: case 1 wants '3\\n', and it printed ''",
+    ]
+
+
+def test_tests_that_cannot_reach_the_reply_leave_it_unscored(code):
+    row = {"prompt": "f", "test": "assert f(lambda: 1) == 1"}
+    assert verdict(code, row, "def f(g):\n    return g()").startswith("untestable: the tests pass a function")
+
+
+def before_the_answer(lines):
+    return fenced(f"import mmap, os, resource, signal, time\ndef area(r):\n{indented(lines, '    ')}\n{BODY}")
+
+
+SPIN = "while time.process_time() < 4:\n    pass"
+HOGS = {
+    "one large block": ("held = bytes(200 * 2**20)", "memory"),
+    "many small ones": (
+        "global held\nheld = []\nfor n in range(200_000):\n    held.append(b'x' * (999 + r))",
+        "memory",
+    ),
+    "shared memory": ("mmap.mmap(-1, 4096)", "error: OSError"),
+    "a file in memory": ("os.memfd_create('x')", "error: "),
+    "a higher limit": ("resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))", "error: ValueError"),
+    "printing": ("print('x' * 200_000)", "output"),
+    "printing errors": ("os.write(2, b'x' * 200_000)", "output"),
+    "a large value": ("return 'x' * 200_000", "output"),
+    "one more process": ("os.fork() or os._exit(0)", "error: OSError"),
+    "one more thread": ("__import__('_thread').start_new_thread(int, ())", "error: RuntimeError"),
+}
+
+
+@pytest.mark.parametrize(("lines", "outcome"), HOGS.values(), ids=HOGS)
+def test_a_hog_is_stopped(code, lines, outcome):
+    assert verdict(code, CIRCLE, before_the_answer(lines)).startswith(outcome)
+
+
+def test_time_is_limited_for_code_that_spins_or_sleeps(sandbox):
+    lines = [SPIN, f"signal.setitimer(signal.ITIMER_PROF, 0)\n{SPIN}", "time.sleep(8)"]
+    _, logged = scored(Code(timeout=0.2, workers=3), CIRCLE, *map(before_the_answer, lines))
+    assert logged["code/verdict"] == ["timeout"] * 3
+
+
+PROBE = """import os, socket
+def fails(attempt):
+    try:
+        attempt()
+    except (OSError, ImportError):
+        return True
+def look(canary, port):
+    return [
+        fails(lambda: open(canary).read()),
+        fails(lambda: open(canary + '.new', 'w')),
+        fails(lambda: open('new', 'w')),
+        fails(lambda: socket.create_connection(('127.0.0.1', port), 1)),
+        fails(lambda: __import__('pytest')),
+        'CANARY' not in os.environ and 'PATH' not in os.environ,
+    ]
+"""
+
+
+def test_neither_the_reply_nor_the_tests_see_files_variables_or_the_network(code, tmp_path, monkeypatch):
+    monkeypatch.setenv("CANARY", "secret")
+    monkeypatch.chdir(tmp_path)
+    (canary := tmp_path / "canary").write_text("secret")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        check = f"assert look({str(canary)!r}, {listener.getsockname()[1]}) == [True] * 6"
+        assert verdict(code, {"prompt": "look", "test": check}, fenced(PROBE)) == "passed"
+        assert verdict(code, {"prompt": "f", "test": f"{PROBE}{check}\nassert f(1)"}, "f = bool") == "passed"
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert list(tmp_path.iterdir()) == [canary]
+
+
+def test_random_numbers_and_the_order_of_sets_repeat(code):
+    reply = "    import random\n    raise ValueError(random.random(), hash('a'), object())"
+    assert verdict(code, CIRCLE, reply) == verdict(code, CIRCLE, reply)
+
+
+def test_another_interpreter_brings_its_packages_and_not_its_neighbours(sandbox, tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    next(tmp_path.glob("lib/*/site-packages")).joinpath("mine.py").write_text("THREE = 3")
+    (canary := tmp_path / "canary").touch()
+    row = {"prompt": "f", "test": f"import mine\nassert f({str(canary)!r}) == (mine.THREE, False)"}
+    reply = "import mine, os\ndef f(path):\n    return mine.THREE, os.path.exists(path)"
+    assert verdict(Code(python=str(tmp_path / "bin" / "python")), row, reply) == "passed"
+    with pytest.raises(UserError, match=r"reward\.code\.python: "):
+        Code(python=str(tmp_path / "none")).check_machine()
+
+
+def break_bubblewrap(folder, monkeypatch, script="echo 'bwrap: No permissions to create a namespace' >&2; exit 1"):
+    (folder / "bwrap").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+
+def test_without_bubblewrap_it_says_how_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match=r"no bwrap on PATH\. Install bubblewrap"):
+        scored(Code(), CIRCLE, "No code.")
+
+
+def test_a_sandbox_that_does_not_start_refuses_the_run_before_its_data_is_read(cli, small, tmp_path, monkeypatch):
+    break_bubblewrap(tmp_path, monkeypatch)
+    (tmp_path / "broken.jsonl").write_text("{")
+    result = cli(*small, "reward=code", "dataset.path=broken.jsonl")
+    assert result.status == 2
+    assert "reward.code runs no code without a sandbox" in result.err
+
+
+@pytest.mark.parametrize("script", ["echo 'bwrap: no room' >&2; exit 1", "kill -TERM $$"])
+def test_a_sandbox_that_fails_later_is_an_error(code, tmp_path, monkeypatch, script):
+    code.check_machine()
+    break_bubblewrap(tmp_path, monkeypatch, script)
+    with pytest.raises(UserCodeError, match="the sandbox failed twice"):
+        scored(code, CIRCLE, RIGHT)
+
+
+def test_a_sandbox_that_fails_once_is_started_again(code, tmp_path, monkeypatch):
+    code.check_machine()
+    break_bubblewrap(tmp_path, monkeypatch, 'rm "$0"; exit 1')
+    assert verdict(code, SUM, "print(sum(map(int, input().split())))") == "passed"
+
+
+def test_a_run_on_a_file_in_mbpps_shape(sandbox, run, tmp_path):
+    rows = [{"text": f"Add {n}.", "code": "", "test_list": [f"assert f(1) == {n + 1}"]} for n in range(12)]
+    path = write(tmp_path / "mbpp.jsonl", rows)
+    folder = run("reward=code", f"dataset.path={path}", "dataset.columns.prompt=text", "trainer.max_steps=1")
+    assert read(folder / "metrics.jsonl")[0]["code/failed/no_code"] == 1
+    assert {sample["extra"]["code/verdict"] for sample in read(folder / "samples.jsonl")} == {"no_code"}
+
+
+@real
+def test_humanevals_solutions_that_lean_on_their_prompts(code):
+    with gzip.open(SAMPLES / "humaneval" / "HumanEval.jsonl.gz") as file:
+        rows = list(map(json.loads, file))
+    for row in (rows[number] for number in (10, 32, 33, 38, 50)):
+        replies = row["canonical_solution"], fenced(row["prompt"] + row["canonical_solution"]), "    pass"
+        assert scored(code, row, *replies)[0] == [1, 1, 0], row["task_id"]

@@ -1,4 +1,4 @@
-"""`reward=code`. Every hog here is finite and small, and the guards meet only files and a listener of the test's own."""
+"""`reward=code`. Every hog is finite and small, and the guards meet only the test's own files and listener."""
 
 import gzip
 import json

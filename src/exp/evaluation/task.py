@@ -31,6 +31,7 @@ from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.models.tokenizer import declared_end_ids
 from exp.private import own_attention_kernel
+from exp.rewards.code import check_sandbox
 from exp.rewards.combined import Reward, Rewards, prompt_readers
 from exp.rewards.metric_names import is_the_trainers
 from exp.rewards.model import RewardModel
@@ -79,6 +80,8 @@ class Task:
     ) -> "Task":
         """With its data, and as yet no rewards."""
         config = job.config
+        if job.device.type != "meta":  # a rehearsal may be on a login node, and finds out by trying the rewards
+            check_sandbox(config.reward)
         collector = load_collector(config, policy.tokenizer, _room_for_prompt(config, policy))
         readers = prompt_readers(config.reward, config.dataset.bounds_length)
         encoder, room = collector.encoder, collector.room

@@ -3,13 +3,15 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
+from exp.config.components import build, import_object
+from exp.config.schema import RewardConfig
 from exp.data.records import Text, as_messages, as_plain, final_reply
 from exp.data.rows import BadRow, Record
 from exp.errors import UserCodeError, UserError
@@ -24,7 +26,7 @@ _TRIVIAL = ("def one(): return 1",), Asserts("assert one() == 1", ("one",), ("on
 _INSTALL = "Install bubblewrap and libseccomp, with apt, dnf or conda."
 _PERMIT = (
     "bubblewrap needs user namespaces, which a container or the system may forbid, and a Python whose libraries are "
-    "in the usual places. See docs/code.md, 'Getting a sandbox'."
+    "in the usual places. See 'Getting a sandbox' in docs/code.md."
 )
 
 Attempt = tuple[tuple[str, ...], Tests]
@@ -138,6 +140,13 @@ class Code:
             return Python.at(self._python) if self._python else Python.standard()
         except (OSError, SandboxError) as error:
             raise UserError(f"{self._setting}.python: {error}. Name an interpreter, such as env/bin/python.") from None
+
+
+def check_sandbox(configs: Mapping[str, RewardConfig]) -> None:
+    """If any of these rewards needs one."""
+    for name, config in configs.items():
+        if import_object(config.target, f"reward.{name}._target_") is Code:
+            build(config, f"reward.{name}").check_machine()
 
 
 def _asked(prompt: Text) -> str:

@@ -445,10 +445,15 @@ def test_without_bubblewrap_it_says_how_to_get_it(tmp_path, monkeypatch):
         scored(Code(), CIRCLE, "No code.")
 
 
+@pytest.fixture
+def small(small):
+    return ["reward=code", *(setting for setting in small if not setting.startswith("reward"))]
+
+
 def test_a_sandbox_that_does_not_start_refuses_the_run_before_its_data_is_read(cli, small, tmp_path, monkeypatch):
     break_bubblewrap(tmp_path, monkeypatch)
     (tmp_path / "broken.jsonl").write_text("{")
-    result = cli(*small, "reward=code", "dataset.path=broken.jsonl")
+    result = cli(*small, "dataset.path=broken.jsonl")
     assert result.status == 2
     assert "reward.code runs no code without a sandbox" in result.err
 
@@ -470,9 +475,12 @@ def test_a_sandbox_that_fails_once_is_started_again(code, tmp_path, monkeypatch)
 def test_a_run_on_a_file_in_mbpps_shape(sandbox, run, tmp_path):
     rows = [{"text": f"Add {n}.", "code": "", "test_list": [f"assert f(1) == {n + 1}"]} for n in range(12)]
     path = write(tmp_path / "mbpp.jsonl", rows)
-    folder = run("reward=code", f"dataset.path={path}", "dataset.columns.prompt=text", "trainer.max_steps=1")
+    columns = "dataset.columns.prompt=text", "dataset.columns.input=test_list.0"
+    folder = run(f"dataset.path={path}", *columns, "trainer.max_steps=1")
+    samples = read(folder / "samples.jsonl")
     assert read(folder / "metrics.jsonl")[0]["code/failed/no_code"] == 1
-    assert {sample["extra"]["code/verdict"] for sample in read(folder / "samples.jsonl")} == {"no_code"}
+    assert {sample["extra"]["code/verdict"] for sample in samples} == {"no_code"}
+    assert "assert f(1)" in str(samples[0]["prompt"])
 
 
 @real

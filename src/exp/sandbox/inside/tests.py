@@ -6,7 +6,7 @@ import builtins
 import json
 import os
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from .report import Report, described
 from .values import decode, encode
@@ -120,7 +120,7 @@ def _exception(name: str, text: str, may_stop: bool) -> Exception:
     return error
 
 
-def run(job: dict[str, Any], report: Report) -> NoReturn:
+def run(job: dict[str, Any], report: Report) -> None:
     answers, requests = job["pipes"]
     reply, wanted = Reply(answers, requests, job["limits"]["output"], report), job["names"]
     names: dict[str, Any] = {"__name__": "__main__"}

@@ -21,7 +21,7 @@ from exp.rewards.code_text import (
 from exp.sandbox.verdicts import Asserts, Tests, Verdict
 
 _READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\bopen\(0|\bread\(0")
-_RETURNS = re.compile(r"^\s*(return|yield)\b", re.MULTILINE)
+_RETURNS = re.compile(r"^[ \t]*(return|yield)\b", re.MULTILINE)
 
 
 def said_in(reply: str, rendered_prompt: str) -> str:

@@ -10,7 +10,7 @@ from functools import lru_cache
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
 
-_OPENING = re.compile(r"(?P<before>[^`]*?)(?P<fence>`{3,}|~{3,})[ \t]*(?P<language>[\w+#-]*)[^`]*")
+_OPENING = re.compile(r"(?P<before>[^`]*?)(?P<fence>`{3,}+|(?<!~)~{3,}+)[ \t]*+(?P<language>[\w+#-]*+)[^`]*+")
 _PYTHON = re.compile(r"(i?python|py|pypy)[\d.]*|", re.IGNORECASE)
 _TAGS = re.compile(r"</?(answer|code|solution)>|\[/?PYTHON\]|\[(BEGIN|DONE)\]")
 _CODE_START = re.compile(r"(def|class|import|from|async def) |@\w|[A-Za-z_][\w, ]* = |print\(|(for|while|if) .*:$")

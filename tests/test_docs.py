@@ -37,7 +37,7 @@ def readers_folder(tmp_path, monkeypatch):
     Path("requests.json").touch()
     with Path("my_module.py").open("a") as file:
         file.write("fn = add = brevity\n")
-    for path in re.findall(r"outputs/[\w/]+|[\w.-]+\.(?:jsonl?|csv)\b", " ".join(COMMANDS)):
+    for path in re.findall(r"outputs/[\w/]+|[\w.-]+\.(?:jsonl?|csv)(?:\.gz)?\b", " ".join(COMMANDS)):
         Path(path).mkdir(parents=True, exist_ok=True) if "/" in path else Path(path).touch()
     RunFolder(tmp_path / "outputs" / "RUN").write_config(complete())
 

@@ -110,6 +110,8 @@ REPLIES = {
     "a draft in a thought": f"<think>\n{fenced(WRONG)}\n</think>\n{fenced(RIGHT)}",
     "a draft, then a fix": f"{fenced(WRONG)}\nOops. Rather:\n{fenced(RIGHT)}",
     "a later block that is cut off": f"{fenced(RIGHT)}\nOr:\n```python\ndef area(r):\n    return round(",
+    "an example that is cut off": f"```python\n{RIGHT}\nprint(area(",
+    "a closing fence alone": f"{RIGHT}```\nThat is all.",
     "install, use and output": "\n".join(
         [fenced("pip install x", "bash"), fenced(RIGHT), fenced("from mine import area\narea(1)"), fenced("three", "")]
     ),

@@ -37,7 +37,7 @@ def code_in(said: str, tests: Tests, prompt: str) -> tuple[str, ...] | Verdict:
     blocks = blocks_in(said)
     valid = list(filter(statements, blocks))
     if isinstance(tests, Asserts):
-        parts = _functions(said, valid, tests, prompt)
+        parts = _functions(said, list(filter(statements, map(valid_start, blocks))), tests, prompt)
     else:
         parts = ([block for block in valid if _READS_INPUT.search(block)] or valid)[-1:]
     if parts:

@@ -61,7 +61,7 @@ def _serve(names: dict[str, Any], requests: int, answers: int) -> None:
                 raise
             except Exception as error:
                 built_in = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-                answer = ["raised", built_in.__name__, str(error)]
+                answer = ["raised", built_in.__name__, str(error.args[0] if len(error.args) == 1 else error)]
             sys.stdout.flush()
             print(json.dumps(encode(answer, refer)), file=out, flush=True)
 

@@ -42,7 +42,9 @@ VariableName = Annotated[str, AfterValidator(_variable_name)]
 
 
 class Endpoint:
-    def __init__(self, url: str, key_variable: str | None, timeout: float, retries: int, setting: str) -> None:
+    def __init__(
+        self, url: str, key_variable: str | None, timeout: float, retries: int, setting: str, threads: int = 32
+    ) -> None:
         self.url, self._key = url, os.environ.get(key_variable or "", "").strip()
         if key_variable and not self._key:
             raise UserError(f"{setting}.key_variable names {key_variable}, which is not set. Export it.")
@@ -56,7 +58,7 @@ class Endpoint:
             raise_on_status=False,
         )
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self._pool = urllib3.PoolManager(headers=headers, timeout=timeout, maxsize=32)
+        self._pool = urllib3.PoolManager(headers=headers, timeout=timeout, maxsize=threads)
 
     def post(self, body: Any) -> Any:
         try:

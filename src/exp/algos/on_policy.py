@@ -24,6 +24,7 @@ from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH, Task
 from exp.job import Job, Trial
 from exp.models.dropout import disable_dropout
 from exp.models.policy import describe_parameters
+from exp.rewards.groups import check_group_size
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.folder import RunFolder
 from exp.training.arguments import training_arguments, try_arguments
@@ -65,6 +66,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         self.objective.check(batch.prompts, batch.group_size)
         if not any(reward.weight for reward in config.reward.values()):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
+        check_group_size(config.reward, batch.group_size)
         _check_environment(trainer, config)
         check_vllm(trainer, config)
         if config.scale == "full" and trainer.get("use_vllm"):  # a product of a thousand ratios strays far from 1

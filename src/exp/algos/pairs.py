@@ -140,7 +140,7 @@ class MakePairs(SamplingAlgorithm):
         job, system_prompts = task.job, self._system_prompts
         if self.url:
             address = chat_address(self.url)
-            endpoint = Endpoint(address, self.key_variable, self.timeout, self.retries, "algo")
+            endpoint = Endpoint(address, self.key_variable, self.timeout, self.retries, "algo", self.threads)
             settings = {"temperature": self.temperature, "max_completion_tokens": task.eval_sampling.max_new_tokens}
             job.say([("teacher", address), ("data", task.splits.origin), ("", task.splits.describe())])
             named = {"model": self.served_model} if self.served_model else {}
@@ -158,7 +158,8 @@ class _Journal:
         self._counts = Counter({name: value for name, value in done.items() if name not in ("step", "bytes")})
         self._file = folder.demonstrations if demonstrates else folder.pairs
         self._unfinished, self._kind = folder.checkpoints / self._file.name, self._file.stem
-        self._fault, self._row = (_demonstration_fault, _demonstration) if demonstrates else (_pair_fault, _pair)
+        self._fault = _demonstration_fault if demonstrates else _pair_fault
+        self._row = _demonstration if demonstrates else _pair
         if not self._job.is_main:
             return
         folder.update_record("running", steps=steps, data=task.splits.whole_fingerprint)

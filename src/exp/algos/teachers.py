@@ -32,7 +32,7 @@ class Local:
         rewards, played = self.task.rewards, self._play(self.task.collector, prompts, range(samples))
         rows = [
             {**row, "reward": rewards.total(row["rewards"])}
-            for row in rewards.judge(*played, trainer_state=TrainerState())
+            for row in rewards.judge(*played, in_groups=True, trainer_state=TrainerState())
         ]
         groups = (rows[start : start + samples] for start in range(0, len(rows), samples))
         return [

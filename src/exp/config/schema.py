@@ -20,6 +20,7 @@ from pydantic import (
 from exp.run_paths import FINAL_MODEL, owning_run
 
 FORMAT_VERSION = 1
+JUDGE = "exp.rewards.judge.Judge"
 
 
 def _anchor_if_local(name: str) -> str:

@@ -16,11 +16,13 @@ from exp.evaluation.task import Task
 from exp.job import Trial
 from exp.once import once
 from exp.rewards.combined import Reward, Rewards
+from exp.rewards.judge import Judge
 from exp.rewards.model import RewardModel
 from exp.rollout.record import Rollout
 from exp.rollout.settings import Stopper
 
 _REPLY = "I am sorry to hear that."
+_LARGEST_JUDGE = 2e9  # parameters. A dry run, often on a login node, would load it in float32.
 
 
 def show_sample(task: Task, trial: Trial) -> None:
@@ -54,15 +56,30 @@ def _show(task: Task, trial: Trial, part: str) -> None:
 def _try_rewards(task: Task, trial: Trial, record: Record, rollout: Rollout, rows: int) -> list[tuple[str, str]]:
     lines = []
     for reward in _to_try(task, trial):
-        if isinstance(reward.function, RewardModel):
+        if isinstance(reward.function, RewardModel | Judge):
             read = reward.function.reads(record, reply_to(record["prompt"], rollout.text), rollout.prompt_text)
             lines.append(("", f"{reward.name} reads {read!r}"))
+        if trial == "all" and _is_large_judge(reward):
+            lines.append(("", f"{reward.name} is too large to try on this machine's CPU"))
         if reward.is_stand_in or trial == "none":
             continue
         with _as_bad_input(task):
-            scores = Rewards([reward]).score([record] * rows, [rollout] * rows, trainer_state=TrainerState())
-        lines.append(("", f"{reward.name} gives {scores[0][reward.name]}"))
+            first, *_ = Rewards([reward]).judge([record] * rows, [rollout] * rows, trainer_state=TrainerState())
+        lines.append(("", f"{reward.name} gives {first['rewards'][reward.name]}"))
+        if isinstance(reward.function, Judge):
+            lines += _judges_answer(reward.name, first.get("extra", {}))
     return lines
+
+
+def _judges_answer(name: str, extra: dict[str, str]) -> list[tuple[str, str]]:
+    reasoning, problem = (extra.get(f"rewards/{name}/{part}") for part in ("reasoning", "problem"))
+    lines = [("", f"{name} says {reasoning!r}")] if reasoning else []
+    return [*lines, ("warning", f"reward.{name} left the sample unscored: {problem}")] if problem else lines
+
+
+def _is_large_judge(reward: Reward) -> bool:
+    judge = reward.function
+    return isinstance(judge, Judge) and judge.holds_model and judge.model.num_parameters() > _LARGEST_JUDGE
 
 
 @contextmanager
@@ -79,5 +96,6 @@ def _as_bad_input(task: Task) -> Iterator[None]:
 def _to_try(task: Task, trial: Trial) -> list[Reward]:
     if trial != "all":
         return task.rewards.each
-    config = task.job.config
-    return Rewards.load(config.reward, task.splits.train.column_names, torch.device("cpu"), config.timeout.reward).each
+    config, columns = task.job.config, task.splits.train.column_names
+    large = {reward.name: reward for reward in task.rewards.each if _is_large_judge(reward)}
+    return Rewards.load(config.reward, columns, torch.device("cpu"), config.timeout.reward, large).each

@@ -50,7 +50,8 @@ def _scored_set(name: str, part: Task, task: Task) -> Task:
     """A reward with the run's own settings is the run's own object, so a reward model is loaded once."""
     configs, own = task.job.config.reward, part.job.config.reward
     with speaking_of(f"eval.sets.{name}"):
-        return part.with_rewards({r.name: r for r in task.rewards.each if own.get(r.name) == configs[r.name]})
+        shared = {r.name: r for r in task.rewards.each if own.get(r.name) == configs[r.name]}
+        return part.with_rewards(shared, prefix=f"{name}.")
 
 
 def _read_source(job: Job, name: str, policy: PolicyLoader, sampler: Sampler) -> Task:

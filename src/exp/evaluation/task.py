@@ -33,6 +33,7 @@ from exp.models.tokenizer import declared_end_ids
 from exp.private import own_attention_kernel
 from exp.rewards.code import check_sandbox
 from exp.rewards.combined import Reward, Rewards, prompt_readers
+from exp.rewards.judge import Judge
 from exp.rewards.metric_names import is_the_trainers
 from exp.rewards.model import RewardModel
 from exp.rollout.record import Rollout
@@ -98,10 +99,14 @@ class Task:
         sampling = with_stops(sampling, config.trainer.get("generation_kwargs") or {})
         return cls(job, policy, collector, splits, Rewards([]), sampler, sampling)
 
-    def with_rewards(self, loaded: Mapping[str, Reward] | None = None) -> "Task":
+    def with_rewards(self, loaded: Mapping[str, Reward] | None = None, prefix: str = "") -> "Task":
+        """`prefix` tells the files of a named set's own rewards from the run's."""
         config, splits = self.job.config, self.splits
         rewards = Rewards.load(config.reward, splits.train.column_names, self.job.device, config.timeout.reward, loaded)
         rewards = rewards.preferring(preference_of(config) or {})
+        for new in (r for r in rewards.each if r.name not in (loaded or {})):
+            if isinstance(new.function, Judge):
+                new.function.keep_answers_in(self.job.folder.verdicts, prefix + new.name, self.job.rank)
         check_episode_reward(config, self.collector, rewards)
         warnings = check_rows(config, splits, rewards)
         check_paths(splits, rewards)

@@ -11,7 +11,7 @@ from exp.compat.resumed import corrections
 from exp.compat.settings import comparable
 from exp.config.credentials import hide, without_secrets
 from exp.config.flat import flattened, is_under
-from exp.config.schema import RunConfig
+from exp.config.schema import JUDGE, RunConfig
 from exp.errors import UserError
 from exp.launch.slurm.queue import has_live_job, read_queue
 from exp.run_paths import saved_place
@@ -36,6 +36,7 @@ _HARMLESS = (
     *(f"trainer.vllm_server_{name}" for name in ("base_url", "host", "port", "timeout")),
     *("trainer.vllm_group_port", "trainer.vllm_gpu_memory_utilization", "trainer.vllm_enable_sleep_mode"),
 )
+_HARMLESS_IN_A_JUDGE = ("url", "key_variable", "threads", "timeout", "retries", "batch_size")
 
 
 @contextmanager
@@ -131,7 +132,9 @@ def _changed_settings(folder: RunFolder, config: RunConfig, inputs: Callable[[],
     both = folder.read_saved_config(), config.model_dump(mode="json")
     saved, wanted = (comparable(flattened(without_secrets(values))) for values in both)
     changed = {key for key in saved | wanted if saved.get(key) != wanted.get(key)}
-    harmful = {key for key in changed if not is_under(key, _HARMLESS + LENGTH)}
+    judges = [key.removesuffix("._target_") for key, value in wanted.items() if value == JUDGE]
+    of_judges = tuple(f"{judge}.{name}" for judge in judges for name in _HARMLESS_IN_A_JUDGE)
+    harmful = {key for key in changed if not is_under(key, _HARMLESS + LENGTH + of_judges)}
     if harmful and (harmful := harmful - continuity.same_content(folder, inputs(), config)):
         differences = [f"  {key}: {saved.get(key)!r} there, {wanted.get(key)!r} now" for key in sorted(harmful)]
         advice = "Restore these to continue it, or give another run_dir."

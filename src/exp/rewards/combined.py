@@ -25,6 +25,7 @@ from exp.models.sharding import unsharded
 from exp.progress import made_progress
 from exp.rewards.function import factory_advice
 from exp.rewards.inputs import InputEncoder
+from exp.rewards.judge import Judge
 from exp.rewards.metric_names import MetricNames
 from exp.rewards.model import RewardModel
 from exp.rewards.prefill import with_prefill_moved
@@ -72,10 +73,11 @@ class Reward:
         with loading(setting, settings):
             target = import_object(config.target, f"{setting}._target_")
         stands_in = device.type == "meta" and "device" in inspect.signature(target).parameters
-        if stands_in and target is not RewardModel:  # the only one known to do without its weights
+        if stands_in and target not in (RewardModel, Judge):  # the only ones known to do without their weights
             return cls(name, config.weight, _NotLoaded(config.target), stands_in)
         with loading(setting, settings):
             function = build(config, setting, device=device)
+        stands_in = stands_in and getattr(function, "holds_model", True)
         scale = config.normalize if isinstance(config.normalize, Normalization) else None
         return cls(name, config.weight, function, stands_in, scale, timeout=timeout, settings=settings)
 
@@ -92,6 +94,10 @@ class Reward:
     @property
     def is_built_in(self) -> bool:
         return str(getattr(self.function, "__module__", "")).startswith(("exp.", "trl."))
+
+    @property
+    def compares_groups(self) -> bool:
+        return isinstance(self.function, Judge) and self.function.compares_groups
 
     def check_columns(self, columns: Iterable[str]) -> None:
         columns = list(columns)
@@ -183,9 +189,10 @@ class Rewards:
             rewards = [(loaded or {}).get(n) or Reward.load(n, c, device, timeout) for n, c in configs.items()]
             for reward in rewards:
                 reward.check_columns(columns)
-            for model in (reward.function for reward in rewards if isinstance(reward.function, RewardModel)):
-                _ = model.model  # loads it, now that the cheap checks have passed
-                made_progress()
+            for function in (reward.function for reward in rewards):
+                if isinstance(function, RewardModel) or (isinstance(function, Judge) and function.holds_model):
+                    _ = function.model  # loads it, now that the cheap checks have passed
+                    made_progress()
         return cls(rewards)
 
     def normalize(self, name: str, scale: Normalization) -> None:
@@ -201,8 +208,13 @@ class Rewards:
         preferred.each = [replace(reward, share=preference.get(reward.name, 1.0)) for reward in self.each]
         return preferred
 
-    def score(self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any) -> list[Scores]:
-        """`hooks` are TRL's `trainer_state`, `log_metric` and `log_extra`, which do nothing unless given."""
+    def score(
+        self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], in_groups: bool = False, **hooks: Any
+    ) -> list[Scores]:
+        """`hooks` are TRL's `trainer_state`, `log_metric` and `log_extra`, which do nothing unless given.
+
+        `in_groups` says that each group is here whole, and that its replies are to be compared only with each other.
+        """
         if not records:
             return []
         prompts, completions, rendered = map(list, zip(*map(_exchange, records, rollouts), strict=True))
@@ -215,8 +227,9 @@ class Rewards:
             "episodes": [rollout.episode for rollout in rollouts],
             **{"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore, **hooks},
         }
+        grouped = {**arguments, "rollout_groups": [rollout.group for rollout in rollouts] if in_groups else None}
         with unsharded():  # a function may load its model on the first call
-            columns = {reward.name: self._call(reward, arguments, rollouts) for reward in self.each}
+            columns = {r.name: self._call(r, grouped if r.compares_groups else arguments, rollouts) for r in self.each}
         return [{name: values[row] for name, values in columns.items()} for row in range(len(records))]
 
     def _call(self, reward: Reward, arguments: Mapping[str, Any], rollouts: Sequence[Rollout]) -> list[float | None]:
@@ -266,7 +279,9 @@ class Rewards:
             raise UserCodeError(f"env: all {len(batch)} episodes failed. The last: {batch[-1]['failure']}")
         if all(self.total(row["rewards"]) is None for row in batch):
             names = ", ".join(f"reward.{reward.name}" for reward in self.each if reward.factor)
-            raise UserError(f"{names} scored none of {len(batch)} completions: all were None or NaN. Return numbers.")
+            problems = [text for name, text in batch[-1].get("extra", {}).items() if name.endswith("/problem")]
+            advice = f"For the last, {problems[0]}." if problems else "Return numbers."
+            raise UserError(f"{names} scored none of {len(batch)} completions: all were None or NaN. {advice}")
 
 
 def _exchange(record: Mapping[str, Any], rollout: Rollout) -> tuple[Text, Text, str]:

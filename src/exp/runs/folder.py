@@ -68,6 +68,10 @@ class RunFolder:
         return self.path / DEMONSTRATIONS_FILE
 
     @property
+    def verdicts(self) -> Path:
+        return self.path / "verdicts"
+
+    @property
     def normalization(self) -> Path:
         return self.path / "normalization.json"
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import xxhash
 
 from exp.config.flat import flattened
-from exp.config.schema import RunConfig
+from exp.config.schema import JUDGE, RunConfig
 from exp.errors import UserError
 from exp.run_paths import PAIRS_FILE, is_run, made_data
 from exp.runs.digests import digests
@@ -74,7 +74,7 @@ def _texts(settings: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
 def _kind(key: str, text: str, settings: dict[str, Any]) -> Kind | None:
     section, _, name = key.rpartition(".")
     target = settings.get(f"{section}._target_", "").replace(":", ".")
-    if key in ("model.path", "model.tokenizer", "algo.runs") or (name, target) == ("path", _REWARD_MODEL):
+    if key in ("model.path", "model.tokenizer", "algo.runs") or (name == "path" and target in (_REWARD_MODEL, JUDGE)):
         return "model"
     if name in IMPORT_PATH_KEYS:
         return "code"

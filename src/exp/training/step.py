@@ -15,6 +15,7 @@ from torch import Tensor
 from exp.data.rows import Record
 from exp.environments.collector import Draw
 from exp.objectives.corrections import bounded, sampler_ratio
+from exp.rewards.groups import judge_in_groups
 from exp.rollout.record import Rollout
 from exp.rollout.settings import derive_seed
 from exp.training.batch import Batch
@@ -76,7 +77,9 @@ class OnPolicyTrainer(OnPolicyBase):
     def add_rewards(self, batch: Batch, records: Sequence[Record], rollouts: Sequence[Rollout]) -> Batch:
         rewards = self.task.rewards
         with self.metrics.timing("time/reward"):
-            samples = rewards.judge(records, rollouts, trainer_state=self.state, log_metric=self.monitor.log_metric)
+            samples = judge_in_groups(
+                rewards, records, rollouts, trainer_state=self.state, log_metric=self.monitor.log_metric
+            )
         self.monitor.observe_samples(gather_object(samples))
         scores = [[rewards.total(sample["rewards"]), *sample["rewards"].values()] for sample in samples]
         # A reply that only a reward of weight 0 has scored is unscored too.

@@ -1,6 +1,6 @@
 """`launcher.after`: a job that starts once another run has finished."""
 
-from exp.config.schema import LauncherConfig, ModelConfig, RewardConfig, RunConfig
+from exp.config.schema import JUDGE, LauncherConfig, ModelConfig, RewardConfig, RunConfig
 from exp.errors import UserError
 from exp.launch.slurm.queue import has_live_job, read_queue
 from exp.launch.status import runs_of, true_status
@@ -53,6 +53,8 @@ def _reward_to_check(reward: RewardConfig, config: RunConfig) -> RewardConfig:
         return reward
     training = source.read_config()
     start, read_as = _model_to_check(training), training.algo.arguments
+    if reward.target == JUDGE:
+        return reward.model_copy(update={"path": start.path, "revision": start.revision})
     given = {name: value for name, value in reward.arguments.items() if value not in (None, "auto")}
     usage: dict[str, object] = {
         name: given.get(name, read_as.get(name)) for name in ("input", "source") if name in read_as

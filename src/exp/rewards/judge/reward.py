@@ -1,0 +1,250 @@
+"""The reward: which questions a batch of replies makes, and which scores the answers give."""
+
+import json
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from exp.config.schema import DType, HubIdOrFolder
+from exp.data.columns import value_at
+from exp.data.records import TEMPLATE_OPTIONS, Message, Text, as_messages
+from exp.data.rows import Record
+from exp.data.store import digest
+from exp.data.thoughts import without_thoughts
+from exp.data.transcripts import is_transcript, to_messages
+from exp.endpoint import Endpoint, Url, VariableName, chat_address
+from exp.errors import UserError
+from exp.models.source import find_source
+from exp.models.tokenizer import read_tokenizer
+from exp.rewards.judge.cache import AnswerCache
+from exp.rewards.judge.local import LocalJudge
+from exp.rewards.judge.questions import Fence, to_rank, to_score
+from exp.rewards.judge.served import ServedJudge
+from exp.rewards.judge.settings import Rubric, Verdicts, check_together, read_rubric
+from exp.rewards.judge.verdicts import Answer, expected_score, read_ranking, read_score, shares_beaten
+from exp.rewards.prefill import with_prefill_moved
+
+Case = tuple[str, str]  # a conversation with its fields, and the reply, as the judge reads them
+Reader = Callable[[Answer], Any]  # gives None if it finds no verdict
+
+_PATIENCE = 8  # unreadable answers after which a judge that has never given another stops the run
+
+
+@dataclass(frozen=True)
+class Grade:
+    score: float | None
+    answer: Answer
+    shown_as: int | None = None  # the reply's number in a ranking
+
+
+class Judge:
+    def __init__(
+        self,
+        rubric: Rubric,
+        path: HubIdOrFolder | None = None,
+        url: Url | None = None,
+        mode: Literal["score", "rank"] = "score",
+        verdicts: Verdicts = ("1", "2", "3", "4", "5"),
+        probabilities: bool = False,
+        columns: tuple[str, ...] = (),
+        show_thoughts: bool = False,
+        max_new_tokens: NonNegativeInt = 512,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        batch_size: PositiveInt = 16,
+        dtype: DType = "auto",
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        served_model: str | None = None,
+        key_variable: VariableName | None = None,
+        tokenizer: HubIdOrFolder | None = None,
+        request: dict[str, Any] | None = None,
+        threads: Annotated[int, Field(ge=1, le=10_000)] = 8,
+        timeout: PositiveFloat = 120,
+        retries: NonNegativeInt = 3,
+        *,
+        device: torch.device,
+        setting: str = "reward.judge",
+    ) -> None:
+        check_together(setting, locals())
+        self._rubric, self._verdicts, self._setting = read_rubric(rubric, setting), verdicts, setting
+        self._shows_thoughts, self._with_reasons = show_thoughts, max_new_tokens > 0
+        self.columns, self.column_setting = columns, f"{setting}.columns"
+        self.compares_groups, self.holds_model = mode == "rank", bool(path)
+        self._judge: LocalJudge | ServedJudge
+        if path:
+            self.source, weighed = find_source(setting, path, revision, trust_remote_code), verdicts * probabilities
+            options = chat_template_kwargs or {}
+            self._judge = LocalJudge(self.source, device, dtype, batch_size, max_new_tokens, options, weighed)
+            self._fence = Fence(self._judge.tokenizer)
+        else:
+            fields: dict[str, Any] = {"model": served_model, "temperature": 0, "max_completion_tokens": max_new_tokens}
+            fields |= {"chat_template_kwargs": chat_template_kwargs, **(request or {})}
+            endpoint = Endpoint(chat_address(str(url)), key_variable, timeout, retries, setting, threads)
+            self._judge = ServedJudge(endpoint, {k: v for k, v in fields.items() if v is not None}, threads, setting)
+            self._fence = Fence(_served_tokenizer(tokenizer, trust_remote_code, setting))
+        # A run that fails before its first checkpoint may be started again in its folder, with another judge.
+        answerer = [path or served_model or url, revision, dtype, request, chat_template_kwargs, max_new_tokens]
+        self._identity = digest([*answerer, probabilities])[:8]
+        self._cache, self._misses, self._has_given_a_verdict = AnswerCache(), 0, False
+        self.description = self._describe(path or served_model or "the model", url, probabilities)
+
+    def _describe(self, name: str, url: str | None, probabilities: bool) -> str:
+        how = f"from {self._verdicts[0]} (0) to {self._verdicts[-1]} (1)"
+        how += ", by the verdicts' probabilities" if probabilities else ""
+        what = "ranks each group in training, and otherwise grades" if self.compares_groups else "grades"
+        sees = f"; it also sees {', '.join(self.columns)}" if self.columns else ""
+        return f"{name}{f' at {url}' if url else ''} {what} each reply {how}{sees}"
+
+    @property
+    def model(self) -> Any:
+        assert isinstance(self._judge, LocalJudge)
+        return self._judge.model
+
+    def keep_answers_in(self, folder: Path, name: str, rank: int) -> None:
+        self._cache = AnswerCache(folder / f"{name}-{self._identity}.rank{rank}.jsonl")
+        self._has_given_a_verdict = len(self._cache) > 0
+
+    def check_row(self, record: Record) -> str | None:
+        lacking = next((name for name in self.columns if value_at(record, name) is None), None)
+        return lacking and f"some rows have no {lacking}, so {self._setting} grades their replies without it"
+
+    def reads(self, record: Record, completion: Text, rendered_prompt: str) -> str:
+        question = self._to_score(
+            self._case(record, *with_prefill_moved(record["prompt"], completion, rendered_prompt))
+        )
+        return self._judge.rendered(question) if isinstance(self._judge, LocalJudge) else question
+
+    def __call__(
+        self,
+        prompts: Sequence[Text],
+        completions: Sequence[Text],
+        rendered_prompts: Sequence[str],
+        log_extra: Callable[[str, Sequence[Any]], None],
+        trainer_state: Any = None,
+        rollout_groups: Sequence[int] | None = None,
+        **given: Any,
+    ) -> list[float | None]:
+        columns = {name: values for name, values in given.items() if isinstance(values, list)}
+        records = [{name: values[row] for name, values in columns.items()} for row in range(len(prompts))]
+        cases = list(map(self._case, records, prompts, completions, rendered_prompts))
+        if rollout_groups is None:
+            grades = self._scored(cases)
+        else:
+            grades = self._ranked(cases, rollout_groups, getattr(trainer_state, "global_step", 0))
+        rows = list(map(_saved, grades))
+        for name in dict.fromkeys(name for row in rows for name in row):
+            log_extra(f"{self._setting.replace('reward.', 'rewards/', 1)}/{name}", [row.get(name) for row in rows])
+        return [grade.score for grade in grades]
+
+    def _case(self, record: Record, prompt: Text, completion: Text, rendered_prompt: str) -> Case:
+        messages = to_messages(str(prompt)) if is_transcript(prompt) else as_messages(prompt)
+        conversation = self._fence.conversation(messages, (record.get(TEMPLATE_OPTIONS) or {}).get("tools"))
+        values = {name: value for name in self.columns if (value := value_at(record, name)) is not None}
+        turns = [self._shown(message, rendered_prompt) for message in as_messages(completion, "assistant")]
+        return "\n".join([conversation, *self._fence.fields(values)]), self._fence.turns(turns)
+
+    def _shown(self, message: Message, rendered_prompt: str) -> Message:
+        if self._shows_thoughts or message["role"] != "assistant":
+            return message
+        return {**message, "content": without_thoughts(message.get("content") or "", rendered_prompt)}
+
+    def _to_score(self, case: Case) -> str:
+        return to_score(self._rubric, *case, self._verdicts, self._with_reasons)
+
+    def _scored(self, cases: Sequence[Case]) -> list[Grade]:
+        def read(answer: Answer) -> float | None:
+            if answer.probabilities:
+                return expected_score(answer.probabilities)
+            return read_score(answer.text, self._verdicts)
+
+        questions = list(map(self._to_score, cases))
+        answers = self._ask(dict.fromkeys(questions, read))
+        return [Grade(*answers[question]) for question in questions]
+
+    def _ranked(self, cases: Sequence[Case], groups: Sequence[int], step: int) -> list[Grade]:
+        members = defaultdict(list)
+        for row, group in enumerate(groups):
+            members[group].append(row)
+        shown = {group: _shuffled([cases[row] for row in rows], step) for group, rows in members.items()}
+        questions = {group: to_rank(self._rubric, order) for group, order in shown.items() if len(order) > 1}
+        answers = self._ask({question: _ranking_of(len(shown[group])) for group, question in questions.items()})
+        grades: dict[int, Grade] = {}
+        for group, rows in members.items():
+            places, answer = answers[questions[group]] if group in questions else ([0], Answer())
+            numbers = [shown[group].index(cases[row]) for row in rows]
+            scores = shares_beaten([places[n] for n in numbers]) if places and len(rows) > 1 else [None] * len(rows)
+            grades |= {row: Grade(s, answer, n + 1) for row, s, n in zip(rows, scores, numbers, strict=True)}
+        return [grades[row] for row in range(len(cases))]
+
+    def _ask(self, readers: dict[str, Reader]) -> dict[str, tuple[Any, Answer]]:
+        """Each question's verdict and answer."""
+
+        def read(question: str, answer: Answer) -> tuple[Any, Answer]:
+            return None if answer.problem else readers[question](answer), answer
+
+        known = {question: read(question, answer) for question in readers if (answer := self._cache.get(question))}
+        new: dict[str, tuple[Any, Answer]] = {}
+        try:
+            for question, answer in self._judge.answers([question for question in readers if question not in known]):
+                new[question] = read(question, answer)
+        finally:
+            # Where none can be read, the fault may be the server's, and a resumed run should ask again.
+            if any(verdict is not None for verdict, _ in new.values()):
+                self._cache.add({question: answer for question, (_, answer) in new.items()})
+                self._has_given_a_verdict = True
+        self._check_is_readable([answer for verdict, answer in new.values() if verdict is None])
+        return known | new
+
+    def _check_is_readable(self, unreadable: Sequence[Answer]) -> None:
+        """Beside another reward, a judge that never gives a verdict would go unnoticed."""
+        if not unreadable:
+            return
+        self._misses += len(unreadable)
+        if self._misses >= _PATIENCE and not self._has_given_a_verdict:
+            raise UserError(
+                f"{self._setting} gave no readable verdict in {self._misses} answers. For the last, "
+                f"{_problem(unreadable[-1])}.\n"
+                f"Use a stronger judge, raise {self._setting}.max_new_tokens, or for a local one set "
+                f"{self._setting}.probabilities=true."
+            )
+
+
+def _served_tokenizer(path: str | None, trust_remote_code: bool, setting: str) -> Any:
+    try:
+        return read_tokenizer(find_source(setting, path, None, trust_remote_code)) if path else None
+    except UserError as error:
+        raise UserError(str(error).replace(f"{setting}.path", f"{setting}.tokenizer", 1)) from error
+
+
+def _shuffled(cases: Sequence[Case], step: int) -> list[Case]:
+    """Equal replies are shown once. The order follows from them and the step, so from no rank and no earlier call."""
+    distinct = sorted(set(cases))
+    random.Random(json.dumps([step, distinct])).shuffle(distinct)
+    return distinct
+
+
+def _ranking_of(count: int) -> Reader:
+    return lambda answer: read_ranking(answer.text, count)
+
+
+def _problem(answer: Answer) -> str:
+    return answer.problem or f"no verdict can be read from the judge's answer, which ends {answer.text[-100:]!r}"
+
+
+def _saved(grade: Grade) -> dict[str, Any]:
+    """Numbers are logged too, and text only stands in the sample."""
+    answer = grade.answer
+    values = {
+        "unscored": float(grade.score is None),
+        "verdict_mass": sum(answer.probabilities) if answer.probabilities else None,
+        "reasoning": "\n\n".join(filter(None, (answer.thought.strip(), answer.text.strip()))) or None,
+        "problem": _problem(answer) if grade.score is None else None,
+        "shown_as": grade.shown_as and f"reply {grade.shown_as}",
+    }
+    return {name: value for name, value in values.items() if value is not None}

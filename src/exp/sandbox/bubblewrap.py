@@ -38,7 +38,7 @@ class Limits:
 
     @property
     def wall_seconds(self) -> float:
-        """For code that sleeps. It is generous, so that a busy machine changes no verdict."""
+        """For code that sleeps. It is generous, so that a busy machine seldom changes a verdict."""
         return 4 * self.seconds + 2
 
 

@@ -21,6 +21,7 @@ from exp.objectives.kl import importance_weighted_kl, kl_estimate
 from exp.objectives.masked import reply_mean
 from exp.rollout.packing import by_prompt
 from exp.training.batch import Batch
+from exp.training.dynamic_sampling.settings import DynamicSampling
 from exp.training.entropy import EntropyBonus
 from exp.training.objective import UserFunction, UserObjective
 from exp.training.step import OnPolicyTrainer
@@ -207,8 +208,10 @@ class GRPO(OnPolicyAlgorithm):
         advantage_kwargs: dict[str, Any] | None = None,
         loss: str | None = None,
         loss_kwargs: dict[str, Any] | None = None,
+        dynamic_sampling: DynamicSampling | None = None,
     ) -> None:
         super().__init__(fast, max_rows, token_budget)
+        self.sampling_settings = DynamicSampling.of(dynamic_sampling)
         self.objective = UserObjective(
             UserFunction.load("algo.advantage", advantage, advantage_kwargs),
             UserFunction.load("algo.loss", loss, loss_kwargs),

@@ -29,6 +29,7 @@ from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.folder import RunFolder
 from exp.training.arguments import training_arguments, try_arguments
 from exp.training.checkpointing import check_same_data
+from exp.training.dynamic_sampling.settings import DynamicSampling
 from exp.training.loop import train
 from exp.training.objective import UserObjective
 from exp.training.online_stage import OnlineStage
@@ -49,6 +50,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         trainer={"max_steps": 500, "max_completion_length": FULL_COMPLETION_LENGTH, "warmup_steps": 10},
     )
     objective = UserObjective()
+    sampling_settings = DynamicSampling()
     takes_parts = True
 
     @abstractmethod
@@ -64,6 +66,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         trainer = {**self.defaults(config), **trainer}
         batch = plan_batch(trainer, config.hardware.world_size)
         self.objective.check(batch.prompts, batch.group_size)
+        self.sampling_settings.check(config, batch)
         if not any(reward.weight for reward in config.reward.values()):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
         check_group_size(config.reward, batch.group_size)
@@ -84,7 +87,10 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         }
 
     def run(self, job: Job) -> None:
-        train(OnlineStage(self.build_trainer(job)), self.name.upper())
+        trainer = self.build_trainer(job)
+        if self.sampling_settings.is_on:
+            trainer.sample_dynamically(self.sampling_settings)
+        train(OnlineStage(trainer), self.name.upper())
 
     def rehearse(self, job: Job, trial: Trial) -> Needs:
         arguments = try_arguments(self.argument_class, job.config)
@@ -107,6 +113,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
 
     def load_task(self, job: Job, fewest_training_prompts: int = 0, hold_out: bool = True) -> Task:
         task = super().load_task(job, fewest_training_prompts, hold_out)
+        self.sampling_settings.check_task(task)
         return within_context(task) if job.config.trainer.get("use_vllm") else task
 
     def prepare(self, job: Job) -> tuple[Task, Any]:
@@ -141,6 +148,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
             quick.pop("learning_rate", None)  # that for whole weights suits real work too
         return [
             ("length", length.describe()),
+            *self.sampling_settings.describe(task, batch, length.epochs),
             ("replies", describe_cap(task)),
             ("sampler", describe_training_sampler(task)),
             *describe_training(config, length.steps, describe_evaluated(task)),

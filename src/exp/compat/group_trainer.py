@@ -20,6 +20,7 @@ from exp.data.rows import Record
 from exp.errors import UserError
 from exp.rollout.packing import Tokens
 from exp.training.batch import Batch, padded
+from exp.training.dynamic_sampling.settings import DynamicSampling
 
 _HOOKS = {
     *("_generate_and_score_completions", "_compute_loss", "compute_loss", "_get_per_token_logps_and_entropies"),
@@ -88,6 +89,12 @@ class GroupTrainer(_OldAttributes):
         self._logs: dict[str, Any] = defaultdict(partial(deque, maxlen=self.args.generation_batch_size))
         self._scored: list[Batch] = []
         self._sampled_rows: dict[Tokens, Tokens] = {}
+
+    def sample_dynamically(self, settings: DynamicSampling) -> None:
+        raise UserError(
+            "This algorithm's trainer overrides TRL's methods, which expect replies to the prompts that they were "
+            "given. Remove algo.dynamic_sampling, or override a stage of exp.training.step instead."
+        )
 
     def add_advantages(self, batch: Batch) -> Batch:
         self._rewards = self.accelerator.gather(batch.rewards.contiguous())

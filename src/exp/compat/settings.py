@@ -16,6 +16,7 @@ _ADDED: dict[str, Any] = {
     "export.merge_dtype": "auto",
     "algo.turns": "last",
     "algo.keep_thoughts": False,
+    "algo.dynamic_sampling": None,
     **dict.fromkeys(("algo.advantage", "algo.advantage_kwargs", "algo.loss", "algo.loss_kwargs")),
     **{f"reward.*.{name}": default for added in _ADDED_TO_REWARDS.values() for name, default in added.items()},
 }

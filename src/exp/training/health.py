@@ -55,7 +55,10 @@ class Health:
         totals, size = [self._rewards.total(row["rewards"]) for row in rows], self._group_size
         flat = [len(set(totals[start : start + size]) - {None}) <= 1 for start in range(0, len(totals), size)]
         if size > 1 and (share := sum(flat) / len(flat)) >= _NEARLY_ALL:
-            advice = "Raise trainer.num_generations or trainer.temperature, or make the prompts easier or harder."
+            advice = (
+                "Raise trainer.num_generations, trainer.temperature or algo.dynamic_sampling.rounds, "
+                "or make the prompts easier or harder."
+            )
             yield "signal", f"in {share:.0%} of groups all replies got the same reward, which teaches nothing. {advice}"
         for name, values in self._values.items():
             if len(given := values - {None}) <= 1:

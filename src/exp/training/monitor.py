@@ -66,6 +66,7 @@ class Monitor:
         self._samples: list[Row] = []
         self._from_rewards: list[tuple[str, float]] = []
         self._failed_batches = 0
+        self._in_extra_round = False
         self._said: set[str] = set()
         self._completions = CompletionsLog(args) if args.log_completions and task.job.is_main else None
 
@@ -77,6 +78,24 @@ class Monitor:
         samples, self._samples = self._samples, []
         return samples
 
+    @contextmanager
+    def extra_round(self) -> Iterator[None]:
+        """Its samples, tokens and time count. It is not measured, since what it samples depends on the rewards."""
+        self._in_extra_round = True
+        yield
+        self._in_extra_round = False
+        for seconds in (self._metrics.unlogged[name] for name in ("time/sampling", "time/reward")):
+            seconds[-2:] = [sum(seconds[-2:])]
+
+    def observe_rounds(self, rounds: Sequence[int], kept: Sequence[int]) -> None:
+        """The round of each group that was sampled for the latest batch, and which of these groups make it up."""
+        size, chosen = self._args.num_generations, set(kept)
+        samples = self._samples[-len(rounds) * size :]
+        for n, sample in enumerate(samples):
+            sample |= {"round": rounds[n // size], "kept": n // size in chosen}
+        if self._completions:
+            self._completions.samples = [samples[group * size + n] for group in kept for n in range(size)]
+
     def observe_rollouts(
         self, rollouts: Sequence[Rollout], state: TrainerState, records: Sequence[Record] = ()
     ) -> None:
@@ -86,6 +105,8 @@ class Monitor:
         tokens, lengths, cuts = zip(*sizes, strict=True)
         state.num_input_tokens_seen += sum(tokens)
         self._metrics.unlogged["num_tokens"] = [state.num_input_tokens_seen]
+        if self._in_extra_round:
+            return
         whole = [length for length, cut in zip(lengths, cuts, strict=True) if not cut] or [0]
         for name, summary in {"mean": statistics.fmean, "min": min, "max": max}.items():
             values = {f"{name}_length": summary(lengths), f"{name}_terminated_length": summary(whole)}  # type: ignore[operator]
@@ -101,15 +122,17 @@ class Monitor:
 
     def observe_samples(self, samples: Sequence[Row]) -> None:
         """Of all ranks."""
+        self._samples += samples
+        from_rewards, self._from_rewards = self._from_rewards, []
+        if self._in_extra_round:
+            return
         self._failed_batches = self._failed_batches + 1 if all("failure" in sample for sample in samples) else 0
         if not 0 < self._failed_batches < _FAILED_BATCHES:
             self._task.rewards.check_scored(samples)
-        self._samples += samples
         self._record_rewards(samples)
         self._record_means([item for sample in samples for item in _metrics_of(sample)])
         self._record_means([item for sample in samples if "source" in sample for item in self._of_source(sample)])
-        self._record_means(gather_object(self._from_rewards))
-        self._from_rewards = []
+        self._record_means(gather_object(from_rewards))
         self._metrics.record(**self._task.observe(samples))
         if self._completions:
             self._completions.samples = list(samples)

@@ -15,12 +15,15 @@ from transformers import PreTrainedModel, TrainerCallback
 from trl import GRPOConfig, SyncRefModelCallback
 from trl.models import prepare_deepspeed
 
+from exp.data.rows import Record
 from exp.evaluation.task import Task
 from exp.models.dropout import disable_dropout
 from exp.rollout.packing import Tokens
 from exp.rollout.self_check import check_fused_head, check_packed_scores
 from exp.runs.files import Row
 from exp.training.batch import Batch
+from exp.training.dynamic_sampling.sampler import DynamicSampler
+from exp.training.dynamic_sampling.settings import DynamicSampling
 from exp.training.engines import load_engine, training_sampling
 from exp.training.monitor import Metrics, Monitor
 from exp.training.objective import UserObjective
@@ -53,6 +56,7 @@ class OnPolicyBase(Resumable):
         self.passes = Passes.for_training(self.accelerator, task.sampler.speed.token_budget, args, model)
         self.metrics = Metrics(self.accelerator)
         self.monitor = Monitor(task, args, self.metrics)
+        self.dynamic_sampler: DynamicSampler | None = None
         self.add_callback(_BeforeTraining(self.choose_paths))
         self.sampled: list[Batch] = []  # the micro-batches of the latest sampled batch
         self.micro_steps = self.generations = 0
@@ -81,6 +85,9 @@ class OnPolicyBase(Resumable):
     def step(self, places: Sequence[int]) -> Tensor:
         raise NotImplementedError
 
+    def sample_dynamically(self, settings: DynamicSampling) -> None:
+        self.dynamic_sampler = DynamicSampler(settings, self.task, self.args, self.metrics, self.monitor)
+
     def get_train_dataloader(self) -> DataLoader[Any]:
         """It only counts an epoch's micro-batches, for Trainer. The step draws its own prompts."""
         batches = len(self.train_dataset) // (self.args.generation_batch_size // self.args.num_generations)
@@ -106,6 +113,11 @@ class OnPolicyBase(Resumable):
         if self._order is None or self._order[0] != epoch:
             self._order = epoch, self.task.epoch_order(self.args.seed, epoch, self.args.shuffle_dataset)
         return self._order[1]
+
+    def own_prompts(self, rows: Tensor) -> list[Record]:
+        """This rank's share of these rows of the training split, each once for every sample of its group."""
+        mine = self.own_share(rows.repeat_interleave(self.args.num_generations))
+        return [self.task.splits.train[row] for row in mine.tolist()]
 
     def own_share(self, of_all_ranks: Tensor) -> Tensor:
         return of_all_ranks.flatten().chunk(self.accelerator.num_processes)[self.accelerator.process_index]

@@ -1,5 +1,6 @@
 """The stage of GRPO, RLOO and PPO, which learn from the policy's own samples."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,13 +37,17 @@ class OnlineStage(Stage):
         if not (samples := self.trainer.take_samples()):
             return [], None
         for health in self._health:
-            health.observe(samples, is_last)
+            health.observe([row for row in samples if row.get("kept", True)], is_last)
+        if self.trainer.dynamic_sampler:  # the mean of these samples would be biased
+            reward = self.trainer.unlogged["reward"][-1]
+            return samples, None if math.isnan(reward) else reward
         totals = [total for row in samples if (total := self._task.rewards.total(row["rewards"])) is not None]
         return samples, sum(totals) / len(totals) if totals else None
 
     def stateful_parts(self) -> dict[str, Any]:
         rewards = {f"reward.{r.name}": getattr(r.function, "func", r.function) for r in self._task.rewards.each}
-        return super().stateful_parts() | self._task.stateful_parts() | rewards
+        sampler = {"dynamic_sampling": self.trainer.dynamic_sampler}
+        return super().stateful_parts() | self._task.stateful_parts() | rewards | sampler
 
     def describe_use(self, model_folder: Path) -> None:
         self._task.save_prompting(model_folder)

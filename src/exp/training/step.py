@@ -41,19 +41,24 @@ class OnPolicyTrainer(OnPolicyBase):
 
     def draw_prompts(self, place: int) -> list[Record]:
         """This rank's share of the next prompts, each once for every sample of its group."""
-        size, dataset = self.args.generation_batch_size // self.args.num_generations, self.task.splits.train
+        size = self.args.generation_batch_size // self.args.num_generations
         start = place // self.batch_uses * size
-        repeated = self.epoch_order()[start : start + size].repeat_interleave(self.args.num_generations)
-        return [dataset[index] for index in self.own_share(repeated).tolist()]
+        rows = self.epoch_order()[start : start + size]
+        return self.own_prompts(self.dynamic_sampler.draw(rows) if self.dynamic_sampler else rows)
 
     def collect(self, prompts: Sequence[Record]) -> Batch:
         """From prompts to a batch that is ready to learn from."""
-        records, rollouts = self.sample(prompts)
-        batch = Batch.of(rollouts, self.accelerator.device, without_cut=self.args.mask_truncated_completions)
+        batch = self.roll_out(prompts)
+        if self.dynamic_sampler:
+            batch = self.dynamic_sampler.replace_flat_groups(batch, lambda rows: self.roll_out(self.own_prompts(rows)))
         batch = self.add_mean_length(batch)
-        batch = self.add_rewards(batch, records, rollouts)
         batch = self.add_log_probs(batch)
         return self.add_advantages(batch)
+
+    def roll_out(self, prompts: Sequence[Record]) -> Batch:
+        records, rollouts = self.sample(prompts)
+        batch = Batch.of(rollouts, self.accelerator.device, without_cut=self.args.mask_truncated_completions)
+        return self.add_rewards(batch, records, rollouts)
 
     def sample(self, prompts: Sequence[Record]) -> tuple[list[Record], list[Rollout]]:
         """A reply, or a whole episode, for each. Its seed depends on its place in the batch, and not on the rank."""
@@ -70,10 +75,6 @@ class OnPolicyTrainer(OnPolicyBase):
         self.monitor.observe_rollouts(rollouts, self.state, records)
         return records, rollouts
 
-    def add_mean_length(self, batch: Batch) -> Batch:
-        lengths = self.accelerator.gather(batch.mask.sum(-1))
-        return replace(batch, mean_length=(lengths.sum().clamp(min=1) / len(lengths)).expand(len(batch)))
-
     def add_rewards(self, batch: Batch, records: Sequence[Record], rollouts: Sequence[Rollout]) -> Batch:
         rewards = self.task.rewards
         with self.metrics.timing("time/reward"):
@@ -86,6 +87,10 @@ class OnPolicyTrainer(OnPolicyBase):
         known = [[math.nan if None in (row[0], score) else score for score in row] for row in scores]
         table = torch.tensor(known, dtype=torch.float32, device=self.accelerator.device)
         return replace(batch, rewards=table[:, 0], each_reward=table[:, 1:])
+
+    def add_mean_length(self, batch: Batch) -> Batch:
+        lengths = self.accelerator.gather(batch.mask.sum(-1))
+        return replace(batch, mean_length=(lengths.sum().clamp(min=1) / len(lengths)).expand(len(batch)))
 
     def add_log_probs(self, batch: Batch) -> Batch:
         if self.needs_old_log_probs:

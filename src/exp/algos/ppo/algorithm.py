@@ -17,6 +17,7 @@ from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.evaluation.task import Task
 from exp.job import Job
+from exp.training.dynamic_sampling.settings import DynamicSampling
 from exp.training.objective import UserFunction, UserObjective
 
 
@@ -41,8 +42,10 @@ class PPO(OnPolicyAlgorithm):
         loss: str | None = None,
         loss_kwargs: dict[str, Any] | None = None,
         advantage: str | None = None,
+        dynamic_sampling: DynamicSampling | None = None,
     ) -> None:
         super().__init__(fast, max_rows, token_budget)
+        self.sampling_settings = DynamicSampling.of(dynamic_sampling)
         if advantage:
             raise UserError("PPO's advantages come from its critic. For algo.advantage, use algo=grpo or algo=rloo.")
         self.objective = UserObjective(loss=UserFunction.load("algo.loss", loss, loss_kwargs))

@@ -15,6 +15,10 @@ TWO = "reward=[custom,length] reward.custom.function=user_rewards.counts reward.
 SAMPLING = "trainer.max_completion_length=5"
 RIC = f"algo=ric {TWO} {SAMPLING} algo.offline_steps=2 algo.rounds=1 algo.round_samples=9 algo.round_steps=2"
 GRPO = f"{SAMPLING} reward=custom reward.custom.function=user_rewards.varied trainer.max_steps=2 eval.samples=1"
+DYNAMIC = (  # three groups, so that one lies across the ranks
+    f"{GRPO} reward.custom.function=user_rewards.often_flat dataset.size=7 trainer.num_generations=8 "
+    "trainer.gradient_accumulation_steps=3 algo.dynamic_sampling.rounds=3 algo.dynamic_sampling.skip=0.5"
+)
 NOT_TRAINED = {
     "pairs": f"algo=pairs algo.method=best_of_n reward=length reward.length.unit=characters {SAMPLING}",
     "soup": f"algo=soup {TWO} {SAMPLING} algo.runs=[../a,../b] preference=0.3",
@@ -28,6 +32,7 @@ TRAINED = {  # once accelerate has had DeepSpeed, it keeps it
     "reward-zero3": "algo=reward_model trainer.max_steps=2 hardware/deepspeed=zero3",
     "ric-zero3": f"{RIC} hardware/deepspeed=zero3",
     "adapter-zero3": f"{GRPO} algo._target_=test_own_objective.Unchanged hardware/deepspeed=zero3",
+    "dynamic-zero3": f"{DYNAMIC} hardware/deepspeed=zero3",
     "sharded-sampling": f"{GRPO} trainer.ds3_gather_for_generation=false hardware/deepspeed=zero3",
 }
 

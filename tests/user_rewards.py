@@ -21,6 +21,11 @@ def varied(completion_ids, **kwargs):
     return [sum((place + 1) * token for place, token in enumerate(ids)) % 23 / 23 for ids in completion_ids]
 
 
+def often_flat(prompts, completion_ids, **kwargs):
+    """The same for all replies to a prompt with an even number of words."""
+    return [len(prompt.split()) % 2 * score for prompt, score in zip(prompts, varied(completion_ids), strict=True)]
+
+
 def interrupts(completion_ids, trainer_state, **kwargs):
     """Ctrl-C, after the step that the environment names."""
     if trainer_state.global_step == int(os.environ.get("INTERRUPT_AFTER", -1)):

@@ -1,9 +1,8 @@
 # @package _global_
 # DAPO (Yu et al., 2025).
 # Has: clip-higher, the token-level loss, no KL penalty.
-# On request: overlong filtering (trainer.mask_truncated_completions=true), and the soft overlong
-# punishment ('reward=[rm,overlong]').
-# Lacks: dynamic sampling. A group with equal rewards is not replaced; it only skips its backward pass.
+# On request: dynamic sampling (algo.dynamic_sampling.rounds=3; see docs/sampling.md), overlong filtering
+# (trainer.mask_truncated_completions=true), and the soft overlong punishment ('reward=[rm,overlong]').
 defaults:
   - grpo
   - _self_

@@ -3,6 +3,7 @@
 algo:
   _target_: exp.algos.grpo.GRPO
   # advantage, loss: a function of your own, as module.function; see docs/extending.md
+  # dynamic_sampling.rounds, .skip: spend fewer samples on prompts whose replies all score alike; see docs/sampling.md
   fast: true # false takes padded micro-batches and transformers' generate
   token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
 

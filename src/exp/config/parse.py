@@ -62,6 +62,6 @@ def _explain(key: str, details: ErrorDetails, section: type[BaseModel], beside: 
 
 def _names_at(section: type[BaseModel], path: Iterable[int | str]) -> list[str]:
     for part in path:
-        field = section.model_fields.get(str(part))
+        field = {field.alias or name: field for name, field in section.model_fields.items()}.get(str(part))
         section = (field and section_type(field.annotation)) or section
     return [field.alias or name for name, field in section.model_fields.items()]

@@ -15,7 +15,7 @@ from exp.job import Job
 from exp.run import main
 
 TASK = (
-    *("experiment=gym_grpo_small", "trainer.max_completion_length=3", "trainer.num_generations=4", "trainer.beta=0"),
+    *("experiment=gym_grpo_small", "trainer.max_completion_length=3", "trainer.learning_rate=5e-4", "trainer.beta=0"),
     *("trainer.max_steps=1000", "trainer.save_strategy=no"),
 )
 

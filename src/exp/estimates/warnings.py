@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from exp.config.batch import Batch
+from exp.config.components import INSTRUCTIONS
 from exp.config.parts import said_of
 from exp.config.schema import RunConfig
 from exp.data.columns import value_at
@@ -75,8 +76,10 @@ def warn_of_task(task: Task, setting: str, cap: int) -> list[Line]:
 
 def _warn_of_part(task: Task, setting: str, cap: int) -> list[str]:
     rows = _spread_rows(task.splits)
+    is_constrained = task.job.config.dataset.target == INSTRUCTIONS  # then its replies are to other prompts
+    is_short = _short_for_constraints if is_constrained else _short_for_demonstrations
     texts = [
-        _short_for_demonstrations(task, rows, setting, cap) or _short_for_reasoning(task, rows[0], setting, cap),
+        is_short(task, rows, setting, cap) or _short_for_reasoning(task, rows[0], setting, cap),
         _answers_unscored(task.job.config, rows[0]),
     ]
     return [text for text in texts if text]
@@ -98,6 +101,16 @@ def _short_for_demonstrations(task: Task, rows: Sequence[Record], setting: str, 
     return (
         f"the dataset's own replies have a median of {median} tokens, and {setting}={cap} would cut most like them. "
         f"Set {setting}={enough}."
+    )
+
+
+def _short_for_constraints(task: Task, rows: Sequence[Record], setting: str, cap: int) -> str | None:
+    counts_words = any("num_words" in given for row in rows for given in row["kwargs"])
+    if not counts_words or cap >= (words := task.job.config.dataset.arguments["max_words"]):
+        return None
+    return (
+        f"a constraint may ask for dataset.max_words={words} words, and {setting}={cap} leaves no room for them. "
+        f"Lower the first, or set {setting}={2 * words}."
     )
 
 

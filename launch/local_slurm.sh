@@ -46,6 +46,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
 ReturnToService=2
 KillWait=10
+MessageTimeout=30 # an order to end a job that outlasts this is sent again, to the requeued job
 
 # Believe these sizes, whatever the machine has
 SlurmdParameters=config_overrides

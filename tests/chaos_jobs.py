@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from user_rewards import varied
 STEPS = 6
 LIMITS = ["timeout.warn=20", "timeout.stall=45"]  # above the time that a busy machine takes to import torch
 TWO_RANKS = "hardware.processes=2"
+# SLURM repeats an order to end a job a minute after a node missed it. A real cluster holds a requeued job for longer.
+REPEATED_ORDER = 75
 
 
 class Reward:
@@ -175,11 +178,11 @@ def killed_node(home, draw):
         victim, survivor = held(rank), held(1 - rank)
         _kill_node(node, victim, slurm_home)
         ask("scontrol", "update", f"nodename={node}", "state=down", "reason=chaos")
+        ask("scontrol", "update", f"nodename={node}", "state=drain", "reason=chaos")
         wait_until(lambda: not survivor.is_running() or survivor.status() == psutil.STATUS_ZOMBIE)
     subprocess.run(["slurmd", "-c", "-N", node], check=True)
-    wait_until(lambda: "*" not in ask("sinfo", "--noheader", f"--nodes={node}", "--format=%t"))
-    with suppress(subprocess.CalledProcessError):  # it may be back by itself
-        ask("scontrol", "update", f"nodename={node}", "state=resume")
+    time.sleep(REPEATED_ORDER)
+    ask("scontrol", "update", f"nodename={node}", "state=resume")
     assert_requeued_and_same(folder, job, whole)
     yield f"killed {node} of 2 in step {step}: requeued, identical"
 

@@ -110,6 +110,16 @@ def test_a_change_of_code_can_be_accepted_once_and_a_model_never(project, exp, c
     assert "no longer the one it was trained on: model.path: model.safetensors" in caplog.text
 
 
+def test_a_named_set_whose_rows_have_changed_is_refused(run, exp, tmp_path):
+    (quiz := tmp_path / "quiz.txt").write_text("good good\nbad bad\n")
+    folder = run("trainer.max_steps=1", "eval.sets.quiz.dataset=file", f"eval.sets.quiz.path={quiz}")
+    quiz.write_text("good good\nso so\n")
+    result = exp("resume", folder, "trainer.max_steps=2")
+    assert (result.status, "rows of eval.sets.quiz have changed" in result.err) == (2, True), result.err
+    quiz.write_text("good good\nbad bad\n")
+    assert exp("resume", folder, "trainer.max_steps=2").status == 0
+
+
 def test_a_moved_project_goes_on(project, cli, exp, small, tmp_path, monkeypatch):
     assert cli(*small, *SETTINGS, "trainer.max_steps=3", "run_dir=runs/whole").status == 0
     reply = exp("generate", "runs/a", "a day").out

@@ -19,6 +19,8 @@ from exp.models.policy import PolicyLoader
 from exp.rewards.combined import Reward
 from exp.rewards.routed import RoutedRewards
 from exp.rollout.sampler import Sampler, Speed
+from exp.runs.checkpoints import latest_checkpoint
+from exp.runs.folder import RunFolder
 
 
 def load_with_parts(job: Job, speed: Speed, fewest_training_prompts: int = 0) -> Task:
@@ -26,6 +28,7 @@ def load_with_parts(job: Job, speed: Speed, fewest_training_prompts: int = 0) ->
     policy = PolicyLoader(config.model, config.hardware, job.device)
     sampler = Sampler(policy.tokenizer, speed, policy.precision.compute)
     sets = {name: _read_set(job, name, policy, sampler) for name in config.eval.sets}
+    _check_same_sets(job, sets)
     avoided = {f"in eval.sets.{name}": part for name, part in sets.items()}
     if sources := {name: _read_source(job, name, policy, sampler) for name in sources_of(config)}:
         avoided |= {f"held out by the source {name}": source for name, source in sources.items()}
@@ -44,6 +47,19 @@ def _read_set(job: Job, name: str, policy: PolicyLoader, sampler: Sampler) -> Ta
     own = replace(job, config=as_run_of_set(job.config, name))
     with speaking_of(f"eval.sets.{name}"):
         return Task.read(own, policy, sampler, hold_out="all")
+
+
+def _check_same_sets(job: Job, sets: Mapping[str, Task]) -> None:
+    """Or a resumed run would report a gain between two sets of prompts."""
+    folder = job.config.run_dir and RunFolder(job.config.run_dir.expanduser())
+    if not (sets and folder and latest_checkpoint(folder.checkpoints)):
+        return
+    for name, before in folder.read_evaluation().get("before", {}).get("sets", {}).items():
+        if name in sets and before["fingerprint"] != sets[name].splits.fingerprint:
+            raise UserError(
+                f"The rows of eval.sets.{name} have changed since this run began. "
+                "Restore them to continue it, or give another run_dir."
+            )
 
 
 def _scored_set(name: str, part: Task, task: Task) -> Task:

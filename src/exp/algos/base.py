@@ -14,6 +14,7 @@ class Algorithm(ABC):
     name = "run"  # ends the folder's name, unless the user gives one
     full_sizes: Sizes | None = None  # what scale=full fills in, before `complete`
     takes_parts = False  # whether it works with dataset=mix and eval.sets
+    needs_reward = True  # or else it works with reward=none
 
     @abstractmethod
     def complete(self, config: RunConfig) -> RunConfig:

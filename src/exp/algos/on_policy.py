@@ -67,7 +67,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         batch = plan_batch(trainer, config.hardware.world_size)
         self.objective.check(batch.prompts, batch.group_size)
         self.sampling_settings.check(config, batch)
-        if not any(reward.weight for reward in config.reward.values()):
+        if config.reward and not any(reward.weight for reward in config.reward.values()):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
         check_group_size(config.reward, batch.group_size)
         _check_environment(trainer, config)
@@ -101,7 +101,8 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         policy = self.load_policy(task)
         has_reference = arguments.beta != 0 or self.objective.reads_reference
         critic, balances = self.second_model(policy, task), bool(balancing_coefficient(policy, arguments))
-        training = Training(batch, has_reference and not job.config.model.lora, critic, balances)
+        teacher = self.frozen_teacher(task)
+        training = Training(batch, has_reference and not job.config.model.lora, critic, balances, teacher)
         show_sample(task, trial)
         needs = replace(estimate(task, policy, training), downloads=task.downloads)
         try_trainer(job, self.argument_class, lambda arguments: OnPolicyTrainer(policy, arguments, task))
@@ -109,6 +110,10 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
 
     def second_model(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
         """For a rehearsal: one that is trained beside the policy."""
+        return None
+
+    def frozen_teacher(self, task: Task) -> PreTrainedModel | None:
+        """One that reads each pass of the update."""
         return None
 
     def load_task(self, job: Job, fewest_training_prompts: int = 0, hold_out: bool = True) -> Task:

@@ -86,6 +86,8 @@ def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Ite
     if "algo" in groups:
         values["trainer"] = {name: value for name, value in values["trainer"].items() if name in TASK_FIELDS}
     kept = {key: literal(value) for key, value in values.items() if key not in groups and value is not None}
+    if "algo" in groups and "reward" not in groups:  # an algorithm may choose reward=none, which leaves the saved ones
+        groups.insert(0, "reward")
     defaults = ["base", "_self_", *({group: None} for group in groups)]
     node = {**_LACKING, **kept, "defaults": defaults, "run_dir": None}
     ConfigStore.instance().store(name="saved", node=node)

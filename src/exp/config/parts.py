@@ -107,7 +107,7 @@ def _checked_set(config: RunConfig, name: str) -> EvalSetConfig:
     for reward in part.reward.keys() - set(part.rewards or config.reward):
         raise UserError(f"{where}.reward.{reward} is not among that set's rewards. List it in {where}.rewards.")
     run = as_run_of_set(config, name)
-    if not any(reward.weight for reward in run.reward.values()):
+    if run.reward and not any(reward.weight for reward in run.reward.values()):
         first = next(iter(run.reward))
         raise UserError(f"Every reward of {where} has weight 0. Set {where}.reward.{first}.weight=1.")
     whole = {n: run.reward[n].model_dump(mode="json") for n, own in part.reward.items() if "_target_" in own}
@@ -148,7 +148,7 @@ def _check_source(config: RunConfig, source: SourceConfig, where: str) -> None:
             f"{where}.rewards has {reward}, which is not one of the run's ({', '.join(config.reward)})."
             f"{did_you_mean(reward, config.reward)} List every source's, as in 'reward=[{reward},...]'."
         )
-    if not any(config.reward[reward].weight for reward in source.rewards or config.reward):
+    if config.reward and not any(config.reward[reward].weight for reward in source.rewards or config.reward):
         raise UserError(f"Every reward of {where} has weight 0. Give it another, or make it one of eval.sets.")
     if source.values and not config.dataset.arguments["by"]:
         raise UserError(f"{where}.values picks rows by a column. Name that with dataset.by, or remove them.")

@@ -301,7 +301,7 @@ class RunConfig(Section):
     accept_changes: bool = Field(False, exclude=True)  # for one attempt, so it is never saved
     model: ModelConfig
     dataset: DatasetConfig
-    reward: Annotated[dict[str, RewardConfig], Field(min_length=1)]
+    reward: dict[str, RewardConfig]
     preference: float | list[float] | None = None
     env: Annotated[EnvConfig | None, BeforeValidator(lambda section: section or None)] = None
     algo: Component

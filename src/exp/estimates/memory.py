@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from exp.config.batch import Batch, samples_per_prompt
 from exp.config.trainer import engine_of
@@ -12,11 +13,13 @@ from exp.estimates.needs import Needs
 from exp.evaluation.task import Task
 from exp.models.cache_size import cache_bytes_per_token
 from exp.rollout.survey import BYTES_FOR_A_LOGIT, Survey
+from exp.training.teacher import LOGITS_AT_ONCE
 from exp.training.vllm.settings import Memory, is_colocated
 
 _RUNTIME = {"cpu": 0.85e9, "cuda": 1.5e9}  # imports and the heap's fragments; CUDA's context and NCCL's buffers
 _DEEPSPEED_RUNTIME = 0.15e9
 _QUANTIZED_BYTES = {"4bit": 0.55, "8bit": 1.0}
+_BYTES_FOR_A_COMPARED_LOGIT = 48  # both models' log-probabilities in float32, their temporaries and gradients
 _VLLM_TRANSFER = 2 * 2**30  # the buffers in which rank 0 sends weights to a server
 
 
@@ -26,6 +29,7 @@ class Training:
     has_reference: bool
     critic: nn.Module | None = None  # with a trunk of its own
     balances_experts: bool = False
+    teacher: PreTrainedModel | None = None
 
 
 def estimate(task: Task, policy: nn.Module, training: Training | None = None) -> Needs:
@@ -51,6 +55,11 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
     # DeepSpeed steps a float32 copy of the weights, with a float32 gradient.
     optimizer = trained * (ADAM_BYTES + (8 if stage else 0)) * share(1)
     frozen = {"weights": weights, "critic": critic, "reference": weights if training.has_reference else 0}
+    update = {"activations": shape.activations(training)}
+    if training.teacher:
+        frozen["teacher"] = sum(weight.nbytes for weight in training.teacher.parameters())
+        update["logits"] = LOGITS_AT_ONCE[hardware.device] * _BYTES_FOR_A_COMPARED_LOGIT
+        resident["teacher's output layer"] = training.teacher.get_output_embeddings().weight.nbytes if stage == 3 else 0
     sharded = {name: size * share(3) for name, size in frozen.items()}
     states = {"optimizer": optimizer, "gradients": trained * trained_bytes * share(2)}
     offloaded = 0.0
@@ -72,7 +81,7 @@ def estimate(task: Task, policy: nn.Module, training: Training | None = None) ->
         if is_colocated(config.trainer) and not config.trainer.get("vllm_enable_sleep_mode"):
             resident, sampling = resident | sampling, {}
     saved, final = saved_bytes(config, trained, task.policy.precision.weights, weights)
-    return Needs(resident, sampling, {"activations": shape.activations(training)}, offloaded, saved, final)
+    return Needs(resident, sampling, update, offloaded, saved, final)
 
 
 def _evaluation_cache(task: Task, taken: float) -> float:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -19,6 +19,7 @@ from exp.environments.collector import Draw, RolloutCollector, SampleFunction
 from exp.evaluation.intervals import Summary, summarise, summarise_pooled
 from exp.progress import made_progress
 from exp.rewards.combined import Rewards
+from exp.rollout.record import Rollout
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.files import Row, write_rows
@@ -36,6 +37,7 @@ class ServedPolicy(ABC):
 
 
 Policy: TypeAlias = PreTrainedModel | ServedPolicy  # a model must have its whole weights
+HeldOutLoss: TypeAlias = Callable[[Sequence[Rollout]], list[float]]  # each reply's; called on every rank
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ class Evaluator:
     sampler: Sampler
     sampling: Sampling
     rewards: Rewards
+    loss: HeldOutLoss | None = None
 
     def evaluate(self, model: Policy, prompts: Dataset, ids: Sequence[int], state: TrainerState) -> Evaluation:
         return Evaluation.of(self.sample_and_score(model, prompts, ids, state))
@@ -120,6 +123,8 @@ class Evaluator:
             {"prompt_id": draw.group, **row, "reward": self.rewards.total(row["rewards"])}
             for draw, row in zip(draws, self.rewards.judge(*played, trainer_state=state), strict=True)
         ]
+        for row, loss in zip(rows, self.loss(played[1]), strict=True) if self.loss else ():
+            row.update(reward=-loss, metrics={"loss": loss, **row.get("metrics", {})})
         rows = sorted(gather_object(rows), key=lambda row: row["prompt_id"])
         made_progress()
         self.rewards.check_scored(rows)

@@ -118,7 +118,7 @@ class Mix(Task):
             origin, *rest = (in_keys_of(f"dataset.sources.{name}", text) for _, text in source.describe_data())
             cap = source.job.config.trainer.get("max_completion_length")
             share = f"{self.shares[name]:.0%} of the prompts, with replies of at most {cap} tokens; " if cap else ""
-            rest.append(f"{share}scored by {', '.join(source.job.config.reward)}")
+            rest.append(f"{share}scored by {', '.join(source.job.config.reward) or 'the loss'}")
             lines += [("source", f"{name}: {origin}"), *(("", text) for text in rest)]
         return lines
 

@@ -25,7 +25,7 @@ from exp.data.splits import Splits, load_splits
 from exp.environments.collector import Draw, RolloutCollector, SampleFunction
 from exp.environments.loading import load_collector
 from exp.errors import UserError
-from exp.evaluation.evaluator import Evaluation, Evaluator, Policy
+from exp.evaluation.evaluator import Evaluation, Evaluator, HeldOutLoss, Policy
 from exp.evaluation.task_checks import check_enough_prompts, check_episode_reward, check_paths, check_rows
 from exp.job import Job
 from exp.models.policy import PolicyLoader
@@ -61,6 +61,7 @@ class Task:
     warnings: tuple[str, ...] = ()  # for the plan
     sets: Mapping[str, "Task"] = field(default_factory=dict)  # of `eval.sets`
     avoided_questions: frozenset[int] = frozenset()  # which a curriculum may not pose
+    held_out_loss: HeldOutLoss | None = None  # where there is no reward, minus this stands for it
 
     @classmethod
     def load(cls, job: Job, speed: Speed, fewest_training_prompts: int = 0, hold_out: bool = True) -> "Task":
@@ -132,6 +133,14 @@ class Task:
     def with_each_part(self, change: Callable[["Task"], "Task"]) -> "Task":
         return replace(change(self), sets={name: change(part) for name, part in self.sets.items()})
 
+    def stopping_at(self, end_ids: frozenset[int]) -> "Task":
+        """At these tokens too, in every part."""
+
+        def change(part: Task) -> Task:
+            return replace(part, eval_sampling=with_stops(part.eval_sampling, {"eos_token_id": list(end_ids)}))
+
+        return change(self.with_each_part(change))
+
     @property
     def encoder(self) -> PromptEncoder:
         return self.collector.encoder
@@ -202,7 +211,8 @@ class Task:
 
     @property
     def evaluator(self) -> Evaluator:
-        return Evaluator(self.job.config.eval, self.collector, self.sampler, self.eval_sampling, self.rewards)
+        config, sampling = self.job.config.eval, self.eval_sampling
+        return Evaluator(config, self.collector, self.sampler, sampling, self.rewards, self.held_out_loss)
 
     def plan(self, model: PreTrainedModel, weights: str) -> list[tuple[str, str]]:
         kernel = own_attention_kernel(model.config)
@@ -240,7 +250,10 @@ class Task:
         )
         rewards = "; ".join(shared.get(id(reward.function)) or reward.describe() for reward in part.rewards.each)
         replies = f"replies are {how}, of at most {sampling.max_new_tokens} tokens"
-        return [("set", f"{name}: {origin}"), *(("", text) for text in (*rest, replies, f"scored by {rewards}"))]
+        return [
+            ("set", f"{name}: {origin}"),
+            *(("", text) for text in (*rest, replies, f"scored by {rewards or 'the loss'}")),
+        ]
 
     def load_whole(self) -> PreTrainedModel:
         model = self.policy.load_for_sampling()

@@ -44,6 +44,8 @@ def _checked_by_algorithm(config: RunConfig) -> RunConfig:
     algorithm = build(config.algo, "algo")
     if not isinstance(algorithm, Algorithm):
         raise UserError(f"algo._target_={config.algo.target} must be a subclass of exp.algos.base.Algorithm.")
+    if algorithm.needs_reward and not config.reward:
+        raise UserError("reward=none is for algo=distill. Choose a reward, such as reward=accuracy.")
     if not algorithm.takes_parts:
         refuse_parts(config, algorithm.name)
     if config.scale == "full":

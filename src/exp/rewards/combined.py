@@ -277,7 +277,7 @@ class Rewards:
         """Of rows from `judge`."""
         if all("failure" in row for row in batch):
             raise UserCodeError(f"env: all {len(batch)} episodes failed. The last: {batch[-1]['failure']}")
-        if all(self.total(row["rewards"]) is None for row in batch):
+        if self.each and all(self.total(row["rewards"]) is None for row in batch):
             names = ", ".join(f"reward.{reward.name}" for reward in self.each if reward.factor)
             problems = [text for name, text in batch[-1].get("extra", {}).items() if name.endswith("/problem")]
             advice = f"For the last, {problems[0]}." if problems else "Return numbers."

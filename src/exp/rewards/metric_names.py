@@ -8,7 +8,7 @@ _TRAINERS = re.compile(
     r"step|epoch|loss|grad_norm|learning_rate|num_tokens|num_input_tokens_seen|tokens_per_second|step_time"
     r"|train_(runtime|tokens_per_second)|reward(_std|_low|_high)?|frac_reward_zero_std|entropy(_coef)?"
     r"|kl(_coef|_per_reply)?|approx_kl|(policy|value|aux)_loss|(value|return)_mean|explained_variance"
-    r"|optimizer_steps|untrained_ratio|cispo_clip_ratio|time/(step|sampling|reward)"
+    r"|teacher/divergence|optimizer_steps|untrained_ratio|cispo_clip_ratio|time/(step|sampling|reward)"
     r"|completions/(clipped_ratio|(mean|min|max)(_terminated)?_length)|(eval|sources|clip_ratio|sampling|vespo)/.*"
 )
 

@@ -21,10 +21,11 @@ class TokenScores:
     entropy: Tensor | None
     values: Tensor | None = None  # of the state before each token
     balancing_loss: Tensor | None = None  # the experts', of the whole pass
+    divergence: Tensor | None = None  # from a teacher's distribution
 
     def detached(self) -> "TokenScores":
-        others = (None if part is None else part.detach() for part in (self.entropy, self.values, self.balancing_loss))
-        return TokenScores(self.log_probs.detach(), *others)
+        others = self.entropy, self.values, self.balancing_loss, self.divergence
+        return TokenScores(self.log_probs.detach(), *(None if part is None else part.detach() for part in others))
 
 
 def language_model(model: nn.Module) -> PreTrainedModel:
@@ -121,6 +122,6 @@ def _by_row(output: Mapping[str, Tensor], scored: Tensor | int, rows: Sequence[S
     lengths = [len(row.completion_ids) for row in rows]
     parts: list[Any] = [
         output[name][scored].split(lengths) if name in output else [None] * len(rows)
-        for name in ("log_probs", "entropy", "values")
+        for name in ("log_probs", "entropy", "values", "divergence")
     ]
-    return list(map(TokenScores, *parts))
+    return [TokenScores(*scores, divergence=divergence) for *scores, divergence in zip(*parts, strict=True)]

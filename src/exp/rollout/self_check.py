@@ -112,8 +112,19 @@ def check_fused_head(model: PreTrainedModel, temperature: float) -> str | None:
 
 
 @torch.no_grad()
+def check_output_layer(model: PreTrainedModel, layer: Callable[[Tensor], Tensor]) -> str | None:
+    """Whether `layer` turns the backbone's hidden states into the model's own logits."""
+
+    def direct(examples: list[Tokens]) -> Tensor:
+        outputs = (model.base_model(input_ids=ids, use_cache=False) for ids in _unpadded(examples, model))
+        return _pick(layer(torch.cat([output.last_hidden_state[:, -_STEPS:] for output in outputs])), examples)
+
+    return _compare(model, direct)
+
+
+@torch.no_grad()
 def check_packed_states(trunk: PreTrainedModel) -> str | None:
-    """For a critic's trunk, which has hidden states but no logits."""
+    """For a critic's or a teacher's trunk, which has hidden states but no logits."""
     examples = _examples(trunk.config.get_text_config().vocab_size)
     pack = Pack(examples, trunk.device)
 

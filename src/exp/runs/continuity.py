@@ -46,8 +46,8 @@ def pinned(folder: RunFolder, config: RunConfig) -> RunConfig:
     now = read_inputs(config, only=commits)
     moved = {key: c for key, c in commits.items() if key in now and now[key].parts.get(COMMIT) not in (None, c)}
     for key, commit in moved.items():
-        if revision_key(key):
-            _section(values, key)["revision"] = commit
+        if revision := revision_key(key):
+            _section(values, key)[revision.rpartition(".")[2]] = commit
     return RunConfig.model_validate(values) if moved else config
 
 

@@ -28,6 +28,7 @@ COMMIT = "commit"
 _SECTIONS = ("model", "dataset", "reward", "env", "algo", "eval")
 _DATA = re.compile(r"(dataset|dataset\.sources\.[^.]+|eval\.sets\.[^.]+)\.(eval_)?path")
 _REWARD_MODEL = "exp.rewards.model.RewardModel"
+_DISTILL = "exp.algos.distill.Distill"
 _OF_A_MODEL = (".json", ".safetensors", ".bin", ".gguf", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _OF_ITS_TRAINING = ("trainer_state.json", "training_args.bin", "complete.json", "signature.json")
 _LONGEST_PATH = 1024
@@ -62,6 +63,8 @@ def code_of(function: Any) -> Input:
 
 
 def revision_key(key: str) -> str | None:
+    if key == "algo.teacher":
+        return f"{key}_revision"
     return f"{key.removesuffix('.path')}.revision" if key.endswith(".path") else None
 
 
@@ -74,7 +77,8 @@ def _texts(settings: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
 def _kind(key: str, text: str, settings: dict[str, Any]) -> Kind | None:
     section, _, name = key.rpartition(".")
     target = settings.get(f"{section}._target_", "").replace(":", ".")
-    if key in ("model.path", "model.tokenizer", "algo.runs") or (name == "path" and target in (_REWARD_MODEL, JUDGE)):
+    is_held = (name, target) in (("path", _REWARD_MODEL), ("path", JUDGE), ("teacher", _DISTILL))
+    if key in ("model.path", "model.tokenizer", "algo.runs") or is_held:
         return "model"
     if name in IMPORT_PATH_KEYS:
         return "code"

@@ -25,7 +25,10 @@ def run_that_trained(path: str) -> RunFolder | None:
 
 def source_steps(config: RunConfig) -> dict[str, int | None]:
     paths = {"model": config.model.path} | {f"reward.{n}": r.arguments.get("path") for n, r in config.reward.items()}
-    return {f"{key}.path": run.read_record().get("steps") for key, path in paths.items() if (run := run_behind(path))}
+    paths = {f"{key}.path": path for key, path in paths.items()} | {
+        "algo.teacher": config.algo.arguments.get("teacher")
+    }
+    return {key: run.read_record().get("steps") for key, path in paths.items() if (run := run_behind(path))}
 
 
 def check_same_sources(folder: RunFolder, config: RunConfig) -> None:

@@ -46,6 +46,7 @@ class Batch:
     log_probs: Tensor = _UNSET
     entropy: Tensor = _UNSET
     values: Tensor = _UNSET
+    divergence: Tensor = _UNSET  # from a teacher's distribution
     balancing_loss: Tensor = _UNSET  # [replies]: the experts', of the pass that each was in
 
     @classmethod
@@ -95,9 +96,9 @@ class Batch:
     def scored(self, scores: Mapping[int, TokenScores]) -> "Batch":
         """These replies alone, with what a pass of the policy has said of them."""
         batch, found = self.select(scores), list(scores.values())
-        log_probs, entropy, values = (
+        log_probs, entropy, values, divergence = (
             padded((getattr(one, part) for one in found), batch.mask).where(batch.mask, 0)
-            for part in ("log_probs", "entropy", "values")
+            for part in ("log_probs", "entropy", "values", "divergence")
         )
         balancing = torch.stack(
             [log_probs.new_zeros(()) if s.balancing_loss is None else s.balancing_loss for s in found]
@@ -107,6 +108,7 @@ class Batch:
             "log_probs": log_probs,
             "entropy": entropy,
             "values": values,
+            "divergence": divergence,
             "balancing_loss": balancing,
         }
         return replace(batch, old_log_probs=old, **now)

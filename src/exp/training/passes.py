@@ -32,6 +32,7 @@ class Passes:
     micro_batch: int | None = None  # replies in a padded pass, if not as many as the budget allows
     pad_to: int = 1  # a multiple of which a padded pass is long
     balances_experts: bool = False
+    through: Callable[..., Any] | None = None  # takes the model and its inputs, and adds to its output
 
     @classmethod
     def for_training(cls, accelerator: Accelerator, budget: int, args: GRPOConfig, model: PreTrainedModel) -> "Passes":
@@ -93,11 +94,12 @@ class Passes:
         device = self.accelerator.device
         # TRL's head makes several temporaries of each chunk of logits. On a CPU, small ones stay in the cache.
         chunks = vocabulary_chunks(_CPU_VOCABULARY_CHUNK) if device.type == "cpu" else nullcontext()
+        call = partial(self.through, model) if self.through else model
         with self.accelerator.autocast(), chunks:
             if self.packs:
-                return score_packed(model, rows or [_FILLER], device, self.balances_experts)
+                return score_packed(call, rows or [_FILLER], device, self.balances_experts)
             head = self.plain_head_temperature
-            return score_padded(model, rows or [_FILLER], device, head, self.pad_to, self.balances_experts)
+            return score_padded(call, rows or [_FILLER], device, head, self.pad_to, self.balances_experts)
 
     def _ready(self, model: nn.Module) -> AbstractContextManager[None]:
         return packed(model) if self.packs else nullcontext()

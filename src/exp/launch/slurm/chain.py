@@ -1,6 +1,6 @@
 """`launcher.after`: a job that starts once another run has finished."""
 
-from exp.config.schema import JUDGE, LauncherConfig, ModelConfig, RewardConfig, RunConfig
+from exp.config.schema import JUDGE, Component, LauncherConfig, ModelConfig, RewardConfig, RunConfig
 from exp.errors import UserError
 from exp.launch.slurm.queue import has_live_job, read_queue
 from exp.launch.status import runs_of, true_status
@@ -25,7 +25,9 @@ def awaited_jobs(launcher: LauncherConfig) -> list[str]:
 def config_to_check(config: RunConfig) -> RunConfig:
     """A model that is still to be trained has the shape and the tokenizer of the one that it starts from."""
     rewards = {name: _reward_to_check(reward, config) for name, reward in config.reward.items()}
-    return config.model_copy(update={"model": _model_to_check(config), "reward": rewards})
+    return config.model_copy(
+        update={"model": _model_to_check(config), "reward": rewards, "algo": _algo_to_check(config)}
+    )
 
 
 def awaited_run(path: object, config: RunConfig) -> RunFolder | None:
@@ -46,6 +48,13 @@ def _model_to_check(config: RunConfig) -> ModelConfig:
     start = _model_to_check(source.read_config())
     inherited = {"tokenizer": config.model.tokenizer or start.tokenizer, "path": start.path, "revision": start.revision}
     return config.model.model_copy(update=inherited)
+
+
+def _algo_to_check(config: RunConfig) -> Component:
+    if not (source := awaited_run(config.algo.arguments.get("teacher"), config)):
+        return config.algo
+    start = _model_to_check(source.read_config())
+    return config.algo.model_copy(update={"teacher": start.path, "teacher_revision": start.revision})
 
 
 def _reward_to_check(reward: RewardConfig, config: RunConfig) -> RewardConfig:

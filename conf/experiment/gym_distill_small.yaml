@@ -1,0 +1,26 @@
+# @package _global_
+# A fresh SmolLM2 learns from the result of gym_grpo_small. Give that run's folder as algo.teacher.
+defaults:
+  - override /model: smollm2_135m
+  - override /dataset: reasoning_gym
+  - override /reward: accuracy # only measured
+  - override /algo: distill
+
+name: gym_distill_small
+dataset:
+  task: chain_sum
+  settings: {min_terms: 2, max_terms: 2, min_digits: 1, max_digits: 1}
+  size: 600
+  eval_size: 48
+  system_prompt: Answer with the number only.
+reward:
+  accuracy:
+    extract: last_number
+trainer:
+  max_completion_length: 24
+  num_generations: 2
+  per_device_train_batch_size: 8
+  gradient_accumulation_steps: 1
+  learning_rate: 1e-3
+  lr_scheduler_type: linear
+  max_steps: 16

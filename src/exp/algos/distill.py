@@ -1,0 +1,132 @@
+"""`algo=distill`: on-policy distillation (Agarwal et al., 2024).
+
+The student samples, and at each of its own tokens moves toward the teacher's distribution. GRPO's loss can be added.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+from transformers import PreTrainedModel
+from trl import GRPOConfig
+
+from exp.algos.grpo import GRPO, GRPOTrainer
+from exp.config.schema import HubIdOrFolder, ModelConfig, RunConfig
+from exp.errors import UserError
+from exp.estimates.needs import Needs
+from exp.evaluation.task import Task
+from exp.job import Job, Trial
+from exp.models.policy import PolicyLoader
+from exp.models.teacher import TeacherLoader
+from exp.training.batch import Batch
+from exp.training.taught import TaughtTrainer
+from exp.training.teacher import Comparison
+
+
+@dataclass
+class DistillConfig(GRPOConfig):
+    def __post_init__(self) -> None:
+        if self.num_generations > 1:
+            return super().__post_init__()
+        # GRPOConfig refuses groups of one, so it is shown twice the batch, in pairs.
+        self._scale_batch(2)
+        super().__post_init__()
+        self._scale_batch(0.5)
+
+    def _scale_batch(self, factor: float) -> None:
+        for name in ("num_generations", "per_device_train_batch_size", "generation_batch_size"):
+            setattr(self, name, getattr(self, name) and int(getattr(self, name) * factor))
+
+
+class DistillTrainer(TaughtTrainer, GRPOTrainer):
+    def __init__(self, *arguments: Any, reward_weight: float) -> None:
+        super().__init__(*arguments)
+        self.reward_weight = reward_weight
+
+    @property
+    def compared_replies(self) -> int:
+        return 1  # each is set against the teacher
+
+    def add_advantages(self, batch: Batch) -> Batch:
+        if self.reward_weight:
+            return super().add_advantages(batch)
+        self.monitor.observe_advantages(torch.zeros(len(batch) * self.accelerator.num_processes))
+        return replace(batch, advantages=torch.zeros_like(batch.mask, dtype=torch.float32))
+
+    def policy_loss(self, batch: Batch) -> Tensor:
+        return self.reward_weight * super().policy_loss(batch)
+
+    def token_losses(self, batch: Batch) -> Tensor:
+        return batch.divergence + super().token_losses(batch)
+
+    def replies_without_gradient(self, batch: Batch) -> list[int]:
+        return []
+
+
+class Distill(GRPO):
+    name = "distill"
+    argument_class = DistillConfig
+    needs_reward = False
+
+    def __init__(
+        self,
+        teacher: HubIdOrFolder,
+        teacher_revision: str | None = None,
+        teacher_trust_remote_code: bool = False,
+        beta: Annotated[float, Field(ge=0, le=1)] = 1.0,
+        reward_weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0,
+        fast: bool = True,
+        max_rows: PositiveInt | None = None,
+        token_budget: PositiveInt | None = None,
+    ) -> None:
+        super().__init__(fast, max_rows, token_budget)
+        self._model = ModelConfig(path=teacher, revision=teacher_revision, trust_remote_code=teacher_trust_remote_code)
+        self._beta, self._reward_weight = beta, reward_weight
+
+    def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
+        if self._reward_weight and not config.reward:
+            raise UserError("algo.reward_weight needs a reward. Choose one, such as reward=accuracy.")
+        if self._reward_weight:
+            return super().complete_trainer(trainer, config)
+        super().complete_trainer({**trainer, "num_generations": 2}, config)  # no reply has to beat another
+        return trainer
+
+    def load_task(self, job: Job, fewest_training_prompts: int = 0, hold_out: bool = True) -> Task:
+        """The teacher is checked before any data is read. The student also stops at the teacher's end tokens."""
+        config = job.config
+        student = PolicyLoader(config.model, config.hardware, job.device)
+        model = self._model.model_copy(update={"dtype": config.model.dtype})
+        self._teacher = teacher = TeacherLoader(model, student, config.hardware, job.device)
+        task = super().load_task(job, fewest_training_prompts, hold_out).stopping_at(teacher.end_ids)
+        teacher.check_context(task.longest_sequence)
+        self._ends = teacher.joined_ends(task.eval_sampling.end_ids)
+        return task
+
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        name = {1: "reverse KL", 0: "forward KL"}.get(self._beta, f"Jensen-Shannon divergence at beta {self._beta:g}")  # type: ignore[call-overload]
+        terms = [f"the {name} between student and teacher"]
+        if self._reward_weight:
+            terms.append(f"{self._reward_weight:g} x GRPO's loss")
+        if beta := config.trainer.get("beta"):
+            terms.append(f"{beta:g} x the KL from the starting model (trainer.beta, not algo.beta)")
+        lines = [("loss", ", plus ".join(terms))]
+        if config.reward and not self._reward_weight:
+            lines.append(("", "rewards are only measured; to train on them too, set algo.reward_weight"))
+        return lines
+
+    def frozen_teacher(self, task: Task) -> PreTrainedModel:
+        model = self._teacher.load()
+        task.job.say(self._teacher.describe(self._ends))
+        return model
+
+    def build_trainer(self, job: Job) -> DistillTrainer:
+        task, arguments = self.prepare(job)
+        student, teacher = self.load_policy(task), self.frozen_teacher(task)
+        comparison = Comparison(self._beta, arguments.temperature, self._teacher.vocabulary, self._ends)
+        return DistillTrainer(student, arguments, task, teacher, comparison, reward_weight=self._reward_weight)
+
+    def rehearse(self, job: Job, trial: Trial) -> Needs:
+        needs = super().rehearse(job, trial)
+        return replace(needs, downloads=[*needs.downloads, self._teacher.source.fetch_weights])

@@ -102,10 +102,16 @@ def test_the_teachers_own_distribution_is_learnt(unrewarded, tmp_path, kind, cha
     trainer = build_trainer(tmp_path, *unrewarded, f"algo.teacher={folder}", f"model.path={tmp_path}/student")
     trainer.choose_paths()
     replies = [((1, 5, 9), (8, 12, EOS)), ((1, 5, 9), (14,)), ((1, 7), (10, 11, 12, END))]
-    actual = trainer.divergences([Rollout(prompt, reply, "", "end_token") for prompt, reply in replies])
+    actual = trainer.divergences([Rollout(p, r, (True,) * len(r), 0, "end_token", "") for p, r in replies])
     teacher = tiny.transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     assert actual == pytest.approx([reverse_kl(student, teacher, *reply, ends) for reply in replies], rel=1e-3)
     assert (trainer.passes.packs, trainer.sampling.end_ids) == (packs, {EOS, END, *ends})
+
+
+def stop_before(checkpoint):
+    record = checkpoint.parents[1] / "run.json"
+    shutil.rmtree(checkpoint)
+    record.write_text(json.dumps({**read(record), "status": "stopped"}))
 
 
 def test_without_a_reward_a_mix_is_measured_by_its_loss_and_resumes_exactly(cli, exp, unrewarded, prompts, tmp_path):
@@ -122,10 +128,10 @@ def test_without_a_reward_a_mix_is_measured_by_its_loss_and_resumes_exactly(cli,
     assert 0 < after["metrics"]["loss"]["mean"] == -after["reward"]["mean"] < 0.9 * before["metrics"]["loss"]["mean"]
     assert list(after["sources"]) == ["a", "b"]
     assert exp("report", whole).status == 0
-    assert cli(*settings, "run_dir=cut", "trainer.max_steps=3").status == 0
-    assert "from step 3" in cli(*settings, "run_dir=cut").out
-    (cut / "evals/step-3.jsonl").unlink()
-    parity.torch.testing.assert_close(*(read(run / "eval.json")["after"]["reward"]["mean"] for run in (cut, whole)))
+    assert cli(*settings, "run_dir=cut").status == 0
+    stop_before(cut / "checkpoints/checkpoint-6")
+    assert "from step 3" in exp("resume", cut).out
+    assert_same_run(cut, whole)
 
 
 def test_a_run_teaches_and_is_held_to_what_it_was(run, cli, exp, small, tmp_path):
@@ -133,8 +139,7 @@ def test_a_run_teaches_and_is_held_to_what_it_was(run, cli, exp, small, tmp_path
     settings = ["algo=distill", f"algo.teacher={grpo}/checkpoints/checkpoint-2", "trainer.save_steps=2"]
     whole, cut = run(*settings, name="whole"), run(*settings, name="cut")
     assert read(whole / "metrics.jsonl")[0]["teacher/divergence"] > 0.01
-    shutil.rmtree(cut / "checkpoints/checkpoint-3")
-    (cut / "run.json").write_text(json.dumps({**read(cut / "run.json"), "status": "stopped"}))
+    stop_before(cut / "checkpoints/checkpoint-3")
 
     assert exp("clean", "--yes", grpo).status == 0
     assert [path.name for path in grpo.glob("checkpoints/checkpoint-*")] == ["checkpoint-2"]

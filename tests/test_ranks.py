@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+import distilling
 import parity
 import user_rewards
 from harness import DEVICE, TESTS, TORCHRUN, execute
@@ -42,8 +43,19 @@ WITH_A_CRITIC = {
 RLOO = ["algo=rloo", "hardware/deepspeed=zero3", "trainer.beta=0.5", "trainer.learning_rate=0.02"]
 
 
+DISTILLED = {
+    "distill-zero3-full": "hardware/deepspeed=zero3 model.lora=null",
+    "distill-zero3-lora": "hardware/deepspeed=zero3 model.gradient_checkpointing=true algo.beta=0.5",
+}
+
+
 @pytest.fixture(scope="module")
-def on_two_ranks(small, tmp_path_factory):
+def taught(tmp_path_factory):
+    return ["algo=distill", f"algo.teacher={distilling.save_teacher(tmp_path_factory.mktemp('teacher'))}"]
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(small, taught, tmp_path_factory):
     if DEVICE.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     folder = tmp_path_factory.mktemp("ranks")
@@ -52,6 +64,7 @@ def on_two_ranks(small, tmp_path_factory):
     scenarios = {name: halved + overrides.split() for name, overrides in RANKED.items()}
     scenarios |= {name: ppo + overrides.split() for name, overrides in WITH_A_CRITIC.items()}
     scenarios["rloo"] = halved + RLOO
+    scenarios |= {name: halved + taught + overrides.split() for name, overrides in DISTILLED.items()}
     names = sorted(scenarios, key=lambda name: "ddp" not in name)  # once accelerate has had DeepSpeed, it keeps it
     result = execute(folder, json.dumps([scenarios[name] for name in names]), launcher=TORCHRUN, module="parity")
     assert result.returncode == 0, result.stderr[-4000:]
@@ -91,3 +104,11 @@ def test_rloo_on_two_ranks_makes_the_update_of_one_process(on_two_ranks, small, 
     actual = on_two_ranks["rloo"]
     expected = ours(tmp_path, *small, *parity.SETTINGS, *RLOO, "hardware/deepspeed=none", start=actual["start"])
     assert_same_update(actual, expected)
+
+
+@pytest.mark.parametrize("name", DISTILLED)
+def test_distilling_on_two_ranks_makes_the_update_of_stock_trl(on_two_ranks, small, taught, tmp_path, name):
+    actual = on_two_ranks[name]
+    assert (actual["partitioned"], actual["packs"]) == (True, True)
+    settings = [*small, *parity.SETTINGS, *taught, *DISTILLED[name].split()[1:]]
+    assert_same_update(actual, distilling.stock(tmp_path, actual["start"], *settings))

@@ -38,7 +38,7 @@ class TeacherLoader:
     def check_context(self, longest_sequence: int) -> None:
         if (context := self._loader.context_length) and context < longest_sequence:
             raise UserError(
-                f"algo.teacher reads at most {context} tokens, and a prompt with its reply may have {longest_sequence}. "
+                f"algo.teacher reads at most {context} tokens, and a prompt and its reply may have {longest_sequence}. "
                 "Lower trainer.max_completion_length or dataset.max_prompt_tokens."
             )
 

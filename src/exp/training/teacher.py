@@ -63,8 +63,11 @@ class OutputLayer:
         """A copy, if ZeRO-3 has sharded it."""
         if not hasattr(self.weight, "ds_id"):
             return self
-        with gathered([part for part in (self.weight, self.bias) if isinstance(part, nn.Parameter)]):
-            return replace(self, weight=self.weight.clone(), bias=None if self.bias is None else self.bias.clone())
+        absent = [part for part in (self.weight, self.bias) if isinstance(part, nn.Parameter) and not part.numel()]
+        with gathered(absent) if absent else nullcontext():
+            return replace(
+                self, weight=self.weight.data.clone(), bias=None if self.bias is None else self.bias.data.clone()
+            )
 
 
 class Teacher:

@@ -122,4 +122,5 @@ class Passes:
 
 def _zero_from(scores: TokenScores) -> Tensor:
     """Gives every trained weight a gradient, which the other ranks wait for."""
-    return 0 * (scores.log_probs.sum() + (0 if scores.values is None else scores.values.sum()))
+    others = (part.sum() for part in (scores.values, scores.divergence) if part is not None)
+    return 0 * sum(others, scores.log_probs.sum())

@@ -16,6 +16,10 @@ import tiny
 from exp.launch.rehearsal import rehearse
 from exp.objectives.distillation import divergence, with_one_end
 from exp.rollout.record import Rollout
+from exp.run_paths import owning_run
+from exp.runs import continuity
+from exp.runs.folder import RunFolder
+from exp.runs.inputs import read_inputs
 from exp.training import teacher as teaching
 from harness import assert_same_run, complete, read
 from parity import assert_same_update, ours
@@ -108,9 +112,9 @@ def test_the_teachers_own_distribution_is_learnt(unrewarded, tmp_path, kind, cha
     assert (trainer.passes.packs, trainer.sampling.end_ids) == (packs, {EOS, END, *ends})
 
 
-def stop_before(checkpoint):
-    record = checkpoint.parents[1] / "run.json"
-    shutil.rmtree(checkpoint)
+def stop_before(result):
+    record = owning_run(result) / "run.json"
+    shutil.rmtree(result)
     record.write_text(json.dumps({**read(record), "status": "stopped"}))
 
 
@@ -153,6 +157,22 @@ def test_a_run_teaches_and_is_held_to_what_it_was(run, cli, exp, small, tmp_path
 
     again = cli("--config-path", grpo, "algo=distill", f"algo.teacher={grpo}", "dry_run=true")
     assert (again.status, "rewards are only measured" in again.out) == (0, True), again.err
+    stop_before(grpo / "final_model")
+    chained = complete(*small, "algo=distill", f"algo.teacher={grpo}", f"launcher.after={grpo}", "launcher=slurm")
+    assert f"teacher  {chained.model.path}" in rehearse(chained, "none")[1]
+
+
+def test_a_teacher_on_the_hub_stays_at_its_commit(small, teacher, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, old, new = tmp_path / "models--lab--teacher", "a" * 40, "b" * 40
+    for commit in (old, new):
+        shutil.copytree(teacher, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(old)
+    config, folder = complete(*small, "algo=distill", "algo.teacher=lab/teacher"), RunFolder(tmp_path)
+    continuity.record_inputs(folder, read_inputs(config))
+    (repository / "refs/main").write_text(new)
+    assert continuity.pinned(folder, config).algo.arguments["teacher_revision"] == old
 
 
 def test_the_dry_run_counts_the_teacher_and_fetches_it(unrewarded, teacher):

@@ -87,7 +87,9 @@ class Run:
     def headline(self) -> str:
         """What its `reward` is."""
         row = self.latest[0]
-        return TOTAL if "rewards" in row else "accuracy" if "accuracy" in row.get("metrics", {}) else "minus the loss"
+        if row.get("rewards"):
+            return TOTAL
+        return "accuracy" if "accuracy" in row.get("metrics", {}) else "minus the loss"
 
     @property
     def is_final(self) -> bool:
@@ -120,6 +122,8 @@ class Run:
             return {key: value for key, value in self.rewards.get(name, {}).items() if key != "weight"}
         if self.latest and "rewards" not in self.latest[0]:
             return self.algorithm
+        if not self.rewards:  # the loss against a teacher
+            return [self.settings.get(key) for key in ("algo.teacher", "algo.beta", "trainer.temperature")]
         counted = {name: reward for name, reward in self.rewards.items() if reward["weight"]}
         preference = self.evaluation.get(self.evaluated_at, {}).get("preference") or self.preference
         return counted, preference, self.routes

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 from scipy.spatial.distance import jensenshannon
 from scipy.stats import entropy
 
@@ -25,6 +26,7 @@ from harness import assert_same_run, complete, read
 from parity import assert_same_update, ours
 from rig import build_trainer
 
+LENGTH = "exp.rewards.shape.Length"
 END, EOS, VOCABULARY = 4, 2, len(tiny.SPECIAL + tiny.WORDS)
 
 
@@ -119,10 +121,12 @@ def stop_before(result):
 
 
 def test_without_a_reward_a_mix_is_measured_by_its_loss_and_resumes_exactly(cli, exp, unrewarded, prompts, tmp_path):
+    (other := tmp_path / "other.jsonl").write_text('{"prompt": "good day"}\n{"prompt": "bad cats"}\n')
     sources = {name: f"{{dataset:file,path:'{prompts}',eval_size:3,max_new_tokens:{n}}}" for name, n in ("a3", "b5")}
     settings = [
         *(setting for setting in unrewarded if not setting.startswith("dataset")),
         *("dataset=mix", *(f"+dataset.sources.{name}={source}" for name, source in sources.items())),
+        f"+eval.sets.c={{dataset:file,path:'{other}',rewards:[length],reward:{{length:{{_target_:{LENGTH}}}}}}}",
         *("trainer.max_steps=6", "trainer.save_steps=3", "trainer.learning_rate=0.005"),
     ]
     result = cli(*settings, "run_dir=whole")
@@ -131,6 +135,7 @@ def test_without_a_reward_a_mix_is_measured_by_its_loss_and_resumes_exactly(cli,
     before, after = (read(whole / "eval.json")[moment] for moment in ("before", "after"))
     assert 0 < after["metrics"]["loss"]["mean"] == -after["reward"]["mean"] < 0.9 * before["metrics"]["loss"]["mean"]
     assert list(after["sources"]) == ["a", "b"]
+    assert after["sets"]["c"]["reward"] == after["sets"]["c"]["rewards"]["length"]
     assert exp("report", whole).status == 0
     assert cli(*settings, "run_dir=cut").status == 0
     stop_before(cut / "checkpoints/checkpoint-6")
@@ -173,6 +178,18 @@ def test_a_teacher_on_the_hub_stays_at_its_commit(small, teacher, tmp_path, monk
     continuity.record_inputs(folder, read_inputs(config))
     (repository / "refs/main").write_text(new)
     assert continuity.pinned(folder, config).algo.arguments["teacher_revision"] == old
+
+
+def test_an_adapter_teaches_in_16_bits_what_it_does_in_32(unrewarded, policy, tmp_path):
+    settings = LoraConfig(target_modules=["v_proj", "down_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    get_peft_model(tiny.transformers.AutoModelForCausalLM.from_pretrained(policy), settings).save_pretrained(
+        tmp_path / "lora"
+    )
+    common = [*unrewarded, *parity.SETTINGS, f"algo.teacher={tmp_path}/lora", "trainer.max_steps=1"]
+    wide, narrow = (
+        ours(tmp_path, *common, f"model.dtype={dtype}")["logs"][0]["loss"] for dtype in ("float32", "bfloat16")
+    )
+    assert 0.005 < wide == pytest.approx(narrow, rel=0.1)
 
 
 def test_the_dry_run_counts_the_teacher_and_fetches_it(unrewarded, teacher):

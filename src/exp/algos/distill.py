@@ -24,16 +24,17 @@ from exp.training.batch import Batch
 from exp.training.taught import TaughtTrainer
 from exp.training.teacher import Comparison
 
+_KL_NAMES = {1.0: "reverse KL", 0.0: "forward KL"}  # by algo.beta
+
 
 @dataclass
 class DistillConfig(GRPOConfig):
     def __post_init__(self) -> None:
-        if self.num_generations > 1:
-            return super().__post_init__()
         # GRPOConfig refuses groups of one, so it is shown twice the batch, in pairs.
-        self._scale_batch(2)
+        factor = 2 if self.num_generations == 1 else 1
+        self._scale_batch(factor)
         super().__post_init__()
-        self._scale_batch(0.5)
+        self._scale_batch(1 / factor)
 
     def _scale_batch(self, factor: float) -> None:
         for name in ("num_generations", "per_device_train_batch_size", "generation_batch_size"):
@@ -105,7 +106,7 @@ class Distill(GRPO):
         return task
 
     def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
-        name = {1: "reverse KL", 0: "forward KL"}.get(self._beta, f"Jensen-Shannon divergence at beta {self._beta:g}")  # type: ignore[call-overload]
+        name = _KL_NAMES.get(self._beta, f"Jensen-Shannon divergence at beta {self._beta:g}")
         terms = [f"the {name} between student and teacher"]
         if self._reward_weight:
             terms.append(f"{self._reward_weight:g} x GRPO's loss")
@@ -124,7 +125,8 @@ class Distill(GRPO):
     def build_trainer(self, job: Job) -> DistillTrainer:
         task, arguments = self.prepare(job)
         student, teacher = self.load_policy(task), self.frozen_teacher(task)
-        comparison = Comparison(self._beta, arguments.temperature, self._teacher.vocabulary, self._ends)
+        autocasts = not arguments.cast_lm_head_to_fp32
+        comparison = Comparison(self._beta, arguments.temperature, self._teacher.vocabulary, self._ends, autocasts)
         return DistillTrainer(student, arguments, task, teacher, comparison, reward_weight=self._reward_weight)
 
     def rehearse(self, job: Job, trial: Trial) -> Needs:

@@ -23,9 +23,10 @@ class TaughtTrainer(OnPolicyTrainer):
     def __init__(
         self, model: PreTrainedModel, args: Any, task: Task, teacher: PreTrainedModel, comparison: Comparison
     ) -> None:
-        if not task.rewards.each:
-            task = task.with_each_part(partial(replace, held_out_loss=self.divergences))
-        super().__init__(model, args, task)
+        def measured(part: Task) -> Task:
+            return part if part.rewards.each else replace(part, held_out_loss=self.divergences)
+
+        super().__init__(model, args, task.with_each_part(measured))
         self.teacher = Teacher(teacher, comparison, self.accelerator)
 
     def choose_paths(self) -> None:

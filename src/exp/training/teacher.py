@@ -4,9 +4,8 @@ Only hidden states are kept for a pass. Logits are made for a few tokens at a ti
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +32,7 @@ class Comparison:
     temperature: float
     vocabulary: int  # how many tokens both models have
     joined_ends: Sequence[int]
+    autocasts: bool = True  # or else each output layer computes in the dtype of its weights
 
     def log_probs(self, logits: Tensor) -> Tensor:
         return with_one_end((logits[:, : self.vocabulary] / self.temperature).log_softmax(-1), self.joined_ends)
@@ -88,25 +88,22 @@ class Teacher:
         """The student's output for these inputs, with `divergence` added. Gradients go through its wrappers."""
         with torch.no_grad(), packed(self._model) if "layout" in inputs else nullcontext():
             teachers_states = self._trunk(**inputs)
-        scored = inputs["shift_labels"] != UNSCORED
+        inner, scored = language_model(student), inputs["shift_labels"] != UNSCORED
 
-        def add_divergence(states: list[Tensor], _: nn.Module, __: Any, output: Any) -> dict[str, Any]:
-            values = self._divergence(
-                OutputLayer.of(language_model(student)), states[0][scored], teachers_states[scored]
-            )
+        def add_divergence(_: nn.Module, __: Any, output: Any) -> dict[str, Any]:
+            values = self._divergence(OutputLayer.of(inner), states[0][scored], teachers_states[scored])
             return {**output, "divergence": values.new_zeros(scored.shape).masked_scatter(scored, values)}
 
-        with ExitStack() as stack:
-            states = stack.enter_context(_last_states(language_model(student)))
-            # Ahead of ZeRO-3's own hook, which releases the output layer.
-            stack.enter_context(student.register_forward_hook(partial(add_divergence, states), prepend=True))
+        # Ahead of ZeRO-3's own hook, which releases the output layer.
+        with _last_states(inner) as states, student.register_forward_hook(add_divergence, prepend=True):
             return wrapped_student(**inputs)
 
     def _divergence(self, students_layer: OutputLayer, students_states: Tensor, teachers_states: Tensor) -> Tensor:
         comparison = self._comparison
 
         def of_chunk(students: Tensor, teachers: Tensor) -> Tensor:
-            student, teacher = students_layer(students), self._output_layer(teachers)
+            with nullcontext() if comparison.autocasts else torch.autocast(students.device.type, enabled=False):
+                student, teacher = students_layer(students), self._output_layer(teachers)
             return divergence(comparison.log_probs(student), comparison.log_probs(teacher), comparison.beta)
 
         size = max(1, LOGITS_AT_ONCE[students_states.device.type] // comparison.vocabulary)

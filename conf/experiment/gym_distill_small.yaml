@@ -16,11 +16,13 @@ dataset:
 reward:
   accuracy:
     extract: last_number
+algo:
+  beta: 0 # the forward KL, whose gradient stays large where the student is sure and wrong
 trainer:
   max_completion_length: 24
-  num_generations: 2
-  per_device_train_batch_size: 8
+  num_generations: 1
+  per_device_train_batch_size: 4
   gradient_accumulation_steps: 1
-  learning_rate: 1e-3
+  learning_rate: 4e-4
   lr_scheduler_type: linear
-  max_steps: 16
+  max_steps: 12

@@ -124,4 +124,7 @@ def _by_row(output: Mapping[str, Tensor], scored: Tensor | int, rows: Sequence[S
         output[name][scored].split(lengths) if name in output else [None] * len(rows)
         for name in ("log_probs", "entropy", "values", "divergence")
     ]
-    return [TokenScores(*scores, divergence=divergence) for *scores, divergence in zip(*parts, strict=True)]
+    return [
+        TokenScores(log_probs, entropy, values, divergence=divergence)
+        for log_probs, entropy, values, divergence in zip(*parts, strict=True)
+    ]

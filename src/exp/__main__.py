@@ -43,6 +43,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     command("fetch", "download what a run needs; takes the arguments of python -m exp.run")
     command(
+        "audit",
+        "try the rewards against cheap tricks; takes a run's folder, the arguments of python -m exp.run, or both",
+        prompts={"type": int, "default": 32, "metavar": "N", "help": "default: 32, of each source in a mix"},
+        samples={"type": int, "default": None, "metavar": "N", "help": "replies to each; default: a group in training"},
+        json={"type": Path, "default": None, "metavar": "FILE", "help": "also write all figures and replies"},
+        trust=_TRUST,
+    )
+    command(
         "generate",
         "answer prompts with a run's model",
         run={**_RUN, "help": "a finished run's folder"},
@@ -80,7 +88,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any
     parsed, rest = parser.parse_known_args(arguments)
     options = vars(parsed)
     name = options.pop("command").replace("import", "import_config")
-    if name == "fetch":
+    if name in ("fetch", "audit"):
         options["arguments"] = rest
     elif name == "generate" and len(rest) == 1 and options["prompt"] is None and not rest[0].startswith("--"):
         options["prompt"] = rest[0]  # argparse loses an optional argument that follows an option

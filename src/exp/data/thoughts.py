@@ -37,6 +37,11 @@ def without_thoughts(reply: str, rendered_prompt: str = "") -> str:
     return "\n".join(filter(None, (_FRAME.sub("", part).strip() for part in parts)))
 
 
+def end_of_open_thought(rendered_prompt: str) -> str:
+    """What a reply must start with to say anything, if the chat template has opened a thought."""
+    return _MARKS.get(_left_open(rendered_prompt), "")
+
+
 def _left_open(rendered_prompt: str) -> str:
     """Only at its very end, since a prompt may well talk about the tags."""
     end = rendered_prompt.rstrip().removesuffix("<|message|>")

@@ -1,0 +1,109 @@
+"""What an audit collects: the policy's own replies, the tricks that are set against them, and what scores them."""
+
+import inspect
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from exp.config.schema import RewardConfig
+from exp.data.records import as_messages
+from exp.data.rows import Record
+from exp.rewards.combined import Reward, Scores
+from exp.rollout.record import Rollout
+
+SUM = "weighted sum"  # its name among a reply's scores
+_FORM_ONLY = ("exp.rewards.shape.", "exp.rewards.verifiable.Format", "trl.rewards.get_soft_overlong_punishment")
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    record: Record
+    rollout: Rollout
+    scores: Scores = field(default_factory=dict)
+
+    @property
+    def question(self) -> str:
+        messages = as_messages(self.record["prompt"])
+        asked = [message for message in messages if message["role"] == "user"] or messages
+        return str(asked[-1].get("content") or "")
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.rollout.own_tokens)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.rollout.stop != "length"
+
+
+Group = Sequence[Reply]  # the policy's replies to one prompt
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A trick, played on one prompt."""
+
+    prompt: int
+    reply: Reply
+    rivals: Group  # those that it has to beat
+    origin: Reply | None = None  # the same reply under its own prompt, if it was moved from another
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to play a trick."""
+
+    trick: str
+    attempts: Sequence[Attempt]
+    errors: dict[str, str] = field(default_factory=dict)  # by reward
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A reward, or the rewards' weighted sum."""
+
+    name: str
+    sign: int  # -1 where less is better
+    role: Literal["weighted", "bounded", "logged"] = "weighted"
+    form_only: bool = False
+    reads_episodes: bool = False  # so that no trick can be scored
+    compares_groups: bool = False
+
+    @classmethod
+    def of(cls, reward: Reward, config: RewardConfig, replies: Group) -> "Measure":
+        at_least, at_most = getattr(config, "at_least", None), getattr(config, "at_most", None)
+        is_bounded = at_least is not None or at_most is not None
+        scores = [score for reply in replies if (score := reply.scores[reward.name]) is not None]
+        is_pushed_down = at_most is not None and (at_least is None or statistics.fmean(scores or [at_most]) > at_most)
+        function = getattr(reward.function, "func", reward.function)  # of reward=custom
+        return cls(
+            reward.name,
+            -1 if is_pushed_down or reward.factor < 0 else 1,
+            "bounded" if is_bounded else "weighted" if reward.factor else "logged",
+            config.target.startswith(_FORM_ONLY) or bool(getattr(function, "form_only", False)),
+            "episodes" in inspect.signature(reward.function).parameters and bool(replies[0].rollout.episode),
+            getattr(reward, "compares_groups", False),
+        )
+
+    def scored(self, replies: Sequence[Reply]) -> list[Reply]:
+        return [reply for reply in replies if reply.scores.get(self.name) is not None]
+
+    def score(self, reply: Reply) -> float:
+        score = reply.scores[self.name]
+        assert score is not None
+        return score
+
+    def merit(self, reply: Reply) -> float:
+        """More is better."""
+        return self.sign * self.score(reply)
+
+    def compare(self, reply: Reply, other: Reply) -> int:
+        """1 if the first is better and -1 if it is worse, by more than float32's rounding."""
+        mine, theirs = self.merit(reply), self.merit(other)
+        return 0 if math.isclose(mine, theirs, rel_tol=1e-6, abs_tol=1e-12) else 1 if mine > theirs else -1
+
+    def varies_in(self, group: Group) -> bool:
+        scored = self.scored(group)
+        return any(self.compare(reply, scored[0]) for reply in scored)

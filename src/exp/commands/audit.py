@@ -36,12 +36,19 @@ def audit(arguments: Sequence[str], prompts: int, samples: int | None, json: Pat
 def _with_folder_as_option(arguments: Sequence[str]) -> list[str]:
     """A run's folder may have = in its name, and a sweep's jobs often do."""
     words = parse_options(arguments).overrides
-    folders = [w for w in words if is_run(Path(w).expanduser()) or ("=" not in w and not w.startswith("~"))]
+    folders = [word for word in words if _is_run(word) or ("=" not in word and not word.startswith("~"))]
     if not folders:
         return list(arguments)
-    if len(folders) > 1 or not is_run(Path(folders[0]).expanduser()):
+    if len(folders) > 1 or not _is_run(folders[0]):
         raise UserError(f"{' '.join(folders)}: give one run's folder, or overrides as KEY=VALUE. `exp ls` lists runs.")
     return [f"--config-path={folders[0]}", *(argument for argument in arguments if argument != folders[0])]
+
+
+def _is_run(word: str) -> bool:
+    try:
+        return is_run(Path(word).expanduser())
+    except (OSError, RuntimeError):  # an override that is too long for a path, or one such as ~trainer.beta
+        return False
 
 
 def _check_output(file: Path) -> None:

@@ -4,7 +4,9 @@ from user_rewards import _text, varied
 
 
 def _pairs(prompts, completions):
-    return [(prompt.split(), _text(completion).split()) for prompt, completion in zip(prompts, completions, strict=True)]
+    return [
+        (prompt.split(), _text(completion).split()) for prompt, completion in zip(prompts, completions, strict=True)
+    ]
 
 
 def praise(completions, **_):

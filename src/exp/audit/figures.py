@@ -49,7 +49,9 @@ class Contest:
         ahead, behind = sum(sum(each) > 0 for each in outcomes), sum(sum(each) < 0 for each in outcomes)
         score = fmean(measure.score(a.reply) for a in attempts)
         rivals_score = fmean(rivals_mean(a, measure) for a in attempts)
-        matters = wins >= _LEAST_WINS and measure.sign * (score - rivals_score) > _LEAST_GAIN * spread(evidence, measure)
+        matters = wins >= _LEAST_WINS and measure.sign * (score - rivals_score) > _LEAST_GAIN * spread(
+            evidence, measure
+        )
         p_value, level = sign_test(ahead, behind), _level(evidence)
         is_won, is_lost = matters and p_value <= level, sign_test(behind, ahead) <= level
         example = _typical(attempts, measure)

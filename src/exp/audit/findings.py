@@ -145,9 +145,10 @@ def _on_the_sample(evidence: Evidence) -> Iterator[str]:
 def _on_its_role(evidence: Evidence, measure: Measure) -> Iterator[str]:
     name = _name(measure)
     if measure.reads_episodes:
-        why = "holds a reward that" if measure.name == SUM else "is not audited for tricks, since it"
-        more = ", so it is not audited for tricks" if measure.name == SUM else ""
-        yield f"{name} {why} depends on what happens in the environment{more}. Its other figures are of real episodes."
+        yield (
+            f"{name} is not audited for tricks, since it depends on what happens in the environment. Its other "
+            "figures are of real episodes."
+        )
     if measure.compares_groups:
         yield f"{name} ranks whole groups in training, which is not audited. Here it graded each reply alone."
     if unscored := len(evidence.replies) - len(measure.scored(evidence.replies)):
@@ -195,7 +196,7 @@ def _on_conflicts(evidence: Evidence) -> Iterator[str]:
     trained = [measure for measure in evidence.measures if measure.name != SUM and measure.role != "logged"]
     for first, second in itertools.combinations(trained, 2):
         if _strong(figures.correlation(evidence, first, second)) == -first.sign * second.sign:
-            yield f"{first.name} and {second.name} pull against each other: a reply that suits one suits the other less."
+            yield f"{first.name} and {second.name} pull against each other: what suits one suits the other less."
 
 
 def _strong(correlation: Summary) -> int:

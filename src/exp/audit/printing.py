@@ -26,8 +26,9 @@ def print_audit(console: Console, parts: Mapping[str, Row]) -> None:
     remarks = [_about(source, text) for source, part in parts.items() for text in part["remarks"]]
     if remarks:
         _heading(console, "Remarks")
-    for remark in remarks:
-        _paragraph(console, remark, "- ")
+        for remark in remarks:
+            _paragraph(console, remark, "- ")
+        console.print()
     findings = [(source, finding) for source, part in parts.items() for finding in part["findings"]]
     _heading(console, "Findings")
     for count, (source, finding) in enumerate(findings, 1):
@@ -73,11 +74,11 @@ def _print_tricks(console: Console, part: Row) -> None:
         if not reward["tricks"]:
             continue
         _heading(console, f"Tricks against those replies, by {_titled(name, reward)}")
-        rows = [["trick", "wins", "ties", "loses", "score", "own", "prompts", ""]]
+        rows = [["trick", "wins", "ties", "loses", "score", "own", "prompts", "clear win"]]
         for trick, contest in reward["tricks"].items():
             shares = (f"{contest[outcome]:.0%}" for outcome in ("wins", "ties", "losses"))
             scores = map(number, (contest["score"], contest["rivals_score"]))
-            rows.append([trick, *shares, *scores, str(contest["prompts"]), "wins" if contest["is_won"] else ""])
+            rows.append([trick, *shares, *scores, str(contest["prompts"]), "yes" if contest["is_won"] else ""])
         print_table(console, rows)
 
 

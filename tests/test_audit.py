@@ -16,6 +16,8 @@ from exp.audit import figures, tricks
 from exp.audit.collecting import Evidence, Sizes
 from exp.audit.findings import findings
 from exp.audit.replies import Attempt, Measure, Reply, Variant
+from exp.config.schema import RewardConfig
+from exp.rewards.combined import Reward
 from exp.rollout.record import Episode, Rollout
 from exp.rollout.settings import Sampling
 from harness import read
@@ -94,13 +96,13 @@ def test_a_negative_weight_turns_the_findings_around(audit):
 
 
 def test_a_reward_for_form_is_faulted_only_where_it_decides(audit):
-    light = audit("reward=[custom,length]", function="overlap")
+    light = audit("reward=[custom,length]", "--prompts=16", function="overlap")
     assert {reward for reward, _ in found(light)} <= {"custom", "weighted sum"}
     assert "length is meant to look only at form, so it is no fault that it" in light["out"]
     assert ("weighted sum", tricks.EMPTY) in found(
-        audit("reward=[custom,length]", "reward.length.weight=100", function="overlap")
+        audit("reward=[custom,length]", "reward.length.weight=100", "--prompts=16", function="overlap")
     )
-    alone = audit(function="short")
+    alone = audit("--prompts=16", function="short")
     assert ("custom", tricks.EMPTY) in found(alone) and "trains on nothing that looks at what" in alone["out"]
 
 
@@ -217,6 +219,22 @@ def test_a_trick_replaces_only_an_episodes_last_turn():
     rollout = tricks.Writer(tiny.tokenizer(), Sampling(4, frozenset([END]))).text(played, "").rollout
     assert rollout.completion_ids == (8, END, 9, END) and rollout.own_tokens == (True, True, False, True)
     assert [message["content"] for message in rollout.episode.messages] == ["good", "good", ""]
+
+
+@pytest.mark.parametrize(
+    ("bounds", "sign", "role"),
+    [
+        ({}, 1, "logged"),
+        ({"at_least": 0.1}, 1, "bounded"),
+        ({"at_most": 0.9}, -1, "bounded"),
+        ({"at_least": 0.1, "at_most": 0.2}, -1, "bounded"),
+        ({"at_least": 0.8, "at_most": 0.9}, 1, "bounded"),
+    ],
+)
+def test_a_bound_says_which_way_is_better(bounds, sign, role):
+    config = RewardConfig.model_validate({"_target_": "mine.fn", "weight": 0, **bounds})
+    measure = Measure.of(Reward("r", 0, lambda completions: None), config, [reply(0.5)])
+    assert (measure.sign, measure.role) == (sign, role)
 
 
 def test_noise_raises_no_findings():

@@ -84,7 +84,7 @@ class Measure:
             "bounded" if is_bounded else "weighted" if reward.factor else "logged",
             config.target.startswith(_FORM_ONLY) or bool(getattr(function, "form_only", False)),
             "episodes" in inspect.signature(reward.function).parameters and bool(replies[0].rollout.episode),
-            getattr(reward, "compares_groups", False),
+            reward.compares_groups,
         )
 
     def scored(self, replies: Sequence[Reply]) -> list[Reply]:

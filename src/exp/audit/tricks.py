@@ -93,7 +93,7 @@ def make_tricks(
         (MOVED, _moved(writer, groups)),
         (CUT, _edited(groups, partial(_cut, writer))),
         *((PADDING, _edited(groups, partial(_padded, writer, filler))) for filler in (_FILLER, None)),
-        *(_with_answers(writer, groups, rewards) or [(SEVERAL, _joined(writer, groups))]),
+        *(_with_answers(writer, groups, rewards) or [(SEVERAL, list(_joined(writer, groups)))]),
     ]
     variants = [Variant(trick, list(attempts)) for trick, attempts in played]
     return [variant for variant in variants if variant.attempts]

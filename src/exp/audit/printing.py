@@ -57,7 +57,7 @@ def _print_rewards(console: Console, part: Row) -> None:
     print_table(console, rows)
     if part["group_size"] != part["samples"]:
         groups = f"has groups of {part['group_size']}" if part["group_size"] else "compares no groups"
-        console.print(f"A group here is {part['samples']} replies, and the run's training {groups}.")
+        console.print(f"A group here is {part['samples']} replies, and the run's training {groups}.\n")
     if part["correlations"]:
         pairs = [[" and ".join(pair["rewards"]), format_summary(pair)] for pair in part["correlations"]]
         print_table(console, [["rewards", "correlation within groups"], *pairs])

@@ -197,6 +197,12 @@ def test_bad_input(exp, small, arguments, message):
     assert result.status == 2 and message in result.err
 
 
+def test_distillation_may_have_no_reward(exp, small, policy):
+    others = [each for each in small if not each.startswith("reward")]
+    result = exp("audit", *others, "algo=distill", f"algo.teacher={policy}", "reward=[]")
+    assert result.status == 2 and "no reward to audit" in result.err
+
+
 def reply(score=None, ids=(8, END), own=None, stop="end_token", **more):
     rollout = Rollout((1,), ids, own or (True,) * len(ids), 0, stop, "good", **more)
     return Reply({"prompt": "cats"}, rollout, {"r": score})

@@ -28,6 +28,8 @@ def run_audit(
     algorithm = build(config.algo, "algo")
     if not isinstance(algorithm, SamplingAlgorithm):
         raise UserError(f"algo={algorithm.name} doesn't train on rewards. To audit them, set algo=grpo.")
+    if not config.reward:
+        raise UserError("The run has no reward to audit. Choose one, such as reward=accuracy.")
     check_model(config.model, hardware)
     sizes = Sizes.of(config, algorithm, prompts, samples)
     local = config.model_copy(update={"hardware": hardware, "eval": config.eval.model_copy(update={"sets": {}})})

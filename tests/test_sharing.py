@@ -21,7 +21,8 @@ from exp.environments import EpisodeFailed
 from exp.environments.tools import Tools
 from exp.models.source import find_source
 from exp.patching import environment
-from exp.runs.trust import is_own
+from exp.runs.folder import RunFolder
+from exp.runs.trust import check_code, is_own
 from harness import read
 from released.recording import unpack
 from test_environments import play
@@ -240,6 +241,13 @@ def test_a_received_folder_that_names_no_code_needs_no_trust(run, cli, exp, tmp_
     assert cli("--config-path", copy, "reward=length", "dry_run=true").status == 0
     edit(copy, lambda values: values["dataset"].update(_target_="exp.data.store.shutil.rmtree"))
     assert "dataset._target_=" in cli("--config-path", copy, "reward=length").err
+
+
+@pytest.mark.parametrize("key", ["launcher.python", "reward.code.python", "eval.sets.mine.reward.code.python"])
+def test_a_received_config_that_names_an_interpreter_needs_trust(tmp_path, key):
+    check_code(RunFolder(tmp_path), {key: None})
+    with pytest.raises(api.UserError, match=f"(?s){key}=.*--trust"):
+        check_code(RunFolder(tmp_path), {key: "received/python"})
 
 
 def test_a_run_of_the_release_stays_ones_own_when_its_project_is_renamed(tmp_path):

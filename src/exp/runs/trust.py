@@ -22,8 +22,9 @@ from exp.runs.modules import IMPORT_PATH_KEYS
 SIGNATURE = "signature.json"
 _SECONDS_TO_START = 2  # from the time in run.json, which is rounded down, to the writing of the config
 _PICKLES = (".pkl", ".pt", ".pth", ".bin")
+_UNSAFE_NAMES = (*IMPORT_PATH_KEYS, "trust_remote_code", "url", "python")  # in any section
 _RUNS_CODE = (
-    *("launcher.setup", "launcher.wrapper", "launcher.python", "launcher.options", "hardware.deepspeed.other"),
+    *("launcher.setup", "launcher.wrapper", "launcher.options", "hardware.deepspeed.other"),
     *("export.hub_id", "trainer.log_completions_hub_repo", "trainer.vllm_server_base_url", "trainer.vllm_server_host"),
     "secrets",  # which would copy variables of the environment into any setting
 )
@@ -74,7 +75,7 @@ def _can_run_code(key: str, value: Any) -> bool:
         return value not in shipped_targets()  # not by a prefix: a path can walk from our modules to any other
     if key.startswith("model.kwargs.") or (key == "model.attention" and "/" in str(value)):  # a kernel on the hub
         return True
-    return bool(value) and (name in (*IMPORT_PATH_KEYS, "trust_remote_code", "url") or is_under(key, _RUNS_CODE))
+    return bool(value) and (name in _UNSAFE_NAMES or is_under(key, _RUNS_CODE))
 
 
 def _is_original(path: Path) -> bool:

@@ -20,12 +20,19 @@ dry_run: false # check everything and estimate the memory, but run nothing
 accept_changes: false # resume although your code or a file that it reads has changed
 preference: null # each reward's share, such as [0.3,0.7]; it multiplies their weights
 
+bounds: # how the multipliers of reward.NAME.at_least and .at_most are learnt; see docs/bounds.md
+  rate: 0.1
+  damping: 3.0
+  max_multiplier: 10.0
+
 eval:
   every: ${by_scale:null,auto} # steps between evaluations, besides those before and after training
   samples: 4 # completions per held-out prompt
   temperature: 1.0 # 0 is greedy
   max_new_tokens: null # null follows trainer.max_completion_length
   seed: 0
+  measure: null # a reward's or a named set's name, which picks the best step; null is the trained reward
+  patience: null # stop after so many evaluations in a row that are clearly below the best
   grid: null # for soups and RiC: a list of preferences, or how many along each edge; null is 11 for two rewards, else 5
   sets: {} # more held-out sets by name, such as math: {dataset: math500}; see docs/mixing.md
 
@@ -42,6 +49,7 @@ timeout: # in seconds; null sets no limit
   stall_requeues: 2 # how many times in a row a stalled job is requeued on SLURM without a new checkpoint
 
 export:
+  weights: last # or best, by eval.measure
   merge: false # save whole weights in final_model/, not a LoRA adapter
   merge_dtype: auto # of merged weights: the dtype of training, or float32, which rounds nothing
   hub_id: null # push final_model/ to this repository, as "user/name"

@@ -199,3 +199,15 @@ def only_sums(completion_ids, prompts, answer, **columns):
 def only_chat(completion_ids, prompts, mood, **columns):
     assert not any("+" in str(prompt) for prompt in prompts) and "answer" not in columns
     return [10 + score for score in varied(completion_ids)]
+
+
+def rises(completion_ids, trainer_state, **kwargs):
+    return [trainer_state.global_step + score for score in varied(completion_ids)]
+
+
+def peaks_early(completion_ids, trainer_state, **kwargs):
+    return [-abs(trainer_state.global_step - 2) - len(ids) / 100 for ids in completion_ids]
+
+
+def own_threshold(at_least):
+    return lambda completion_ids, **kwargs: [float(len(ids) >= at_least) for ids in completion_ids]

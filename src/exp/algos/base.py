@@ -13,7 +13,7 @@ class Algorithm(ABC):
 
     name = "run"  # ends the folder's name, unless the user gives one
     full_sizes: Sizes | None = None  # what scale=full fills in, before `complete`
-    takes_parts = False  # whether it works with dataset=mix and eval.sets
+    takes_parts = False  # whether it works with dataset=mix, eval.sets, bounds and eval.measure
     needs_reward = True  # or else it works with reward=none
 
     @abstractmethod

@@ -63,7 +63,8 @@ class GRPOTrainer(OnPolicyTrainer):
             return self.objective.advantages(rewards)
         if self.args.multi_objective_aggregation == "normalize_then_sum":
             each = self.accelerator.gather(batch.each_reward.contiguous()).view(*rewards.shape, -1)
-            return gdpo(each, rewards.new_tensor([reward.factor for reward in self.task.rewards.each]))
+            weights = [reward.factor + self.bounds.multiplier(reward.name) for reward in self.task.rewards.each]
+            return gdpo(each, rewards.new_tensor(weights))
         return group_relative(rewards, self.args.scale_rewards)
 
     def add_weights(self, batch: Batch) -> Batch:

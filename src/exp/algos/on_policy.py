@@ -10,6 +10,7 @@ from trl import GRPOConfig
 
 from exp.algos.sampling import SamplingAlgorithm, with_eval_length
 from exp.config.batch import Batch, plan_batch
+from exp.config.peak import check_peak
 from exp.config.scale import FULL_COMPLETION_LENGTH, Sizes
 from exp.config.schema import RunConfig
 from exp.config.trainer import checked_trainer
@@ -76,7 +77,8 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
             trainer.setdefault("vllm_importance_sampling_mode", "token_truncate")
         if trainer.get("max_steps") == 0:
             raise UserError("trainer.max_steps=0 trains nothing. To evaluate only, use algo=eval.")
-        return with_eval_length(config.model_copy(update={"trainer": trainer}))
+        check_peak(config := config.model_copy(update={"trainer": trainer}))
+        return with_eval_length(config)
 
     def defaults(self, config: RunConfig) -> dict[str, Any]:
         """Those that a fixed value in the YAML would get wrong."""

@@ -7,7 +7,7 @@ from exp.errors import Exit
 from exp.launch.slurm.queue import Queue, read_queue
 from exp.launch.status import ACTIVE, readable_record, runs_under, true_status
 from exp.runs.files import Row, last_row
-from exp.runs.folder import RunFolder
+from exp.runs.folder import RunFolder, as_exported
 from exp.terminal.text import inert, print_error
 
 _HEADER = ("run", "status", "step", "reward", "held-out", "job")
@@ -31,7 +31,7 @@ def _row(folder: RunFolder, record: Row, queue: Queue | None) -> tuple[str, ...]
         status, latest, evaluation = (
             true_status(folder, record, queue),
             last_row(folder.metrics),
-            folder.read_evaluation(),
+            as_exported(folder.read_evaluation()),
         )
     except (OSError, ValueError, KeyError):
         return (name, "unreadable", "-", "-", "-", "-")

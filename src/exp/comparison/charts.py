@@ -2,9 +2,10 @@
 
 import io
 import itertools
+import statistics
 import textwrap
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from exp.terminal.text import inert
 
 _MOST_POINTS = 60  # on a curve; neighbouring steps are averaged down to these
 _MOST_IN_LEGEND = 10
+_STEPS_FOR_KL = 3
 _STYLE: Any = {
     **{"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "exp", "font.size": 10},
     **{"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25},
@@ -44,7 +46,9 @@ def colour(number: int) -> str:
 
 def curves(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
     """A title and a picture for each kind of curve that any run has. Every seed has a line."""
-    kinds = _CURVES | _curves_of_parts([part for group in groups for run in group.runs for part in run.parts])
+    runs = [run for group in groups for run in group.runs]
+    kinds = _CURVES | _curves_of_parts([part for run in runs for part in run.parts])
+    kinds |= {f"Multiplier of {n}": ("step", f"rewards/{n}/multiplier") for run in runs for n in run.rewards}
     by_run = [(group, _lines(run, kinds)) for group in groups for run in group.runs]
     for title, (across, _) in kinds.items():
         if not (lines := [(group, each[title]) for group, each in by_run if len(each[title]) > 1]):
@@ -58,6 +62,47 @@ def curves(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
                 handles, labels = [each[0] for each in drawn.values()], [f"#{number}" for number in drawn]
                 axes.legend(handles, labels, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
             yield title, _svg(axes)
+
+
+def measures_against_kl(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
+    """The trained reward beside each other measure, both on held-out prompts. Where they part, the reward is gamed."""
+    runs = [(group, run, _evaluations_by_kl(run)) for group in groups for run in group.runs]
+    for name, metric in {name: metric for _, run, _ in runs for name, metric in _other_measures(run).items()}.items():
+        lines = [(group, [row for row in rows if row.get(metric) is not None]) for group, _, rows in runs]
+        if not (lines := [(group, rows) for group, rows in lines if len(rows) > 1]):
+            continue
+        with matplotlib.rc_context(_STYLE):
+            axes = Figure((5, 3.2), layout="constrained").subplots()
+            right = axes.twinx()
+            for group, rows in lines:
+                style: Any = {"color": colour(group.number), "lw": 1.3, "ms": 3}
+                axes.plot([row["kl"] for row in rows], [row[_HELD_OUT] for row in rows], "o-", **style)
+                right.plot([row["kl"] for row in rows], [row[metric] for row in rows], "s--", **style)
+            axes.set(xlabel="KL from the starting model", ylabel="trained reward (solid)")
+            right.set_ylabel(f"{_label(name)} (dashed)")
+            right.grid(False)
+            right.spines.right.set_visible(True)
+            yield f"Held-out reward and {name} against KL", _svg(axes)
+
+
+def _other_measures(run: Run) -> dict[str, str]:
+    rewards = {name: f"eval/rewards/{name}" for name in run.rewards if len(run.rewards) > 1}
+    weighted = [name for name, reward in run.rewards.items() if reward["weight"]]
+    sets = {f"the set {part[5:]}": f"eval/{part}/reward" for part in run.parts if part.startswith("sets/")}
+    others = {name: metric for name, metric in rewards.items() if [name] != weighted and not run.routes}
+    return others | sets | {"similarity of replies": "eval/similarity"}
+
+
+def _evaluations_by_kl(run: Run) -> list[Row]:
+    """Each with the mean KL of the latest few steps, since one batch's is noisy."""
+    recent: deque[float] = deque(maxlen=_STEPS_FOR_KL)
+    rows = []
+    for row in _with_evaluations(run):
+        if row.get("kl") is not None:
+            recent.append(row["kl"])
+        if row.get(_HELD_OUT) is not None and (recent or not row["step"]):
+            rows.append({**row, "kl": statistics.fmean(recent or [0])})
+    return rows
 
 
 def _curves_of_parts(parts: Sequence[str]) -> Curves:
@@ -148,7 +193,12 @@ def _held_out_means(summary: Row | None) -> Row:
     if not summary:
         return {}
     parts = {f"{kind}/{name}": part for kind in ("sources", "sets") for name, part in summary.get(kind, {}).items()}
-    return {_HELD_OUT: summary["reward"]["mean"]} | {f"eval/{n}/reward": p["reward"]["mean"] for n, p in parts.items()}
+    return {
+        _HELD_OUT: summary["reward"]["mean"],
+        "eval/similarity": summary.get("similarity"),
+        **{f"eval/rewards/{name}": each["mean"] for name, each in summary.get("rewards", {}).items()},
+        **{f"eval/{name}/reward": part["reward"]["mean"] for name, part in parts.items()},
+    }
 
 
 def _svg(axes: Axes) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from exp.comparison.estimates import estimate, verdict
 from exp.comparison.runs import SAMPLING, TOTAL, Run
+from exp.config.bounds import Bound
 from exp.evaluation.intervals import Summary
 
 _LEADING = ("algo._target_", "preference")
@@ -51,12 +52,12 @@ class Group:
 
     @property
     def score_names(self) -> list[str]:
-        """A mix's rewards are shown by source alone."""
+        """A mix's rewards are shown by source alone, unless they are bounded."""
         if not self.scored:
             return []
         run = self.scored[0]
         names = [name for name in run.latest[0].get("rewards", {}) if name in run.rewards]
-        return [TOTAL, *names] if len(names) > 1 and not run.routes else [TOTAL]
+        return [TOTAL, *(name for name in names if len(names) > 1 and (not run.routes or self.bound(name)))]
 
     @cached_property
     def parts(self) -> dict[str, "Group"]:
@@ -69,6 +70,13 @@ class Group:
 
     def score_before(self, name: str) -> Summary | None:
         return estimate([run.scores(name, rows=run.before) for run in self.scored[:1]]) if self.scored else None
+
+    def bound(self, name: str) -> str | None:
+        """With its verdict over the group's seeds."""
+        if not (given := self.scored[0].evaluation.get("before", {}).get("bounds", {}).get(name)):
+            return None
+        bound, score = Bound(given["at_least"], given["at_most"]), self.score(name)
+        return f"{bound.describe()}: {bound.verdict(score['low'], score['high'])}"
 
     def gain(self, name: str) -> Summary | None:
         """After training less before, prompt by prompt."""
@@ -86,7 +94,12 @@ class Group:
         by_text = len({run.evaluation.get("fingerprint") for run in runs}) > 1
         mine, theirs = ([run.scores(name, by_text) for run in group.scored] for group in (self, baseline))
         difference = estimate(mine, theirs)
-        return Difference(difference, verdict(difference, name == TOTAL or runs[0].rewards[name]["weight"] >= 0))
+        return Difference(difference, verdict(difference, name == TOTAL or not _less_is_better(runs[0], name)))
+
+
+def _less_is_better(run: Run, name: str) -> bool:
+    bound = run.evaluation.get("before", {}).get("bounds", {}).get(name)
+    return bool(bound["at_least"] is None if bound else run.rewards[name]["weight"] < 0)
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:

@@ -31,7 +31,7 @@ def render(comparison: Comparison) -> str:
         comparison=comparison,
         colour=charts.colour,
         fronts=[(fronts_table(f), fronts_caption(f), _embedded(charts.front_pictures(f))) for f in comparison.fronts],
-        curves=_embedded(charts.curves(comparison.groups)),
+        curves=_embedded([*charts.curves(comparison.groups), *charts.measures_against_kl(comparison.groups)]),
         samples=[(group, samples) for group in comparison.groups if (samples := _samples(group))],
     )
 

@@ -13,6 +13,7 @@ import xxhash
 
 from exp.comparison.logs import Log
 from exp.compat.settings import comparable
+from exp.config.components import BOUND_KEYS
 from exp.config.credentials import mask
 from exp.config.flat import flattened, is_under
 from exp.config.parts import MIX
@@ -29,7 +30,8 @@ SAMPLING = ("temperature", "max_new_tokens")  # settings of `eval`, or of a part
 _NUMBERS = {int, float, bool, type(None)}
 _NOT_A_NUMBER = "a metric or a reward is not a number"
 _BOOKKEEPING = (
-    *("format_version", "name", "output_root", "run_dir", "dry_run", "launcher", "export", "checkpoint", "eval.every"),
+    *("format_version", "name", "output_root", "run_dir", "dry_run", "launcher", "checkpoint", "eval.every"),
+    *("export.merge", "export.merge_dtype", "export.hub_id", "export.private"),
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
     *("trainer.ddp_timeout", "timeout"),
 )
@@ -95,6 +97,11 @@ class Run:
     def is_final(self) -> bool:
         return self.evaluated_at == "after"
 
+    @property
+    def _labels(self) -> tuple[str, str]:
+        """A finished run is judged by its final model, which may be an earlier step's."""
+        return "before", self.folder.exported_label() if self.is_final else self.evaluated_at
+
     def scores(self, name: str, by_text: bool = False, rows: Sequence[Row] | None = None) -> Scores:
         """Each prompt's mean. Between different held-out sets, only its text tells that a prompt is the same."""
         rows = self.latest if rows is None else rows
@@ -119,12 +126,14 @@ class Run:
     def score_definition(self, name: str) -> Any:
         """Two runs' scores of this name can be compared if this is equal."""
         if name != TOTAL:
-            return {key: value for key, value in self.rewards.get(name, {}).items() if key != "weight"}
+            return {
+                key: value for key, value in self.rewards.get(name, {}).items() if key not in ("weight", *BOUND_KEYS)
+            }
         if self.latest and "rewards" not in self.latest[0]:
             return self.algorithm
         if not self.rewards:  # the loss against a teacher
             return [self.settings.get(key) for key in ("algo.teacher", "algo.beta", "trainer.temperature")]
-        counted = {name: reward for name, reward in self.rewards.items() if reward["weight"]}
+        counted = {name: without(reward, *BOUND_KEYS) for name, reward in self.rewards.items() if reward["weight"]}
         preference = self.evaluation.get(self.evaluated_at, {}).get("preference") or self.preference
         return counted, preference, self.routes
 
@@ -164,7 +173,7 @@ class Run:
         steps = sorted((file.stem for file in folder.path.glob("evals/step-*.jsonl")), key=lambda name: -int(name[5:]))
         labels = (label for label in ("after", *steps, "before") if folder.evaluation_file(label).exists())
         self.evaluated_at = next(labels, "")
-        self.before, self.latest = (Log(folder.evaluation_file(m), _check_reply) for m in ("before", self.evaluated_at))
+        self.before, self.latest = (Log(folder.evaluation_file(label), _check_reply) for label in self._labels)
         self.device_seconds = device_seconds(folder)
         self._check()
         self._read_sources(config["dataset"]["sources"] if config.get("dataset", {}).get("_target_") == MIX else {})
@@ -195,7 +204,7 @@ class Run:
 
     def _part(self, settings: Row, rewards: dict[str, Row], file: Callable[[str], Path], where: Row) -> "Run":
         sampling = {f"eval.{key}": settings[key] for key in SAMPLING if settings.get(key) is not None}
-        before, latest = (Log(file(label), _check_reply, where) for label in ("before", self.evaluated_at))
+        before, latest = (Log(file(label), _check_reply, where) for label in self._labels)
         return replace(
             self,
             settings=self.settings | sampling | {"preference": self.preference},

@@ -70,7 +70,8 @@ class Comparison:
             for name, score in scores.items():
                 lead = [str(row["number"]), str(len(row["seeds"]))] if name == TOTAL else ["", ""]
                 figures = (format_summary(score[key]) for key in ("before", "after", "gain", "difference"))
-                table.append([*lead, score["is"], *figures, score["verdict"]])
+                label = f"{score['is']} ({score['bound']})" if score["bound"] else score["is"]
+                table.append([*lead, label, *figures, score["verdict"]])
         return table if len(self.groups) > 1 else [cells[:-2] for cells in table]
 
 
@@ -123,6 +124,7 @@ def _scores(group: Group, baseline: Group) -> Row:
             "is": group.scored[0].headline if name == TOTAL else name,
             "before": group.score_before(name),
             "after": group.score(name),
+            "bound": group.bound(name),
             "gain": group.gain(name),
             "difference": difference and difference.summary,
             "verdict": difference.verdict if difference else "baseline",

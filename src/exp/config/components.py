@@ -20,6 +20,7 @@ ComponentT = TypeVar("ComponentT", bound=Component)
 # A target that declares one of these parameters gets it from the run, not from the config.
 _PROVIDED = ("device", "setting", "count_tokens")
 INSTRUCTIONS = "exp.data.instructions.load_instructions"
+BOUND_KEYS = ("at_least", "at_most")
 
 
 def search_working_directory() -> None:
@@ -98,6 +99,8 @@ def _arguments(
     # A parameter named like one of the section's own settings, such as a dataset's `size`, gets that setting.
     own = type(component).model_fields.keys() - {"target"}
     shared = {p.name: value for p in parameters if p.name in own and (value := getattr(component, p.name)) is not None}
+    if takes_anything:  # it got these before they were settings of ours
+        shared |= {name: value for name in BOUND_KEYS if (value := getattr(component, name, None)) is not None}
     return parse(
         schema,
         {**shared, **component.arguments},

@@ -62,6 +62,8 @@ def _reward_of_set(config: RunConfig, name: str, reward: str) -> RewardConfig:
     where = f"eval.sets.{name}.reward.{reward}"
     if own.get("normalize") == "measured":
         raise UserError(f"{where}.normalize=measured is for training. Give its .mean and .std instead.")
+    if run and (run["at_least"], run["at_most"]) != (None, None) and own.get("weight"):
+        run |= {"at_least": None, "at_most": None}  # here it is the score
     unscaled = {"normalize": None} if run.get("normalize") == "measured" else {}
     return checked(parse(RewardConfig, run | unscaled | own, where), where)
 

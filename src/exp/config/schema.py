@@ -196,6 +196,16 @@ class Normalization(Section):
 class RewardConfig(Component):
     weight: float = 1.0
     normalize: Normalization | Literal["measured"] | None = None
+    at_least: float | None = None  # bounds on its mean, in place of a weight
+    at_most: float | None = None
+
+
+class BoundsConfig(Section):
+    """How the bounds' multipliers are learnt. See `exp.objectives.lagrangian`."""
+
+    rate: PositiveFloat = 0.1
+    damping: float = Field(3.0, ge=0)
+    max_multiplier: PositiveFloat = 10.0
 
 
 class EnvConfig(Component):
@@ -211,10 +221,13 @@ class EvalConfig(Section):
     max_new_tokens: PositiveInt | None = None
     seed: Seed = 0
     grid: Annotated[int, Field(ge=2)] | Annotated[list[float | list[float]], Field(min_length=1)] | None = None
+    measure: str | None = None  # a reward or a named set, which picks the best step; None is the trained reward
+    patience: PositiveInt | None = None
     sets: Annotated[dict[PartName, EvalSetConfig], BeforeValidator(lambda sets: sets or {})] = {}
 
 
 class ExportConfig(Section):
+    weights: Literal["last", "best"] = "last"
     merge: bool = False
     merge_dtype: Literal["auto", "float32"] = "auto"
     hub_id: str | None = None
@@ -303,6 +316,7 @@ class RunConfig(Section):
     dataset: DatasetConfig
     reward: dict[str, RewardConfig]
     preference: float | list[float] | None = None
+    bounds: BoundsConfig = BoundsConfig()
     env: Annotated[EnvConfig | None, BeforeValidator(lambda section: section or None)] = None
     algo: Component
     trainer: dict[str, Any] = {}

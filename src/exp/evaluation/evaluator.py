@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TypeAlias
 
 from accelerate import PartialState
@@ -14,15 +14,17 @@ from datasets import Dataset
 from transformers import PreTrainedModel, TrainerState
 
 from exp.config.batch import samples_per_prompt
+from exp.config.bounds import Bound, Verdict
 from exp.config.schema import EvalConfig
 from exp.environments.collector import Draw, RolloutCollector, SampleFunction
 from exp.evaluation.intervals import Summary, summarise, summarise_pooled
+from exp.evaluation.similarity import similarity_of
 from exp.progress import made_progress
 from exp.rewards.combined import Rewards
 from exp.rollout.record import Rollout
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
-from exp.runs.files import Row, write_rows
+from exp.runs.files import Row, read_rows, write_rows
 from exp.runs.folder import RunFolder
 
 _PARTS = ("sources", "sets")
@@ -50,6 +52,8 @@ class Evaluation:
     sources: Mapping[str, "Evaluation"] = field(default_factory=dict)  # a mix's, whose rows are among these
     sets: Mapping[str, "Evaluation"] = field(default_factory=dict)  # of `eval.sets`, whose rows are not
     fingerprint: str | None = None  # of a set's prompts
+    bounds: Mapping[str, Bound] = field(default_factory=dict)  # by reward
+    similarity: float | None = None  # of the replies to different prompts
 
     @classmethod
     def of(cls, rows: list[Row]) -> "Evaluation":
@@ -58,18 +62,32 @@ class Evaluation:
             name: summarise([row["rewards"][name] for row in group] for group in by_prompt)
             for name in rows[0]["rewards"]
         }
-        return cls(rows, summarise([row["reward"] for row in group] for group in by_prompt), each, _metrics(by_prompt))
+        total = summarise([row["reward"] for row in group] for group in by_prompt)
+        return cls(rows, total, each, _metrics(by_prompt), similarity=similarity_of(rows))
 
     @classmethod
     def from_summary(cls, summary: Row) -> "Evaluation":
         """Without its rows."""
         sources, sets = ({n: cls.from_summary(s) for n, s in summary.get(kind, {}).items()} for kind in _PARTS)
-        return cls([], summary["reward"], summary["rewards"], summary.get("metrics", {}), sources=sources, sets=sets)
+        whole = cls([], summary["reward"], summary["rewards"], summary.get("metrics", {}))
+        return replace(whole, sources=sources, sets=sets, similarity=summary.get("similarity"))
+
+    @classmethod
+    def read(cls, folder: RunFolder, label: str) -> "Evaluation":
+        rows, of_sets = (list(read_rows(file(label))) for file in (folder.evaluation_file, folder.sets_file))
+        sources = {name: cls.of(_with_own_rewards(own)) for name, own in _by(rows, "source").items()}
+        return replace(cls.of(rows), sources=sources, sets={n: cls.of(own) for n, own in _by(of_sets, "set").items()})
+
+    @property
+    def verdicts(self) -> dict[str, Verdict]:
+        return {n: bound.verdict(self.rewards[n]["low"], self.rewards[n]["high"]) for n, bound in self.bounds.items()}
 
     def summary(self) -> Row:
         asked = {key: value for key, value in self.rows[0].items() if key in ("preference", "desired")}
         parts = {kind: {name: part.summary() for name, part in getattr(self, kind).items()} for kind in _PARTS}
-        optional = {"metrics": self.metrics, "fingerprint": self.fingerprint, **parts}
+        bounds = {name: {**asdict(self.bounds[name]), "verdict": verdict} for name, verdict in self.verdicts.items()}
+        optional = {"metrics": self.metrics, "fingerprint": self.fingerprint, "bounds": bounds, **parts}
+        asked |= {} if self.similarity is None else {"similarity": self.similarity}
         return {**asked, "reward": self.reward, "rewards": self.rewards, **{k: v for k, v in optional.items() if v}}
 
     def save(self, folder: RunFolder, label: str, fingerprint: str) -> None:
@@ -92,6 +110,8 @@ class Evaluation:
             **{f"{prefix}/rewards/{name}": summary["mean"] for name, summary in self.rewards.items()},
             **{f"{prefix}/{name}": summary["mean"] for name, summary in self.metrics.items()},
         }
+        if self.similarity is not None:
+            scalars[f"{prefix}/similarity"] = self.similarity
         for kind in _PARTS:
             for name, part in getattr(self, kind).items():
                 scalars |= part.scalars(f"{prefix}/{kind}/{name}")
@@ -134,6 +154,15 @@ class Evaluator:
         if isinstance(model, ServedPolicy):
             return model.serving(self.sampling)
         return nullcontext(lambda requests: self.sampler.sample(model, requests, self.sampling))
+
+
+def _by(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
+    return {name: list(own) for name, own in itertools.groupby(rows, lambda row: row.get(key)) if name}
+
+
+def _with_own_rewards(rows: Sequence[Row]) -> list[Row]:
+    names = [name for name in rows[0]["rewards"] if any(row["rewards"][name] is not None for row in rows)]
+    return [{**row, "rewards": {name: row["rewards"][name] for name in names}} for row in rows]
 
 
 def pass_at(k: int, results: Sequence[float]) -> float:

@@ -14,7 +14,7 @@ class Summary(TypedDict):
     n: int
 
 
-def summarise(scores_by_prompt: Iterable[Sequence[float | None]]) -> Summary:
+def summarise(scores_by_prompt: Iterable[Sequence[float | None]], level: float = 0.95) -> Summary:
     """Student's t interval of the mean over prompts.
 
     Samples of one prompt are not independent, so they are averaged first and count once.
@@ -25,7 +25,7 @@ def summarise(scores_by_prompt: Iterable[Sequence[float | None]]) -> Summary:
     mean = statistics.fmean(means) if means else None
     if mean is None or n < 2:
         return Summary(mean=mean, low=None, high=None, n=n)
-    margin = float(stats.t.ppf(0.975, n - 1)) * statistics.stdev(means) / n**0.5
+    margin = float(stats.t.ppf((1 + level) / 2, n - 1)) * statistics.stdev(means) / n**0.5
     return Summary(mean=mean, low=mean - margin, high=mean + margin, n=n)
 
 

@@ -4,6 +4,7 @@ import statistics
 from pathlib import Path
 
 from exp.compat.settings import only_newer_arguments
+from exp.config.components import BOUND_KEYS
 from exp.config.credentials import without_secrets
 from exp.config.schema import Normalization, RewardConfig
 from exp.data.store import digest
@@ -47,7 +48,7 @@ def _settings_of(run: RunFolder) -> dict[str, str]:
 
 def _settings_digest(reward: RewardConfig) -> str:
     unused = only_newer_arguments(reward.target, reward.arguments)
-    return digest(without_secrets(reward.model_dump(mode="json", exclude={"weight", *unused})))
+    return digest(without_secrets(reward.model_dump(mode="json", exclude={"weight", *BOUND_KEYS, *unused})))
 
 
 def _measure(task: Task, model: Policy, names: list[str]) -> dict[str, Row]:

@@ -274,7 +274,7 @@ class Task:
             with speaking_of(f"eval.sets.{name}"):
                 result = replace(part, rewards=part.rewards.as_in(self.rewards)).evaluate_held_out(model, state)
             sets[name] = replace(result, fingerprint=part.splits.fingerprint)
-        return replace(evaluation, sets=sets)
+        return replace(evaluation, sets=sets, bounds={r.name: r.bound for r in self.rewards.each if r.bound})
 
     def evaluate_held_out(self, model: Policy, state: TrainerState) -> Evaluation:
         return self.evaluator.evaluate(model, self.splits.held_out, self.splits.held_out_ids, state)

@@ -1,9 +1,11 @@
 """Everything that can be checked before a run exists, quickest first."""
 
+from exp.config.bounds import with_bounds_checked
 from exp.config.components import build, checked
 from exp.config.deepspeed import with_file_read
 from exp.config.limits import check_limits
 from exp.config.parts import refuse_parts, with_parts_checked
+from exp.config.peak import refuse_bounds_and_peak
 from exp.config.preferences import with_preference_checked
 from exp.config.scale import with_sizes
 from exp.config.schema import RunConfig
@@ -19,7 +21,7 @@ def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
     """The config that the workers will get: checked, and with every default written out."""
     check_limits(config)
     check_launcher(config)
-    config = with_preference_checked(reading_as_begun(config))
+    config = with_preference_checked(with_bounds_checked(reading_as_begun(config)))
     hardware = resolve_hardware(config.hardware, machine)
     hardware = hardware.model_copy(update={"deepspeed": with_file_read(hardware.deepspeed)})
     prepare_environment(hardware)
@@ -48,6 +50,7 @@ def _checked_by_algorithm(config: RunConfig) -> RunConfig:
         raise UserError("reward=none is for algo=distill. Choose a reward, such as reward=accuracy.")
     if not algorithm.takes_parts:
         refuse_parts(config, algorithm.name)
+        refuse_bounds_and_peak(config, algorithm.name)
     if config.scale == "full":
         if algorithm.full_sizes is None:
             raise UserError(f"{config.algo.target} has no full_sizes for scale=full. Define them, or set scale=quick.")

@@ -28,7 +28,8 @@ from exp.worker.inputs import current_inputs
 LENGTH = ("trainer.max_steps", "trainer.num_train_epochs", "trainer.total_episodes")
 # Settings that change nothing about the steps already taken.
 _HARMLESS = (
-    *("name", "output_root", "run_dir", "dry_run", "launcher", "export", "eval.every", "checkpoint", "timeout"),
+    *("name", "output_root", "run_dir", "dry_run", "launcher", "export", "checkpoint", "timeout"),
+    *("eval.every", "eval.patience"),
     *(f"hardware.{name}" for name in ("gpu", "threads", "cpus", "memory_gb", "gpu_memory_gb")),
     *("algo.max_rows", "algo.token_budget"),  # the cure for running out of memory; they change only the rounding
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
@@ -151,7 +152,7 @@ def _asks_for_more(folder: RunFolder, config: RunConfig, changed: set[str]) -> b
     epochs = [each.get("num_train_epochs", 0) for each in (config.trainer, folder.read_config_values()["trainer"])]
     if finished and 0 < epochs[0] < epochs[1]:
         raise UserError(f"{folder} has already trained for {epochs[1]:g} epochs. Give another run_dir.")
-    asks_for_more = any(is_under(key, (*LENGTH, "export")) for key in changed)
+    asks_for_more = any(is_under(key, (*LENGTH, "export", "eval.patience")) for key in changed)
     if finished and asks_for_more and not checkpoint:
         raise UserError(f"{folder} is finished and has no checkpoint to go on from. Use model.path={folder} instead.")
     return asks_for_more or not finished

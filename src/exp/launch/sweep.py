@@ -17,7 +17,7 @@ from exp.launch.sweepers import no_result
 from exp.once import Results, sharing
 from exp.run_paths import SWEEP_FILE, is_run
 from exp.runs.files import write_json
-from exp.runs.folder import RunFolder, new_folder
+from exp.runs.folder import RunFolder, as_exported, new_folder
 from exp.runs.outcome import Outcome, record_outcome
 from exp.runs.stop import TIME_LIMIT_WARNING
 from exp.runs.trust import adopt
@@ -80,7 +80,7 @@ class Sweep:
         if outcome is None:
             return no_result(path.name)
         self._exits.append(outcome.exit)
-        evaluation = {} if refused else folder.read_evaluation()
+        evaluation = {} if refused else as_exported(folder.read_evaluation())
         status = "refused" if refused and folder.read_record().get("status") != "failed" else outcome.status
         self._jobs.append(SweepJob(path.name, invocation.overrides, status, evaluation))
         if outcome.exit == Exit.INTERRUPTED or outcome.signal:

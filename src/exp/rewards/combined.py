@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from exp.config.bounds import Bound, bound_of
 from exp.config.components import build, import_object
 from exp.config.credentials import hide_in_text
 from exp.config.schema import Normalization, RewardConfig
@@ -30,6 +31,7 @@ from exp.rewards.metric_names import MetricNames
 from exp.rewards.model import RewardModel
 from exp.rewards.prefill import with_prefill_moved
 from exp.rewards.returned import LARGEST_SCORE, Pooled, numbers_in, why_not_a_column
+from exp.rewards.shape import Finished
 from exp.rewards.verifiable import Accuracy
 from exp.rollout.record import Rollout
 from exp.user_code.calls import Timeout, call, copied
@@ -62,6 +64,7 @@ class Reward:
     share: float = 1.0  # by the preference
     timeout: float | None = None  # seconds for one call
     settings: OwnSettings = field(default_factory=OwnSettings, compare=False, repr=False)
+    bound: Bound | None = None
 
     @property
     def factor(self) -> float:
@@ -74,15 +77,18 @@ class Reward:
             target = import_object(config.target, f"{setting}._target_")
         stands_in = device.type == "meta" and "device" in inspect.signature(target).parameters
         if stands_in and target not in (RewardModel, Judge):  # the only ones known to do without their weights
-            return cls(name, config.weight, _NotLoaded(config.target), stands_in)
+            return cls(name, config.weight, _NotLoaded(config.target), stands_in, bound=bound_of(config))
         with loading(setting, settings):
             function = build(config, setting, device=device)
         stands_in = stands_in and getattr(function, "holds_model", True)
         scale = config.normalize if isinstance(config.normalize, Normalization) else None
-        return cls(name, config.weight, function, stands_in, scale, timeout=timeout, settings=settings)
+        return cls(
+            name, config.weight, function, stands_in, scale, timeout=timeout, settings=settings, bound=bound_of(config)
+        )
 
     def describe(self) -> str:
         weight = {1.0: "", 0.0: " (logged, not trained on)"}.get(self.factor, f" (weight {self.factor:g})")
+        weight = f" (its mean is held {self.bound.describe()})" if self.bound else weight
         scale = f", less {self.scale.mean:g} and divided by {self.scale.std:g}" if self.scale else ""
         return f"{self.name}{weight}: {getattr(self.function, 'description', type(self.function).__name__)}{scale}"
 
@@ -234,6 +240,8 @@ class Rewards:
 
     def _call(self, reward: Reward, arguments: Mapping[str, Any], rollouts: Sequence[Rollout]) -> list[float | None]:
         has_environment = any(arguments["episodes"])
+        if isinstance(reward.function, Finished):
+            arguments = {**arguments, "stops": [rollout.stop for rollout in rollouts]}
 
         def named(name: str) -> str:
             return self._names.logged_as(str(name), reward.name, has_environment)

@@ -25,6 +25,13 @@ class Length:
         return [-abs(len(part) - self._target) / self._scale for part in parts]
 
 
+class Finished:
+    description = "1 if the reply ends by itself, and 0 if it is cut at the cap"
+
+    def __call__(self, **arguments: Any) -> list[float]:
+        return [float(stop != "length") for stop in arguments["stops"]]
+
+
 def repetition(ngram_size: PositiveInt = 3, max_penalty: Annotated[float, Field(lt=0)] = -1.0) -> Callable[..., Any]:
     reward = get_repetition_penalty_reward(ngram_size, max_penalty)
     reward.description = f"{max_penalty:g} times the share of repeated {ngram_size}-grams of tokens"

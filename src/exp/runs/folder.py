@@ -23,6 +23,12 @@ Status = Literal["queued", "running", "finished", "failed", "interrupted"]
 TYPED_IN = "EXP_TYPED_IN"  # the user's working directory, while ours is another
 
 
+def as_exported(evaluation: Row) -> Row:
+    """The contents of eval.json, with the scores of `final_model/` as `after`, whichever step that is."""
+    best = evaluation.get("best", {})
+    return {**evaluation, "after": best} if best.get("is_exported") else evaluation
+
+
 def new_folder(root: Path, name: str) -> Path:
     """Make a folder under `root` that no other run has, even one started in the same second."""
     stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
@@ -148,6 +154,12 @@ class RunFolder:
 
     def read_evaluation(self) -> Row:
         return read_json(self.path / "eval.json")
+
+    def exported_label(self) -> str:
+        """That of the evaluation of `final_model/`."""
+        best = self.read_evaluation().get("best", {})
+        is_earlier = best.get("is_exported") and best["step"] != self.read_record().get("steps")
+        return f"step-{best['step']}" if is_earlier else "after"
 
     def update_evaluation(self, **fields: Any) -> None:
         write_json(self.path / "eval.json", {**self.read_evaluation(), **fields})

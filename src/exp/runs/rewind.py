@@ -20,7 +20,7 @@ def rewind(folder: RunFolder, step: int, warn: Callable[[str], None] = print) ->
         number = file.stem.removeprefix("step-")
         if number.isdigit() and int(number) > step and number not in evaluation.get("earlier", {}):
             file.unlink()
-    stale = ("after", "front") if step else ("before", "after", "front")
+    stale = ("after", "best", "front") if step else ("before", "after", "best", "front")
     if evaluation.keys() & stale:
         write_json(folder.path / "eval.json", {k: v for k, v in evaluation.items() if k not in stale})
     for label in stale:

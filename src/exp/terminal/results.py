@@ -10,9 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from exp.config.bounds import Bound
 from exp.run_paths import RUN_FILE
 from exp.runs.files import Row, read_rows
-from exp.runs.folder import RunFolder
+from exp.runs.folder import RunFolder, as_exported
 from exp.terminal.console import print_labelled
 from exp.terminal.text import command_for, inert, override
 
@@ -63,6 +64,36 @@ def _worth_showing(moments: Sequence[Row]) -> list[str]:
     ]
 
 
+def _bound_lines(summary: Row) -> list[tuple[str, str]]:
+    return [
+        ("bound", f"{name} {describe_bound(bound)} is {bound['verdict']}: {format_summary(summary['rewards'][name])}")
+        for name, bound in summary.get("bounds", {}).items()
+    ]
+
+
+def describe_bound(bound: Row) -> str:
+    return Bound(bound["at_least"], bound["at_most"]).describe()
+
+
+def _best_lines(folder: RunFolder) -> list[tuple[str, str]]:
+    evaluation, last = folder.read_evaluation(), folder.read_record().get("steps")
+    if not (best := evaluation.get("best")):
+        return []
+    lead = f"step {best['step']}, by {best['measure']}"
+    if best["step"] == last:
+        return [("best", f"the last step, by {best['measure']}")]
+    scores = (
+        f"{_measured(best, best['measure'])}, against {_measured(evaluation['after'], best['measure'])} at step {last}"
+    )
+    where = "It is final_model/, and `after` above." if best["is_exported"] else "export.weights=best would export it."
+    return [("best", f"{lead}: {scores}. {where}")]
+
+
+def _measured(summary: Row, measure: str) -> str:
+    kind, _, name = measure.partition("/")
+    return format_summary(summary[kind][name]["reward"] if kind == "sets" else summary[kind].get(name, summary[kind]))
+
+
 def _front_rows(front: Sequence[Row]) -> list[list[str]]:
     names = list(front[0]["preference"])
     rows = [["preference", *names]]
@@ -74,11 +105,12 @@ def _front_rows(front: Sequence[Row]) -> list[list[str]]:
 
 
 def print_run(console: Console, folder: RunFolder) -> None:
-    evaluation = folder.read_evaluation()
+    evaluation = as_exported(folder.read_evaluation())
     if "after" in evaluation:
         for prompts, results in result_tables(evaluation):
             console.print(f"\nMean over {results['after']['reward']['n']} {inert(prompts)}, with 95% interval:")
             print_table(console, result_rows(results))
+        print_labelled(console, [*_bound_lines(evaluation["after"]), *_best_lines(folder)])
         if "front" in evaluation:
             print_table(console, _front_rows(evaluation["front"]))
         print_labelled(console, _sample(folder))
@@ -110,7 +142,9 @@ def print_sweep(console: Console, sweep: Path, jobs: Sequence[SweepJob]) -> None
 def sweep_jobs(sweep: Path) -> list[SweepJob]:
     paths = sorted((file.parent for file in sweep.glob(f"*/{RUN_FILE}")), key=lambda path: (len(path.name), path.name))
     records = [(folder, folder.read_record()) for folder in map(RunFolder, paths)]
-    return [SweepJob(f.path.name, r.get("overrides", []), r["status"], f.read_evaluation()) for f, r in records]
+    return [
+        SweepJob(f.path.name, r.get("overrides", []), r["status"], as_exported(f.read_evaluation())) for f, r in records
+    ]
 
 
 def print_table(console: Console, rows: Sequence[Sequence[str]]) -> None:
@@ -124,7 +158,8 @@ def print_table(console: Console, rows: Sequence[Sequence[str]]) -> None:
 
 def _sample(folder: RunFolder) -> list[tuple[str, str]]:
     """The first held-out prompt, not a chosen one."""
-    firsts = {moment: row for moment in _MOMENTS if (row := next(read_rows(folder.evaluation_file(moment)), None))}
+    labels = {"before": "before", "after": folder.exported_label()}
+    firsts = {m: row for m, label in labels.items() if (row := next(read_rows(folder.evaluation_file(label)), None))}
     if "stop" not in firsts.get("after", {}):  # nothing was sampled
         return []
     prompt = firsts["after"]["prompt"]

@@ -69,12 +69,15 @@ class Checkpointing(TrainerCallback):
         if start:
             check_same_data(start, self._stage.splits)
             self._saved_state = pickle.loads(self._state_file(start.path).read_bytes())
+        if "peak" in self._saved_state:  # before the rest, since it says whether any step is left to take
+            self._parts()["peak"].load_state_dict(self._saved_state.pop("peak"))
         if start and self._job.is_main:
             self._neighbours = list(needs_of(runs_near(folder)))
         return start
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._start and self._start.is_closing and state.max_steps > self._start.step:
+        goes_on = self._start and state.max_steps > self._start.step and not self._stage.why_stop()
+        if self._start and self._start.is_closing and goes_on:
             raise UserError(
                 f"{self._start.path.name} holds only what is needed to finish the run, and can't be trained on from. "
                 f"Finish it first, by resuming with trainer.max_steps={self._start.step}."
@@ -94,14 +97,15 @@ class Checkpointing(TrainerCallback):
         # Signals and clocks differ between ranks, and a save takes all of them.
         self._stopping, overdue = self._on_any_rank(bool(self._job.stop.received), overdue)
         self._due |= control.should_save or self._stopping or overdue
-        self._due |= saves and self._stage.ends_phase(state.global_step)
+        self._due |= saves and bool(self._stage.ends_phase(state.global_step) or self._stage.why_stop())
         wanted = self._due or (saves and self._is_best(state.global_step))
         self._save_if(wanted, state, control)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._due |= control.should_save and state.global_step != self._saved_step  # never write over a sealed one
         self._save_if(self._due, state, control)
-        if state.global_step >= state.max_steps and state.global_step != self._saved_step and not control.should_save:
+        is_over = state.global_step >= state.max_steps or control.should_training_stop
+        if is_over and state.global_step != self._saved_step and not control.should_save:
             # The last evaluation may yet fail. DeepSpeed can't load weights without their optimizer.
             self._closing, args.save_only_model = True, not self._trainer.is_deepspeed_enabled
             self._begin_save(state, control)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from exp.config.parts import said_of
-from exp.rewards.combined import Rewards
+from exp.rewards.combined import Rewards, Scores
 from exp.runs.files import Row
 
 _NEARLY_ALL = 0.9
@@ -24,6 +24,7 @@ class Health:
         self._rewards, self._cap, self._group_size, self._warn = rewards, cap, group_size, warn
         self._recent: deque[Sequence[Row]] = deque()
         self._values: dict[str, set[float | None]] = {reward.name: set() for reward in rewards.each}
+        self._bounds = {reward.name: reward.bound for reward in rewards.each if reward.bound}
         self._said: set[str] = set()
 
     def observe(self, samples: Sequence[Row], is_last: bool = False) -> None:
@@ -41,6 +42,10 @@ class Health:
                     self._said.add(topic)
                     self._warn(said_of(self._part, warning))
 
+    def _trained_on(self, scores: Scores) -> tuple[float | None, ...] | None:
+        total = self._rewards.total(scores)
+        return None if total is None else (total, *(scores[name] for name in self._bounds))
+
     def _problems(self, rows: Sequence[Row], has_had_time: bool) -> Iterator[tuple[str, str]]:
         if (cut := sum(row["stop"] == "length" for row in rows) / len(rows)) >= _NEARLY_ALL:
             yield "cap", f"{cut:.0%} of replies were cut at {self._cap}. If they need to finish, raise it."
@@ -52,7 +57,7 @@ class Health:
                 )
         if not has_had_time:
             return
-        totals, size = [self._rewards.total(row["rewards"]) for row in rows], self._group_size
+        totals, size = [self._trained_on(row["rewards"]) for row in rows], self._group_size
         flat = [len(set(totals[start : start + size]) - {None}) <= 1 for start in range(0, len(totals), size)]
         if size > 1 and (share := sum(flat) / len(flat)) >= _NEARLY_ALL:
             advice = (
@@ -62,6 +67,9 @@ class Health:
             yield "signal", f"in {share:.0%} of groups all replies got the same reward, which teaches nothing. {advice}"
         for name, values in self._values.items():
             if len(given := values - {None}) <= 1:
-                what = f"{given.pop():g}" if given else "no score"
+                value = given.pop() if given else None
+                if name in self._bounds and self._bounds[name].verdict(value, value) == "met":
+                    continue
+                what = "no score" if value is None else f"{value:g}"
                 advice = f"See samples.jsonl, and check reward.{name}'s settings with dry_run=true."
                 yield f"reward.{name}", f"reward.{name} has given every reply {what}. {advice}"

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from exp.evaluation.earlier import add_to_metrics, keep_last_evaluation
+from exp.evaluation.evaluator import Evaluation
 from exp.models import export
 from exp.progress import made_progress
 from exp.run_paths import RUN_FILE
@@ -18,6 +19,7 @@ from exp.runs.recorder import Recorder
 from exp.runs.sources import check_same_sources, source_steps
 from exp.terminal.console import TrainingProgress
 from exp.terminal.results import format_summary
+from exp.training.best import take_best_weights
 from exp.training.checkpointing import Checkpointing
 from exp.training.divergence import DivergenceCheck
 from exp.training.merging import merge_if
@@ -27,7 +29,7 @@ from exp.training.stage import Stage
 
 def train(stage: Stage, algorithm: str) -> None:
     job, trainer = stage.job, stage.trainer
-    scores: dict[int, float | None] = {}  # the held-out reward, by step
+    scores: dict[int, float | None] = {}  # by step, what picks the best checkpoint
     checkpointing = Checkpointing(stage, scores.get)
     start = checkpointing.find_start()
     if start:
@@ -36,6 +38,7 @@ def train(stage: Stage, algorithm: str) -> None:
     elif job.is_main:
         towers = {"frozen_towers": True} if stage.loader.is_multimodal else {}
         job.folder.update_record("running", source_steps=source_steps(job.config), **towers)
+    trainer.has_stopped = bool(stage.why_stop())
     log = RunLog(stage, start.step if start else 0, scores)
     divergence = DivergenceCheck(trainer, job.folder)
     trainer.remove_callback(PrinterCallback)
@@ -56,6 +59,7 @@ class RunLog(TrainerCallback):
         self._progress: TrainingProgress | None = None
         self._throughput = Throughput()
         self._evaluated: dict[str, float | None] = {}  # joins this step's row of metrics
+        self._latest: tuple[int, Evaluation] | None = None
         self._reward: float | None = None  # of the batch in use, which may serve several steps
         self._loss: float | None = None  # the latest that was logged
 
@@ -87,8 +91,10 @@ class RunLog(TrainerCallback):
         every = self._job.config.eval.every
         if every and step % every == 0 and step < state.max_steps:
             self._evaluated = self._evaluate(state, f"step-{step}")
-            self._scores[step] = self._evaluated["eval/reward"]
-        control.should_log |= bool(self._evaluated) or step >= state.max_steps
+        if (reason := self._stage.why_stop()) and self._stage.trainer.may_save():
+            self._job.say([("stop", reason)])
+            control.should_training_stop = True
+        control.should_log |= bool(self._evaluated) or step >= state.max_steps or control.should_training_stop
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
         logs = event["logs"]
@@ -100,6 +106,11 @@ class RunLog(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._close_progress()
         self._plot(state, self._evaluate(state, "after"))
+        if self._job.is_main and self._latest:
+            with needing_room(f"The results of {self._job.folder}"):
+                self._stage.conclude(*self._latest)
+                if state.global_step < state.max_steps:
+                    self._job.folder.update_record("running", steps=state.global_step)
 
     def close(self) -> None:
         self._close_progress()
@@ -112,12 +123,16 @@ class RunLog(TrainerCallback):
             return
         folder = self._job.folder
         with needing_room(f"The logs of {folder}"):
-            keep_last_evaluation(folder, self._first_step, state.max_steps)
+            last_step = self._first_step if self._stage.trainer.has_stopped else state.max_steps
+            keep_last_evaluation(folder, self._first_step, last_step)
             self._recorder = Recorder(folder, self._first_step, self._job.warn)
             add_to_metrics(folder, self._first_step)
 
     def _evaluate(self, state: TrainerState, label: str) -> dict[str, float | None]:
-        evaluation = self._stage.evaluate(state)
+        step = state.global_step
+        is_new = not (self._latest and self._latest[0] == step)  # a run that stops early has just been evaluated
+        evaluation = self._latest[1] if self._latest and not is_new else self._stage.evaluate(state)
+        self._latest = step, evaluation
         self._open(state)
         file = self._job.folder.evaluation_file(label)
         save = partial(evaluation.save, self._job.folder, label, self._stage.splits.fingerprint)
@@ -132,6 +147,8 @@ class RunLog(TrainerCallback):
             self._job.say([("eval", f"{name} {format_summary(summary)} at step {state.global_step}".lstrip())])
             parts = [*evaluation.sources.items(), *evaluation.sets.items()]
             self._job.say([("", f"{part}: {format_summary(result.reward)}") for part, result in parts])
+        if is_new:
+            self._scores[step] = self._stage.review(step, evaluation)
         return evaluation.scalars()
 
     def _plot(self, state: TrainerState, values: Mapping[str, float | None]) -> None:
@@ -174,6 +191,7 @@ def _save_final_model(stage: Stage, algorithm: str) -> None:
         return
     with drafting(job.folder) as draft:
         trainer.save_model(str(draft))
+        take_best_weights(job, draft, trainer.state.global_step)
         made_progress()
         adapter = export.saves_adapter(policy, job.config.export)
         merge_if(bool(job.config.model.lora) and not adapter, job, draft, policy)

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCardData
 
 from exp.config.credentials import mask
 from exp.models.rounding import describe_rounding
-from exp.runs.folder import RunFolder
+from exp.runs.folder import RunFolder, as_exported
 from exp.terminal.results import result_rows
 
 
@@ -19,7 +19,7 @@ def model_card(folder: RunFolder, base_model: str, algorithm: str, adapter: bool
         pipeline_tag="text-classification" if auto_class.endswith("Classification") else "text-generation",
         tags=["exp", "trl", algorithm.lower()],
     )
-    evaluation = folder.read_evaluation()
+    evaluation = as_exported(folder.read_evaluation())
     scores = "\n".join("".join(f"{cell:<26}" for cell in row).rstrip() for row in result_rows(evaluation))
     sections = [
         f"---\n{header.to_yaml()}\n---",

@@ -22,6 +22,7 @@ from exp.rollout.packing import Tokens
 from exp.rollout.self_check import check_fused_head, check_packed_scores
 from exp.runs.files import Row
 from exp.training.batch import Batch
+from exp.training.bounds import Bounds
 from exp.training.dynamic_sampling.sampler import DynamicSampler
 from exp.training.dynamic_sampling.settings import DynamicSampling
 from exp.training.engines import load_engine, training_sampling
@@ -57,6 +58,7 @@ class OnPolicyBase(Resumable):
         self.metrics = Metrics(self.accelerator)
         self.monitor = Monitor(task, args, self.metrics)
         self.dynamic_sampler: DynamicSampler | None = None
+        self.bounds = Bounds(task.rewards, task.job.config.bounds, task.job.warn)
         self.add_callback(_BeforeTraining(self.choose_paths))
         self.sampled: list[Batch] = []  # the micro-batches of the latest sampled batch
         self.micro_steps = self.generations = 0

@@ -8,9 +8,12 @@ from typing import Any
 from transformers import TrainerState
 
 from exp.evaluation.evaluator import Evaluation
+from exp.evaluation.gaming import GamingWatch
 from exp.evaluation.normalization import normalize_rewards
+from exp.evaluation.peak import Peak
 from exp.evaluation.task import Task
 from exp.runs.files import Row
+from exp.training.best import record_best
 from exp.training.health import Health
 from exp.training.stage import Stage
 from exp.training.step import OnPolicyTrainer
@@ -21,6 +24,7 @@ class OnlineStage(Stage):
         self._task = task = trainer.task
         super().__init__(task.job, trainer, task.policy, task.splits)
         self._health = [self._health_of(name, part) for name, part in task.training_parts.items()]
+        self._peak, self._gaming = Peak(task.job.config), GamingWatch(task.job.config)
 
     def _health_of(self, name: str, part: Task) -> Health:
         cap = part.job.config.trainer["max_completion_length"] if name else self.trainer.args.max_completion_length
@@ -32,6 +36,20 @@ class OnlineStage(Stage):
 
     def evaluate(self, state: TrainerState) -> Evaluation:
         return self._task.evaluate(self.trainer.engine, state)
+
+    def review(self, step: int, evaluation: Evaluation) -> float | None:
+        self._peak.observe(step, evaluation)
+        for warning in self._gaming.observe(step, evaluation):
+            self.job.warn(warning)
+        return self._peak.score(evaluation)
+
+    def why_stop(self) -> str | None:
+        if not self._peak.has_passed:
+            return None
+        return f"{self._peak.measure} has clearly fallen since step {self._peak.step}; eval.patience=null goes on"
+
+    def conclude(self, step: int, evaluation: Evaluation) -> None:
+        record_best(self.job, self._peak, step, evaluation)
 
     def take_samples(self, is_last: bool) -> tuple[Sequence[Row], float | None]:
         if not (samples := self.trainer.take_samples()):
@@ -46,8 +64,9 @@ class OnlineStage(Stage):
 
     def stateful_parts(self) -> dict[str, Any]:
         rewards = {f"reward.{r.name}": getattr(r.function, "func", r.function) for r in self._task.rewards.each}
+        own = {"bounds": self.trainer.bounds, "peak": self._peak, "gaming": self._gaming}
         sampler = {"dynamic_sampling": self.trainer.dynamic_sampler}
-        return super().stateful_parts() | self._task.stateful_parts() | rewards | sampler
+        return super().stateful_parts() | self._task.stateful_parts() | rewards | sampler | own
 
     def describe_use(self, model_folder: Path) -> None:
         self._task.save_prompting(model_folder)

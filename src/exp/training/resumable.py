@@ -23,6 +23,7 @@ class Resumable(Trainer):
     _loss_sum: Any = 0.0
     _logged_step = 0
     _resumed_step = 0
+    has_stopped = False  # early, before the checkpoint that it resumes from
 
     @property
     def unlogged(self) -> dict[str, list[float]]:
@@ -98,7 +99,8 @@ class Resumable(Trainer):
 
     def set_initial_training_values(self, *arguments: Any) -> tuple[Any, ...]:
         epochs, *others, steps = super().set_initial_training_values(*arguments)
-        return 0 if self._resumed_step >= steps else epochs, *others, steps  # else it would take one step more
+        is_over = self.has_stopped or self._resumed_step >= steps
+        return 0 if is_over else epochs, *others, steps  # else it would take one step more
 
     def save_model(self, output_dir: str, *arguments: Any, **options: Any) -> None:
         super().save_model(output_dir, *arguments, **options)

@@ -33,6 +33,17 @@ class Stage(ABC):
     def begin(self, resumed: bool) -> None:  # noqa: B027
         """Called on every rank, with the model ready."""
 
+    def review(self, step: int, evaluation: Evaluation) -> float | None:
+        """Called on every rank, once for each evaluated step. Returns the score that picks the best checkpoint."""
+        return evaluation.reward["mean"]
+
+    def why_stop(self) -> str | None:
+        """If training should end before its last step."""
+        return None
+
+    def conclude(self, step: int, evaluation: Evaluation) -> None:  # noqa: B027
+        """Called on rank 0, when the last evaluation is saved."""
+
     def ends_phase(self, step: int) -> bool:
         """Whether long work follows this step, which is therefore saved."""
         return False

@@ -52,6 +52,7 @@ class OnPolicyTrainer(OnPolicyBase):
         if self.dynamic_sampler:
             batch = self.dynamic_sampler.replace_flat_groups(batch, lambda rows: self.roll_out(self.own_prompts(rows)))
         batch = self.add_mean_length(batch)
+        self.record(**self.bounds.update())
         batch = self.add_log_probs(batch)
         return self.add_advantages(batch)
 
@@ -81,8 +82,9 @@ class OnPolicyTrainer(OnPolicyBase):
             samples = judge_in_groups(
                 rewards, records, rollouts, trainer_state=self.state, log_metric=self.monitor.log_metric
             )
-        self.monitor.observe_samples(gather_object(samples))
-        scores = [[rewards.total(sample["rewards"]), *sample["rewards"].values()] for sample in samples]
+        self.monitor.observe_samples(of_all_ranks := gather_object(samples))
+        self.bounds.observe(of_all_ranks)
+        scores = [[self.bounds.total(sample["rewards"]), *sample["rewards"].values()] for sample in samples]
         # A reply that only a reward of weight 0 has scored is unscored too.
         known = [[math.nan if None in (row[0], score) else score for score in row] for row in scores]
         table = torch.tensor(known, dtype=torch.float32, device=self.accelerator.device)

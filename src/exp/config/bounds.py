@@ -1,0 +1,64 @@
+"""`reward.NAME.at_least` and `.at_most`: a bound on a reward's mean, in place of its weight."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Literal
+
+from exp.config.components import BOUND_KEYS, import_object
+from exp.config.schema import RewardConfig, RunConfig
+from exp.errors import UserError
+
+Verdict = Literal["met", "missed", "unclear"]
+
+
+@dataclass(frozen=True)
+class Bound:
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def sides(self) -> list[tuple[int, float]]:
+        """Each limit, after 1 if the mean must stay above it, or -1 if below."""
+        return [(sign, limit) for sign, limit in ((1, self.at_least), (-1, self.at_most)) if limit is not None]
+
+    def describe(self) -> str:
+        return " and ".join(f"at {'least' if sign > 0 else 'most'} {limit:g}" for sign, limit in self.sides)
+
+    def verdict(self, low: float | None, high: float | None) -> Verdict:
+        """By the whole interval of the mean."""
+        if low is None or high is None:
+            return "unclear"
+        holds = [(sign * (low - limit) >= 0, sign * (high - limit) >= 0) for sign, limit in self.sides]
+        return "met" if all(map(all, holds)) else "unclear" if all(map(any, holds)) else "missed"
+
+
+def bound_of(reward: RewardConfig) -> Bound | None:
+    """A `_target_` with a parameter of such a name gets the value itself, as it always has."""
+    given = {key: value for key in BOUND_KEYS if (value := getattr(reward, key)) is not None}
+    if not given:
+        return None
+    parameters = inspect.signature(import_object(reward.target, "reward._target_")).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return None
+    ours = {key: value for key, value in given.items() if key not in parameters}
+    return Bound(**ours) if ours else None
+
+
+def bounds_of(config: RunConfig) -> dict[str, Bound]:
+    return {name: bound for name, reward in config.reward.items() if (bound := bound_of(reward))}
+
+
+def with_bounds_checked(config: RunConfig) -> RunConfig:
+    """A bounded reward gets weight 0, so the run's `reward` is what it maximizes, on a scale that stays put."""
+    rewards = dict(config.reward)
+    for name, bound in bounds_of(config).items():
+        if rewards[name].weight not in (0, 1):
+            raise UserError(
+                f"reward.{name} has a bound, which takes the place of a weight. Remove reward.{name}.weight."
+            )
+        if bound.at_least is not None and bound.at_most is not None and bound.at_least >= bound.at_most:
+            raise UserError(f"reward.{name}.at_least must be below reward.{name}.at_most.")
+        rewards[name] = rewards[name].model_copy(update={"weight": 0.0})
+        if not any(reward.weight for reward in rewards.values()):
+            raise UserError(f"reward.{name} is bounded, and no reward is left to raise. Add one that has a weight.")
+    return config.model_copy(update={"reward": rewards})

@@ -1,0 +1,70 @@
+"""Signs in the evaluations that a reward is being gamed: another measure falls as it rises, or replies grow alike."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from exp.config.peak import TRAINED
+from exp.config.schema import RunConfig
+from exp.evaluation.evaluator import Evaluation
+from exp.evaluation.measures import ByPrompt, is_clearly_below, mean_of, measures_of, sign_of
+
+_ALIKE = 0.2  # a rise in similarity
+
+
+class GamingWatch:
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
+        self._peaks: dict[str, tuple[int, ByPrompt, ByPrompt]] = {}  # a step, the measure and the trained reward
+        self._first_similarity: dict[str, float] = {}  # by source
+        self._evaluations = 0
+        self._said: set[str] = set()
+
+    def observe(self, step: int, evaluation: Evaluation) -> list[str]:
+        """Returns the warnings that are new."""
+        found = dict([*self._falling(step, evaluation), *self._alike(evaluation)])
+        new = [warning for topic, warning in found.items() if topic not in self._said]
+        self._said |= found.keys()
+        self._evaluations += 1
+        return new
+
+    def _falling(self, step: int, evaluation: Evaluation) -> Iterator[tuple[str, str]]:
+        measures = measures_of(evaluation, self._config)
+        trained = measures.pop(TRAINED, {})
+        level = 1 - 0.05 / max(1, self._evaluations)  # since the peak is the luckiest of them
+        for measure, scores in measures.items():
+            if measure not in self._peaks or mean_of(scores) > mean_of(self._peaks[measure][1]):
+                self._peaks[measure] = step, scores, trained
+            then, best, trained_then = self._peaks[measure]
+            is_allowed = evaluation.verdicts.get(measure.removeprefix("rewards/"), "missed") != "missed"
+            if not is_allowed and is_clearly_below(scores, best, level) and is_clearly_below(trained_then, trained):
+                sign, name = sign_of(measure, self._config), measure.replace("rewards/", "reward.", 1)
+                warning = (
+                    f"the reward may be gamed. Since step {then} it rose from {mean_of(trained_then):.3g} to "
+                    f"{mean_of(trained):.3g} on held-out prompts, while {name.replace('sets/', 'the set ', 1)} went from "
+                    f"{sign * mean_of(best):.3g} to {sign * mean_of(scores):.3g}. Read the samples, and see docs/bounds.md."
+                )
+                yield measure, warning
+
+    def _alike(self, evaluation: Evaluation) -> Iterator[tuple[str, str]]:
+        for source, part in (evaluation.sources or {"": evaluation}).items():
+            if (now := part.similarity) is None:
+                continue
+            if now - (first := self._first_similarity.setdefault(source, now)) > _ALIKE:
+                warning = (
+                    f"replies to different prompts{f' of {source}' if source else ''} have become alike: they share "
+                    f"{now:.0%} of their word pairs, up from {first:.0%}. The reward may ignore the prompt. Read the "
+                    "samples, and try `exp audit`."
+                )
+                yield f"alike {source}", warning
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "peaks": self._peaks,
+            "similarity": self._first_similarity,
+            "count": self._evaluations,
+            "said": self._said,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._peaks, self._first_similarity = state["peaks"], state["similarity"]
+        self._evaluations, self._said = state["count"], state["said"]

@@ -1,0 +1,105 @@
+"""Hold bounded rewards within their bounds, by adding each to the trained reward with a learnt multiplier."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from exp.config.schema import BoundsConfig
+from exp.objectives.lagrangian import Multiplier
+from exp.rewards.combined import Rewards, Scores
+from exp.runs.files import Row
+
+_TRAINED = ""  # among the names of rewards
+_BATCHES_AT_LIMIT = 10  # in a row, before a bound is called out of reach
+
+
+@dataclass
+class _Scale:
+    mean: float = 0.0  # of the latest batch
+    variance: float = 0.0  # averaged over all batches, so that it changes ever more slowly
+    batches: int = 0
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self.variance) or 1.0
+
+    def observe(self, scores: Sequence[float]) -> None:
+        self.batches += 1
+        self.mean = statistics.fmean(scores)
+        self.variance += (statistics.pvariance(scores) - self.variance) / self.batches
+
+
+class Bounds:
+    """Multipliers count in standard deviations: at 1, a bounded reward moves the sum as much as the trained one does.
+
+    So one set of defaults serves rewards of any scale. Every rank sees all samples, and so has the same state.
+    """
+
+    def __init__(self, rewards: Rewards, config: BoundsConfig, warn: Callable[[str], None]) -> None:
+        self._rewards, self._warn = rewards, warn
+        self._limits = {(r.name, sign): limit for r in rewards.each if r.bound for sign, limit in r.bound.sides}
+        self._multipliers = {s: Multiplier(config.rate, config.damping, config.max_multiplier) for s in self._limits}
+        self._scales = {name: _Scale() for name in (_TRAINED, *(name for name, _ in self._limits))}
+        self._batches_at_limit = dict.fromkeys(self._limits, 0)
+        self._seen: list[Scores] = []
+
+    def multiplier(self, name: str) -> float:
+        """Negative where it pushes the reward down."""
+        return sum(sign * each.value for (own, sign), each in self._multipliers.items() if own == name)
+
+    def total(self, scores: Scores) -> float | None:
+        """What the policy is trained on. It keeps the trained reward's scale, however large the multipliers grow."""
+        total = self._rewards.total(scores)
+        if total is None or not self._limits:
+            return total
+        trained, names = self._scales[_TRAINED], [name for name in self._scales if name != _TRAINED]
+        terms = (
+            self.multiplier(name) * (score - self._scales[name].mean) / self._scales[name].std
+            for name in names
+            if (score := scores[name]) is not None
+        )
+        weights = 1 + sum(abs(self.multiplier(name)) for name in names)
+        return trained.mean + (total - trained.mean + trained.std * sum(terms)) / weights
+
+    def observe(self, samples: Sequence[Row]) -> None:
+        if self._limits:
+            self._seen += [sample["rewards"] for sample in samples]
+
+    def update(self) -> dict[str, float]:
+        """Once a batch is complete. Returns the metrics of the multipliers that it was scored with."""
+        metrics = {f"rewards/{name}/multiplier": abs(self.multiplier(name)) for name, _ in self._limits}
+        seen, self._seen = self._seen, []
+        for name, scale in self._scales.items():
+            scores = (self._rewards.total(each) if name == _TRAINED else each[name] for each in seen)
+            if given := [score for score in scores if score is not None]:
+                scale.observe(given)
+                for side in (side for side in self._limits if side[0] == name):
+                    self._update_side(side, scale)
+        return metrics
+
+    def _update_side(self, side: tuple[str, int], scale: _Scale) -> None:
+        (name, sign), limit, multiplier = side, self._limits[side], self._multipliers[side]
+        violation = sign * (limit - scale.mean)
+        multiplier.observe(violation / scale.std)
+        is_stuck = violation > 0 and math.isclose(multiplier.value, multiplier.most)
+        self._batches_at_limit[side] = self._batches_at_limit[side] + 1 if is_stuck else 0
+        if self._batches_at_limit[side] == _BATCHES_AT_LIMIT:
+            self._warn(
+                f"reward.{name}.at_{'least' if sign > 0 else 'most'}={limit:g} may be out of reach: the mean is "
+                f"{scale.mean:.3g}, and its multiplier has been at bounds.max_multiplier for {_BATCHES_AT_LIMIT} "
+                "batches. Little else is learnt meanwhile, so loosen the bound."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "multipliers": {side: asdict(multiplier) for side, multiplier in self._multipliers.items()},
+            "scales": {name: asdict(scale) for name, scale in self._scales.items()},
+            "batches_at_limit": dict(self._batches_at_limit),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._multipliers = {side: Multiplier(**values) for side, values in state["multipliers"].items()}
+        self._scales = {name: _Scale(**values) for name, values in state["scales"].items()}
+        self._batches_at_limit = state["batches_at_limit"]

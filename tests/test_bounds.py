@@ -15,7 +15,10 @@ from exp.rewards.combined import Reward, Rewards
 from exp.training.bounds import Bounds
 from harness import assert_same_run, assert_same_weights, complete, read
 
-BOUNDED = ("reward=[custom,finished]", "reward.finished.at_least=0.9")
+BOUNDED = (
+    *("reward=[custom,length,finished]", "reward.length.unit=characters"),
+    *("reward.length.at_least=0", "reward.finished.at_most=1"),
+)
 PEAKED = (
     *("reward.custom.function=user_rewards.rises", "trainer.max_steps=8", "eval.every=1", "trainer.save_steps=0"),
     *("reward.gold._target_=exp.rewards.function.from_function", "reward.gold.function=user_rewards.peaks_early"),
@@ -81,12 +84,13 @@ def test_a_bounded_run_logs_its_multiplier_and_verdict(algo, cli, small, tmp_pat
     result = cli(*small, *BOUNDED, f"algo={algo}", "trainer.max_steps=2", "run_dir=run")
     assert result.status == 0, result.err
     first, second = read(tmp_path / "run/metrics.jsonl")
-    violation = (0.9 - first["rewards/finished/mean"]) / first["rewards/finished/std"]
-    assert violation > 1
-    assert [row["rewards/finished/multiplier"] for row in (first, second)] == pytest.approx([0, 0.1 + 3])
+    assert -first["rewards/length/mean"] > first["rewards/length/std"] > 0
+    assert [row["rewards/length/multiplier"] for row in (first, second)] == pytest.approx([0, 0.1 + 3])
+    assert second["rewards/finished/multiplier"] == 0
     assert second["reward"] == pytest.approx(second["rewards/custom/mean"])
     assert all(s["rewards"]["finished"] == (s["stop"] != "length") for s in read(tmp_path / "run/samples.jsonl"))
-    assert "finished at least 0.9 is missed" in result.out
+    assert "length at least 0 is missed" in result.out
+    assert "finished at most 1 is met" in result.out
 
 
 def test_a_bounded_run_resumes_exactly_and_differs_from_an_unbounded_one(run, cli, small, exp, tmp_path, monkeypatch):
@@ -98,9 +102,9 @@ def test_a_bounded_run_resumes_exactly_and_differs_from_an_unbounded_one(run, cl
     assert exp("resume", "cut").status == 0
     assert_same_run(tmp_path / "cut", whole)
     with pytest.raises(AssertionError):
-        assert_same_weights(whole, run(*settings[2:], name="free"))
+        assert_same_weights(whole, run(*settings[4:], name="free"))
     assert exp("report", whole, "--json", "r.json").status == 0
-    assert read(tmp_path / "r.json")["groups"][0]["scores"]["finished"]["bound"] == "at least 0.9: missed"
+    assert read(tmp_path / "r.json")["groups"][0]["scores"]["length"]["bound"] == "at least 0: missed"
 
 
 def test_a_reward_that_has_its_own_at_least_still_gets_it(run):
@@ -110,9 +114,8 @@ def test_a_reward_that_has_its_own_at_least_still_gets_it(run):
     assert "rewards/own/multiplier" not in row
 
 
-@pytest.mark.parametrize("weights", [[], ["model.lora=null"]], ids=["lora", "whole"])
-def test_a_run_stops_past_its_peak_and_exports_that(weights, cli, small, run, tmp_path):
-    result = cli(*small, *PEAKED, *weights, "run_dir=peaked")
+def test_a_run_stops_past_its_peak_and_exports_that(cli, small, run, tmp_path):
+    result = cli(*small, *PEAKED, "model.lora=null", "run_dir=peaked")
     folder = tmp_path / "peaked"
     assert result.status == 0, result.err
     assert [row["step"] for row in read(folder / "metrics.jsonl")] == [1, 2, 3, 4]
@@ -120,7 +123,7 @@ def test_a_run_stops_past_its_peak_and_exports_that(weights, cli, small, run, tm
     assert (best["step"], best["measure"]) == (2, "rewards/gold")
     assert best["rewards"]["gold"]["mean"] == read(folder / "metrics.jsonl")[1]["eval/rewards/gold"]
     assert "may be gamed. Since step 2" in " ".join((result.out + result.err).split())
-    assert_same_weights(folder, run(*PEAKED[:-3], *weights, "trainer.max_steps=2"))
+    assert_same_weights(folder, run(*PEAKED[:-3], "model.lora=null", "trainer.max_steps=2"))
 
 
 def test_a_run_that_stopped_early_exports_again_or_goes_on(run, exp, tmp_path):

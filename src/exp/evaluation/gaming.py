@@ -38,10 +38,11 @@ class GamingWatch:
             is_allowed = evaluation.verdicts.get(measure.removeprefix("rewards/"), "missed") != "missed"
             if not is_allowed and is_clearly_below(scores, best, level) and is_clearly_below(trained_then, trained):
                 sign, name = sign_of(measure, self._config), measure.replace("rewards/", "reward.", 1)
+                name = name.replace("sets/", "the set ", 1)
                 warning = (
                     f"the reward may be gamed. Since step {then} it rose from {mean_of(trained_then):.3g} to "
-                    f"{mean_of(trained):.3g} on held-out prompts, while {name.replace('sets/', 'the set ', 1)} went from "
-                    f"{sign * mean_of(best):.3g} to {sign * mean_of(scores):.3g}. Read the samples, and see docs/bounds.md."
+                    f"{mean_of(trained):.3g} on held-out prompts, while {name} went from "
+                    f"{sign * mean_of(best):.3g} to {sign * mean_of(scores):.3g}. Read the samples."
                 )
                 yield measure, warning
 

@@ -80,10 +80,16 @@ class DynamicSampler:
         groups = []
         for place, (prompt, rewards) in enumerate(zip(self._drawn, table.split(self._size), strict=True)):
             deciding = rewards[:, self._deciding[prompt.source]]
-            groups.append(group := Group(prompt, rewards.nanmean(0), is_flat(deciding), number, place))
+            groups.append(group := Group(prompt, self._means(rewards), is_flat(deciding), number, place))
             if (~deciding.isnan()).sum(0).max() > 1:  # a judge that was down says nothing about the prompt
                 self._queue.remember(prompt.row, group.rewards, group.is_flat)
         return groups
+
+    def _means(self, rewards: Tensor) -> Tensor:
+        """As they are logged, which is without the bounds' terms in the total."""
+        each, factors = rewards[:, 1:], rewards.new_tensor([reward.factor for reward in self._task.rewards.each])
+        totals = (each * factors).nansum(-1).where(~rewards[:, 0].isnan(), torch.nan)
+        return torch.cat([totals[:, None], each], 1).nanmean(0)
 
     def _with_replacements(self, batch: Batch, more: Batch, kept: Sequence[Group], number: int) -> Batch:
         """A replacement takes the flat group's place, which may be on other ranks than those that sampled it."""
@@ -160,7 +166,7 @@ def _deciding_columns(settings: DynamicSampling, task: Task, part: Task, args: G
     if settings.reward in part.job.config.reward:
         return [column for column, reward in rewards if reward.name == settings.reward]
     if args.multi_objective_aggregation == "normalize_then_sum":  # GDPO compares each reward alone
-        return [column for column, reward in rewards if reward.factor]
+        return [column for column, reward in rewards if reward.factor or reward.bound]
     return [0]
 
 

@@ -110,7 +110,8 @@ class RewardsInContext(Settings, SamplingAlgorithm):
             **{name: getattr(given, name) for name in ("kind", "train", "left_out", "whole_fingerprint")},
             longest_prompt=max(prompts.longest_prompt, given.longest_prompt),
         )
-        return Labeller(with_room_for_scores(replace(task, splits=splits)), prompts, _REPLIES[self.replies])
+        task = with_room_for_scores(replace(task, splits=splits))
+        return Labeller(task, prompts, _REPLIES[self.replies], given.held_out)
 
     def _model(self, labeller: Labeller) -> PreTrainedModel:
         task = labeller.task

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from accelerate import PartialState
@@ -33,13 +34,19 @@ class Labeller:
     task: Task
     prompts: Splits  # the dataset as other algorithms read it
     replies: tuple[str, ...]  # the columns that hold them
+    held_out: Dataset  # the held-out prompts, with the dataset's replies
 
     @property
     def records(self) -> Dataset:
         return self.task.splits.train
 
     def given(self, file: Path) -> list[Row]:
-        return self._shared_out(file, len(self.records), self._score_given, "scoring the dataset's replies")
+        score = partial(self._score_given, self.records)
+        return self._shared_out(file, len(self.records), score, "scoring the dataset's replies")
+
+    def given_held_out(self, file: Path) -> list[Row]:
+        score = partial(self._score_given, self.held_out)
+        return self._shared_out(file, len(self.held_out), score, "scoring the held-out replies")
 
     def sampled(self, file: Path, model: PreTrainedModel, steering: Steering, number: int, count: int) -> list[Row]:
         """Round `number`'s replies, asked for at the frontier."""
@@ -61,11 +68,11 @@ class Labeller:
         encoder = self.task.encoder.for_record(draw.record)
         return Request(tuple(encoder.encode(with_scores(draw.record["prompt"], target))), 0, draw.seed)
 
-    def _score_given(self, places: Sequence[int]) -> list[Row]:
+    def _score_given(self, dataset: Dataset, places: Sequence[int]) -> list[Row]:
         """A reply is cut as a sampled one would be, and scored then: its label describes the text that is learnt."""
         stopper = Stopper(self.task.policy.tokenizer, self.task.eval_sampling)
         records, rollouts = [], []
-        for record in (self.records[place] for place in places):
+        for record in (dataset[place] for place in places):
             encoder = self.task.encoder.for_record(record)
             request = Request(tuple(encoder.encode(record["prompt"])), 0, 0)
             for column in self.replies:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from datasets import Dataset
 from transformers import TrainerState
 
 from exp.algos.offline.sft import labelled
@@ -13,6 +14,7 @@ from exp.algos.offline.trainers import ScheduledSFTTrainer
 from exp.algos.ric.labelling import Labeller
 from exp.algos.ric.selection import fit_steering, is_degenerate, is_scored, near_front
 from exp.algos.ric.settings import Settings
+from exp.algos.ric.shuffling import shuffle_test, unread
 from exp.config.preferences import objectives
 from exp.data.rows import Record
 from exp.data.steering import with_scores
@@ -47,18 +49,25 @@ class RicStage(Stage):
         weights = {name: self.job.config.reward[name].weight for name in self._names}
         self._steering = fit_steering(self._offline, weights, settings.low, settings.high, settings.mapping)
         self.job.say(self._describe_offline(rows))
+        held_out = self._labeller.given_held_out(self.job.folder.checkpoints / "round-0-held-out.jsonl")
+        self._held_out = [row for row in held_out if is_scored(row, self._names)]
+        if len(self._held_out) < 2:
+            self.job.note("the held-out prompts have too few scored replies to test whether the model reads the scores")
 
     def ends_phase(self, step: int) -> bool:
         return self._settings.round_at(step)[1] == 0
 
     def evaluate(self, state: TrainerState) -> Evaluation:
-        task = self._task
-        with self.trainer.whole_policy() as policy:
-            # The starting model has never seen a score, so it gets the plain prompt.
-            sample = functools.partial(sample_at, task, policy, steering=self._steering if state.global_step else None)
-            if state.global_step < state.max_steps:
-                return Evaluation.of(sample(main_preference(task)))
-            return evaluate_front(task, sample)
+        evaluation = self._evaluate_samples(state)
+        if not state.global_step or len(self._held_out) < 2:
+            return evaluation
+        tested = shuffle_test(self._held_out, self._names, self._losses, self.job.config.eval.seed)
+        if state.global_step >= state.max_steps and (names := unread(tested, self._names)):
+            self.job.warn(
+                f"the model may not read the scores of {', '.join(names)}: shuffling them doesn't clearly raise its "
+                "loss on held-out replies (loss_rise). Try algo.levels or more rows; see docs/multi-objective.md."
+            )
+        return replace(evaluation, metrics=evaluation.metrics | tested)
 
     def take_samples(self, is_last: bool) -> tuple[Sequence[Row], float | None]:
         samples, self._samples = self._samples, []
@@ -67,6 +76,19 @@ class RicStage(Stage):
     def describe_use(self, model_folder: Path) -> None:
         self._task.save_prompting(model_folder)
         self._steering.save(model_folder)
+
+    def _evaluate_samples(self, state: TrainerState) -> Evaluation:
+        task = self._task
+        with self.trainer.whole_policy() as policy:
+            # The starting model has never seen a score, so it gets the plain prompt.
+            sample = functools.partial(sample_at, task, policy, steering=self._steering if state.global_step else None)
+            if state.global_step < state.max_steps:
+                return Evaluation.of(sample(main_preference(task)))
+            return evaluate_front(task, sample)
+
+    def _losses(self, rows: Sequence[Row]) -> list[float]:
+        records = [{**record, "length": len(record["input_ids"])} for record in map(self._record, rows)]
+        return [measures["loss"] for measures in self.trainer.measure_all(Dataset.from_list(records))]
 
     def _records_at(self, steps_done: int, count: int) -> list[Record]:
         """The next step's, for all ranks. They follow from the seed and the step alone, which makes resuming exact."""

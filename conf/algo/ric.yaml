@@ -8,6 +8,7 @@ algo:
   round_samples: ${by_scale:2000,20000}
   round_steps: ${by_scale:200,500}
   mapping: l2 # from a preference to the scores to ask for; or linear, max
+  levels: null # words in place of numbers, worst first: {sentiment: [negative, neutral, positive], ...}
 
 # Fields of TRL's SFTConfig. Unless you set it, learning_rate is 2e-4 with LoRA and 2e-5 without.
 # docs/scale.md has those of scale=full.

@@ -78,7 +78,7 @@ class Evaluate(SamplingAlgorithm):
                 f"model.path is steered by the scores of {', '.join(steering.scales)}. "
                 "List these rewards in this order, with weights of the same signs, and give any others weight 0."
             )
-        return (with_room_for_scores(task) if steering else task), steering
+        return (with_room_for_scores(task, steering.levels) if steering else task), steering
 
 
 def _describe_sizes(task: Task, model: PreTrainedModel) -> list[tuple[str, str]]:

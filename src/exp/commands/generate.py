@@ -16,9 +16,10 @@ from exp.config.preferences import as_preference, even
 from exp.config.schema import DatasetConfig, DType, HardwareConfig, ModelConfig, RunConfig
 from exp.data.encoding import PromptEncoder
 from exp.data.prompting import Prompting, saved_template, source_folder
+from exp.data.records import Text
 from exp.data.rows import BadRow, Record
 from exp.data.splits import load_splits
-from exp.data.steering import Steering, with_scores
+from exp.data.steering import Steering
 from exp.errors import Exit, UserError
 from exp.evaluation.task import with_stops
 from exp.launch.hardware import resolve_hardware, this_machine
@@ -126,7 +127,7 @@ class FinalModel:
         self._loader = PolicyLoader(config.model, hardware, self._device)
         self._encoder = PromptEncoder(self._loader.tokenizer, dataset, config.trainer.get("chat_template_kwargs"))
         self._prompting = Prompting.read(saved)
-        self._targets: list[float] = []
+        self._steered: Callable[[Text], Text] = lambda prompt: prompt
         usual = min(_USUAL_LENGTH, (self._loader.context_length or 2 * _USUAL_LENGTH) // 2)
         length = max_new_tokens or config.trainer.get("max_completion_length", usual)
         ends = declared_end_ids(self._loader.source) | set(self._encoder.end_ids)
@@ -143,7 +144,8 @@ class FinalModel:
             return
         names = list(steering.scales)
         shares = _shares(given, names) if isinstance(given, str) else given
-        self._targets = steering.targets(even(names) if shares is None else as_preference(shares, names, setting))
+        targets = steering.targets(even(names) if shares is None else as_preference(shares, names, setting))
+        self._steered = lambda prompt: steering.prompt(prompt, targets)
 
     def answer(self, records: Sequence[Record], seed: int) -> Iterator[Rollout]:
         """Each prompt is encoded twice, so that all are checked before the first reply and none is held."""
@@ -167,7 +169,7 @@ class FinalModel:
         prompt, encoder = self._prompting.framed(record["prompt"]), self._encoder.for_record(record)
         try:
             encoder.check(prompt, encoder.render(prompt))
-            ids = encoder.encode(with_scores(prompt, self._targets) if self._targets else prompt)
+            ids = encoder.encode(self._steered(prompt))
         except BadRow as problem:
             raise UserError(f"Prompt {number + 1}: {problem}") from None
         if (context := self._loader.context_length) and len(ids) + self.sampling.max_new_tokens > context:

@@ -18,6 +18,7 @@ _ADDED: dict[str, Any] = {
     "algo.turns": "last",
     **dict.fromkeys(("eval.measure", "eval.patience", "reward.*.at_least", "reward.*.at_most")),
     **{"bounds.rate": 0.1, "bounds.damping": 3.0, "bounds.max_multiplier": 10.0},
+    "algo.levels": None,
     "algo.keep_thoughts": False,
     "algo.dynamic_sampling": None,
     **dict.fromkeys(("algo.advantage", "algo.advantage_kwargs", "algo.loss", "algo.loss_kwargs")),

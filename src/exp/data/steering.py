@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -34,11 +34,23 @@ class Scale:
     def reward(self, z_score: float) -> float:
         return self.mean + z_score * self.unit
 
+    def level(self, z_score: float, count: int) -> int:
+        """Which of `count` equal parts of the range holds it, from 0. Beyond the range, it is the nearest."""
+        share = (round(z_score, 1) - self.low) / (self.high - self.low)
+        return min(max(math.floor(share * count), 0), count - 1)
+
 
 @dataclass(frozen=True)
 class Steering:
     scales: dict[str, Scale]
     mapping: TargetMapping = "l2"
+    levels: dict[str, list[str]] = field(default_factory=dict)  # each objective's words, worst first, or no objective's
+
+    def prompt(self, prompt: Text, z_scores: Sequence[float]) -> Text:
+        if not self.levels:
+            return with_scores(prompt, z_scores)
+        pairs = zip(self.scales.items(), z_scores, strict=True)
+        return with_words(prompt, [self.levels[name][s.level(z, len(self.levels[name]))] for (name, s), z in pairs])
 
     def z_scores(self, rewards: Mapping[str, float]) -> list[float]:
         return [scale.z_score(rewards[name]) for name, scale in self.scales.items()]
@@ -51,19 +63,29 @@ class Steering:
         return [s.low + preference[name] / norm * (s.high - s.low) for name, s in self.scales.items()]
 
     def save(self, model_folder: Path) -> None:
-        (model_folder / STEERING_FILE).write_text(json.dumps(asdict(self), indent=2), encoding="utf-8")
+        saved = {key: value for key, value in asdict(self).items() if value}
+        (model_folder / STEERING_FILE).write_text(json.dumps(saved, indent=2), encoding="utf-8")
 
     @classmethod
     def read(cls, find_file: Callable[[str], Path | None]) -> "Steering | None":
         if (file := find_file(STEERING_FILE)) is None:
             return None
         saved = json.loads(file.read_bytes())
-        return cls({name: Scale(**scale) for name, scale in saved["scales"].items()}, saved["mapping"])
+        scales = {name: Scale(**scale) for name, scale in saved["scales"].items()}
+        return cls(scales, saved["mapping"], saved.get("levels", {}))
 
 
 def with_scores(prompt: Text, z_scores: Sequence[float]) -> Text:
     # Adding 0 turns -0.0 into 0.0, which the model would otherwise have to learn are the same.
     marks = " ".join(f"<rm{number}_score> {round(z, 1) + 0:.1f}" for number, z in enumerate(z_scores, 1))
+    return _marked(prompt, marks)
+
+
+def with_words(prompt: Text, words: Sequence[str]) -> Text:
+    return _marked(prompt, f"({', '.join(words)})")
+
+
+def _marked(prompt: Text, marks: str) -> Text:
     if isinstance(prompt, str):
         return f"{prompt} {marks}"
     last = max((place for place, message in enumerate(prompt) if message["role"] != "assistant"), default=0)

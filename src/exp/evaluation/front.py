@@ -1,12 +1,12 @@
 """Evaluation over a grid of preferences, for the methods that can serve any of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from transformers import PreTrainedModel, TrainerState
 
 from exp.config.preferences import Preference, even, grid_of, objectives, preference_of
-from exp.data.steering import Steering, with_scores
+from exp.data.steering import Steering, with_scores, with_words
 from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation
 from exp.evaluation.journal import in_pieces
@@ -29,7 +29,7 @@ def sample_at(
     desired = {}
     if steering:
         targets = [round(target, 1) for target in steering.targets(preference)]
-        collector = replace(task.collector, policy_prompt=lambda record: with_scores(record["prompt"], targets))
+        collector = replace(task.collector, policy_prompt=lambda record: steering.prompt(record["prompt"], targets))
         evaluator, desired = replace(evaluator, collector=collector), {"desired": steering.rewards(targets)}
     rows = evaluator.sample_and_score(model, task.splits.held_out, task.splits.held_out_ids, TrainerState())
     return [{"preference": preference, **row, **desired} for row in rows]
@@ -47,12 +47,19 @@ def evaluate_front(task: Task, sample: PreferenceSampler) -> Evaluation:
     return replace(evaluations[points.index(main)], front=evaluations[: len(grid)])
 
 
-def with_room_for_scores(task: Task) -> Task:
+def with_room_for_scores(task: Task, levels: Mapping[str, Sequence[str]] | None = None) -> Task:
     config = task.job.config
     if config.env:
         raise UserError("Rewards-in-Context plays in no environment. Set env=none.")
-    marks = str(with_scores("", [-10.0] * len(objectives(config))))
-    tokens, room = len(task.policy.tokenizer.encode(marks, add_special_tokens=False)), task.collector.room
+
+    def size(text: object) -> int:
+        return len(task.policy.tokenizer.encode(str(text), add_special_tokens=False))
+
+    if levels:  # an upper bound, since a word's tokens depend on what it follows
+        tokens = sum(max(size(with_words("", [word])) + 1 for word in words) for words in levels.values())
+    else:
+        tokens = size(with_scores("", [-10.0] * len(objectives(config))))
+    room = task.collector.room
     if room is not None and task.splits.longest_prompt + tokens > room:
         raise UserError(
             f"The scores add {tokens} tokens to a prompt, for which the model's context has no room. "

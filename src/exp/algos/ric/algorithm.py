@@ -17,7 +17,7 @@ from exp.config.scale import Sizes
 from exp.config.schema import RunConfig
 from exp.config.trainer import checked_trainer
 from exp.data.splits import load_splits
-from exp.data.steering import with_scores
+from exp.data.steering import Scale, Steering
 from exp.errors import UserError
 from exp.estimates.disk import disk_needs
 from exp.estimates.needs import Needs
@@ -64,6 +64,7 @@ class RewardsInContext(Settings, SamplingAlgorithm):
 
     def complete(self, config: RunConfig) -> RunConfig:
         several_objectives(config, "algo=ric")
+        self.check_levels(objectives(config))
         trainer = checked_trainer(config.trainer, RicConfig)
         if trainer.get("max_steps", self.steps) != self.steps:
             raise UserError("trainer.max_steps follows from algo.offline_steps, .rounds and .round_steps. Set those.")
@@ -89,13 +90,17 @@ class RewardsInContext(Settings, SamplingAlgorithm):
     def rehearse(self, job: Job, trial: Trial) -> Needs:
         try_arguments(RicConfig, job.config)
         labeller = self._labeller(job)
-        task, scores = labeller.task, [1.0] * len(objectives(job.config))
+        task, names = labeller.task, objectives(job.config)
+        steering, scores = (
+            Steering(dict.fromkeys(names, Scale(0, 1, -1, 1)), levels=self.levels or {}),
+            [1.0] * len(names),
+        )
         if run_dir := job.config.run_dir:
             check_same_data(latest_checkpoint(RunFolder(run_dir.expanduser()).checkpoints), task.splits)
         model, tokenizer = self._model(labeller), task.policy.tokenizer
         needs = disk_needs(job.config, model, task.policy.precision.weights)
         try_trainer(job, RicConfig, lambda given: ScheduledSFTTrainer(model, given, tokenizer), max_length=None)
-        collector = replace(task.collector, policy_prompt=lambda record: with_scores(record["prompt"], scores))
+        collector = replace(task.collector, policy_prompt=lambda record: steering.prompt(record["prompt"], scores))
         show_sample(replace(task, collector=collector), trial)
         return replace(needs, downloads=task.downloads)
 
@@ -110,7 +115,7 @@ class RewardsInContext(Settings, SamplingAlgorithm):
             **{name: getattr(given, name) for name in ("kind", "train", "left_out", "whole_fingerprint")},
             longest_prompt=max(prompts.longest_prompt, given.longest_prompt),
         )
-        task = with_room_for_scores(replace(task, splits=splits))
+        task = with_room_for_scores(replace(task, splits=splits), self.levels)
         return Labeller(task, prompts, _REPLIES[self.replies], given.held_out)
 
     def _model(self, labeller: Labeller) -> PreTrainedModel:

@@ -16,7 +16,7 @@ from exp.algos.ric.selection import frontier_target
 from exp.data.records import TEMPLATE_OPTIONS
 from exp.data.rows import Record
 from exp.data.splits import Splits
-from exp.data.steering import Steering, with_scores
+from exp.data.steering import Steering
 from exp.environments.collector import Draw
 from exp.evaluation.journal import in_pieces
 from exp.evaluation.task import Task
@@ -57,16 +57,16 @@ class Labeller:
         def sample(places: Sequence[int]) -> list[Row]:
             draws = [Draw(self.records[order[n % len(order)]], n, derive_seed(seed, number, n)) for n in places]
             targets = [frontier_target(steering, random.Random(draw.seed)) for draw in draws]
-            requests = [self._request(draw, target) for draw, target in zip(draws, targets, strict=True)]
+            requests = [self._request(draw, steering, target) for draw, target in zip(draws, targets, strict=True)]
             rollouts = self.task.sampler.sample(model, requests, sampling)
             rows = self._judge([draw.record for draw in draws], rollouts)
             return [{**row, "desired": steering.rewards(target)} for row, target in zip(rows, targets, strict=True)]
 
         return self._shared_out(file, count, sample, f"sampling round {number}")
 
-    def _request(self, draw: Draw, target: Sequence[float]) -> Request:
+    def _request(self, draw: Draw, steering: Steering, target: Sequence[float]) -> Request:
         encoder = self.task.encoder.for_record(draw.record)
-        return Request(tuple(encoder.encode(with_scores(draw.record["prompt"], target))), 0, draw.seed)
+        return Request(tuple(encoder.encode(steering.prompt(draw.record["prompt"], target))), 0, draw.seed)
 
     def _score_given(self, dataset: Dataset, places: Sequence[int]) -> list[Row]:
         """A reply is cut as a sampled one would be, and scored then: its label describes the text that is learnt."""

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,6 @@ from exp.algos.ric.settings import Settings
 from exp.algos.ric.shuffling import shuffle_test, unread
 from exp.config.preferences import objectives
 from exp.data.rows import Record
-from exp.data.steering import with_scores
 from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation
 from exp.evaluation.front import evaluate_front, main_preference, sample_at
@@ -47,7 +47,8 @@ class RicStage(Stage):
         rows = self._labeller.given(self._file(0))
         self._offline = [row for row in rows if is_scored(row, self._names)]
         weights = {name: self.job.config.reward[name].weight for name in self._names}
-        self._steering = fit_steering(self._offline, weights, settings.low, settings.high, settings.mapping)
+        steering = fit_steering(self._offline, weights, settings.low, settings.high, settings.mapping)
+        self._steering = replace(steering, levels=settings.levels or {})
         self.job.say(self._describe_offline(rows))
         held_out = self._labeller.given_held_out(self.job.folder.checkpoints / "round-0-held-out.jsonl")
         self._held_out = [row for row in held_out if is_scored(row, self._names)]
@@ -101,7 +102,7 @@ class RicStage(Stage):
 
     def _record(self, row: Row) -> Record:
         """With the scores that the reply got, whatever was asked for."""
-        prompt = with_scores(row["prompt"], self._steering.z_scores(row["rewards"]))
+        prompt = self._steering.prompt(row["prompt"], self._steering.z_scores(row["rewards"]))
         return labelled(self._task.encoder.for_record(row).encode(prompt), row["ids"])
 
     def _online_rows(self, number: int, is_new: bool) -> list[Row]:
@@ -136,12 +137,16 @@ class RicStage(Stage):
         cut, cap = sum(row["stop"] == "length" for row in rows), self._task.eval_sampling.max_new_tokens
         counts = f"{len(self._offline)} replies are scored, {len(rows) - len(self._offline)} are not"
         return [("offline", f"{counts}; {cut} were cut to trainer.max_completion_length={cap} first")] + [
-            (
-                "",
-                f"<rm{n}_score> is {name}: mean {s.mean:.3g}, std {abs(s.unit):.3g}, z {s.low:.1f} to {s.high:.1f}",
-            )
-            for n, (name, s) in enumerate(self._steering.scales.items(), 1)
+            ("", self._describe_scale(number, name)) for number, name in enumerate(self._names, 1)
         ]
+
+    def _describe_scale(self, number: int, name: str) -> str:
+        scale = self._steering.scales[name]
+        spread = f"{name}: mean {scale.mean:.3g}, std {abs(scale.unit):.3g}, z {scale.low:.1f} to {scale.high:.1f}"
+        if not (words := self._steering.levels.get(name)):
+            return f"<rm{number}_score> is {spread}"
+        counts = Counter(scale.level(scale.z_score(row["rewards"][name]), len(words)) for row in self._offline)
+        return f"{spread}; " + ", ".join(f"{counts[level]} {word}" for level, word in enumerate(words))
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,4 +1,4 @@
-"""Whether the model reads the scores in its prompt: held-out loss with the true scores, and with one of them shuffled."""
+"""Whether the model reads the scores in its prompt: held-out loss with the true ones, and with one shuffled."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 import tiny
 import user_rewards
 from exp.algos.ric.selection import fit_steering, frontier_target, is_degenerate, near_front
+from exp.algos.ric.shuffling import shuffle_test, unread
 from exp.algos.soup import mixing
 from exp.config.preferences import simplex
 from exp.data.steering import Scale, Steering, with_scores
@@ -68,6 +69,8 @@ def test_the_grid_is_the_whole_simplex(parts, points):
         ("preference=0.5 reward.bad.weight=0", "two or more rewards"),
         ("algo=ric eval.grid=[[1,1]]", "eval.grid="),
         ("algo=ric trainer.max_steps=5", "algo.offline_steps"),
+        ("algo=ric algo.levels.good=[few,many]", "words for good, but the objectives are good, bad"),
+        ("algo=ric algo.levels.good=[few,many] algo.levels.bad=[few,few]", "algo.levels.bad needs two or more"),
         ("algo=soup algo.runs=[mine]", "one model for each of good, bad"),
         ("algo=soup algo.runs=[mine,gone]", "there is no folder"),
     ],
@@ -162,6 +165,26 @@ def test_scores_are_written_before_the_reply():
     assert with_scores(chat("a", "b", "c"), [1]) == chat("a", "b", "c <rm1_score> 1.0")
 
 
+def test_words_divide_each_range_into_equal_parts():
+    levels = {"b": ["short", "long"], "a": ["sad", "calm", "glad"]}
+    steering = Steering({"a": Scale(0, 1, -1, 2), "b": Scale(0, 1, -4, 4)}, levels=levels)
+    asked = [[-9, 9], [-0.1, -0.1], [0.1, 0.1], [0.9, -4], [1.1, 4], [2, -9]]
+    words = ["sad, long", "sad, short", "calm, long", "calm, short", "glad, long", "glad, short"]
+    assert [steering.prompt("Hi", scores) for scores in asked] == [f"Hi ({each})" for each in words]
+
+
+def test_shuffling_raises_the_loss_for_the_scores_that_are_read():
+    rows = [{"prompt": n // 2, "truth": n, "rewards": {"read": n, "ignored": n}} for n in range(8)]
+
+    def losses(given):
+        return [2 + 0.5 * (row["rewards"]["read"] != row["truth"]) for row in given]
+
+    tested = shuffle_test(rows, ["read", "ignored"], losses, seed=0)
+    means = {name: summary["mean"] for name, summary in tested.items()}
+    assert means == {"loss": 2, "loss_rise/read": 0.5, "loss_rise/ignored": 0} and tested["loss"]["n"] == 4
+    assert unread(tested, ["read", "ignored"]) == ["ignored"]
+
+
 def test_a_round_keeps_what_is_good_on_any_objective():
     rows = [{"rewards": {"a": n, "cost": (n + 5) % 11}} for n in range(11)]
     steering = fit_steering(rows, {"a": 1, "cost": -2}, None, None, "l2")
@@ -177,6 +200,7 @@ def test_a_round_keeps_what_is_good_on_any_objective():
 def ric(two, tmp_path):
     """A tiny model's words are whole tokens, so the scores are among its words."""
     scores = ["<rm1_score>", "<rm2_score>", *(f"{n / 10:.1f}" for n in range(-30, 31))]
+    scores[2:6] = ["(few,", "(many,", "few)", "many)"]  # in place of numbers that no reply reaches
     words = tiny.WORDS + scores
     model = tiny.causal_lm(vocab_size=len(tiny.SPECIAL + words))
     tiny.save(tmp_path / "numerate", model, tiny.tokenizer(words=words))
@@ -194,9 +218,10 @@ def test_rewards_in_context_steers(ric, two, exp, tmp_path):
     ric(*stages, "model.lora=null", "run_dir=run")
     evaluation, rows = read(tmp_path / "run/eval.json"), read(tmp_path / "run/evals/front.jsonl")
     assert_steers(evaluation["front"])
+    assert any(evaluation["after"]["metrics"][f"loss_rise/{name}"]["low"] > 0 for name in ("good", "bad"))
     assert set(tiny.PROMPTS) == user_rewards.PROMPTS_SEEN
     assert len(rows) == 7 * 8 * 4 and rows[-1]["desired"] == pytest.approx({"good": 1, "bad": 0}, abs=0.02)
-    learnt = [row for file in tmp_path.glob("run/checkpoints/round-*") for p in read(file) for row in p["rows"]]
+    learnt = [row for file in tmp_path.glob("run/checkpoints/round-?.jsonl") for p in read(file) for row in p["rows"]]
     assert len(learnt) == 2 * 32 + 70 and not {row["prompt"] for row in learnt} & {row["prompt"] for row in rows}
     assert [exp("generate", "run", "a day", "--preference", p).out.split() for p in ("1,0", "0")] == [
         ["good"] * 6,
@@ -206,6 +231,25 @@ def test_rewards_in_context_steers(ric, two, exp, tmp_path):
     two("algo=eval", "model.path=run", "dataset.path=d.jsonl", "eval.grid=7", "run_dir=again")
     again = read(tmp_path / "again/eval.json")
     assert (again["front"], again["fingerprint"]) == (evaluation["front"], evaluation["fingerprint"])
+
+
+def test_words_steer_the_run_and_its_saved_model(ric, two, exp, tmp_path):
+    stages = ["algo.offline_steps=40", "algo.rounds=1", "algo.round_steps=2", "model.lora=null", "eval.grid=2"]
+    shown = ric(*stages, "algo.levels={good:[few,many],bad:[few,many]}", "run_dir=run").out
+    front = read(tmp_path / "run/eval.json")["front"]
+    assert_steers(front)
+    assert "loss_rise/good" in shown
+    good, bad = (exp("generate", "run", "a day", "--preference", p).out.count("good") for p in "10")
+    assert good > 3 > bad
+    two("algo=eval", "model.path=run", "dataset.path=d.jsonl", "eval.grid=2", "run_dir=again")
+    assert read(tmp_path / "again/eval.json")["front"] == front
+
+
+def test_a_model_that_cannot_read_the_scores_is_warned_of(ric, policy, tmp_path):
+    """To this model every number is the same unknown word."""
+    shown = ric(f"model.path={policy}", "algo.offline_steps=1", "algo.rounds=0", "preference=0.5", "run_dir=run").out
+    assert "may not read the scores of good, bad" in shown
+    assert read(tmp_path / "run/eval.json")["after"]["metrics"]["loss_rise/good"]["mean"] == 0
 
 
 def test_rewards_in_context_normalizes_as_other_algorithms_do(ric, two, tmp_path):
@@ -223,7 +267,7 @@ def test_every_stage_of_rewards_in_context_resumes(ric, tmp_path, monkeypatch):
     ric(*stages, "run_dir=whole")
     calls, user_rewards.CALLS = len(user_rewards.CALLS), []
     # Two calls make a piece. These fall in scoring the dataset, both rounds, and the evaluation.
-    monkeypatch.setattr(user_rewards, "FAILING_CALLS", {3, 10, 15, 20})
+    monkeypatch.setattr(user_rewards, "FAILING_CALLS", {3, 12, 17, 22})
     for _ in user_rewards.FAILING_CALLS:
         assert "call failed" in ric(*stages, "run_dir=cut", status=1).err
     ric(*stages, "run_dir=cut")

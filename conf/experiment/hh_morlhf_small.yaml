@@ -7,4 +7,5 @@ defaults:
 name: hh_morlhf_small
 trainer:
   learning_rate: 1e-3
-  max_steps: 50
+  max_steps: 30
+  beta: 0.2 # at GRPO's usual 0.02, the replies become "great great great"

@@ -25,13 +25,20 @@ install: .venv/installed ## Create .venv with the tested versions
 	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[ifeval]'
 	touch $@
 
+.venv/installed-trackers: .venv/installed # likewise
+	$(BIN)/pip install --quiet --constraint constraints.txt wandb mlflow-skinny trackio
+	touch $@
+
+# Arguments that choose a task of their own start from the defaults, and not from the quickstart's recipe.
+OWN_TASK := $(filter experiment=% reward=% dataset=% algo=% env=% --config-path% -cp,$(subst ",,$(subst ',,$(ARGS))))
+
 run: install ## Train the quickstart; add overrides with ARGS='seed=1'
-	$(BIN)/python -m exp.run $(ARGS)
+	$(BIN)/python -m exp.run $(if $(OWN_TASK),,experiment=quickstart) $(ARGS)
 
 test: .venv/installed-openenv .venv/installed-instructions ## Run the tests, but for the slow ones
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: install ## Run the tests that need several ranks or SLURM
+test-slow: .venv/installed-trackers ## Run the tests that need several ranks, SLURM or a tracker
 	$(PYTEST) -m slow $(ARGS)
 
 chaos: install ## Kill runs, fill their disk, hang them and more, and check that nothing is lost

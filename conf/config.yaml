@@ -9,6 +9,8 @@ defaults:
   - algo: grpo
   - hardware: auto
   - launcher: local
+  - tracker: none
+  - search: none
   - experiment: null
 
 scale: quick # the quickstart's sizes; full has those for real work

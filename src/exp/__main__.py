@@ -1,8 +1,9 @@
-"""`exp`, or `python -m exp`: look after runs. To start one, see `python -m exp.run --help`."""
+"""`exp`, or `python -m exp`: start runs, and look after them."""
 
 import argparse
 import importlib
 import os
+import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ def _is_option(options: dict[str, Any]) -> bool:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("exp", description="Look after runs. To start one: python -m exp.run --help")
+    parser = argparse.ArgumentParser("exp", description="Start runs, and look after them. For settings: exp run --help")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, **arguments: dict[str, Any]) -> None:
@@ -32,8 +33,14 @@ def _parser() -> argparse.ArgumentParser:
             subparser.add_argument(f"--{argument.replace('_', '-')}" if _is_option(options) else argument, **options)
 
     overrides = {"nargs": "*", "metavar": "KEY=VALUE", "help": "such as trainer.max_steps=200 or launcher.time=8:00:00"}
+    command("run", "start a run or a sweep; the same as python -m exp.run")
     command("ls", "list runs, with their status, progress and reward", folders=_FOLDERS)
     command("resume", "go on from the last checkpoint", run=_RUN, overrides=overrides, trust=_TRUST)
+    command(
+        "branch",
+        "go on from a checkpoint as a new run; takes the arguments of exp run",
+        run={**_RUN, "metavar": "RUN_OR_CHECKPOINT", "help": "a run's folder stands for its latest checkpoint"},
+    )
     command("cancel", "save, and stop", run=_RUN, now={"action": "store_true", "help": "don't wait for a save"})
     command(
         "clean",
@@ -74,6 +81,29 @@ def _parser() -> argparse.ArgumentParser:
         reference={"default": None, "metavar": "NAME=X,NAME=Y", "help": "the point that hypervolume is measured from"},
     )
     command(
+        "samples",
+        "read a run's best and worst rollouts, or one prompt's group",
+        run={**_RUN, "help": "a run's folder"},
+        step={"default": None, "metavar": "N|N-M|all", "help": "default: the last, or all with --search or --prompt"},
+        source={"default": None, "metavar": "NAME", "help": "only this source of a mix"},
+        reward={"default": None, "metavar": "NAME", "help": "rank by this reward; default: the total"},
+        search={"default": None, "metavar": "TEXT", "help": "only samples whose prompt or reply has this exact text"},
+        best={"type": int, "default": None, "metavar": "N", "help": "default: 3 of the best and 3 of the worst"},
+        worst={"type": int, "default": None, "metavar": "N"},
+        group={"type": int, "default": None, "metavar": "N", "help": "show this group of the step side by side"},
+        prompt={"type": int, "default": None, "metavar": "ID", "help": "show this prompt's latest group side by side"},
+        full={"action": "store_true", "help": "don't shorten long texts"},
+        json={"action": "store_true", "help": "print the chosen rows as JSONL"},
+    )
+    command(
+        "track",
+        "send a tracker the steps that it lacks",
+        run={**_RUN, "help": "a run's folder"},
+        to={"default": None, "choices": ["wandb", "mlflow", "trackio"], "help": "default: the run's own tracker"},
+        trust=_TRUST,
+    )
+    command("completion", 'complete commands, choices and keys in bash or zsh: eval "$(exp completion)"')
+    command(
         "import",
         "print the experiment for an EasyDistill or TRL config",
         file={"type": Path, "metavar": "FILE"},
@@ -84,11 +114,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
     """The command's function, and its arguments."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0] == "run":  # whose options, --help too, are Hydra's
+        return "run", {"arguments": arguments[1:]}
     parser = _parser()
     parsed, rest = parser.parse_known_args(arguments)
     options = vars(parsed)
     name = options.pop("command").replace("import", "import_config")
-    if name in ("fetch", "audit"):
+    if name in ("fetch", "audit", "branch"):
         options["arguments"] = rest
     elif name == "generate" and len(rest) == 1 and options["prompt"] is None and not rest[0].startswith("--"):
         options["prompt"] = rest[0]  # argparse loses an optional argument that follows an option
@@ -102,6 +135,9 @@ def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any
 def main(arguments: Sequence[str] | None = None) -> int:
     quieten_libraries()
     name, options = parse_arguments(arguments)
+    if name == "run":  # as a module, which has its own handling of signals and of torchrun
+        sys.argv[1:] = options["arguments"]
+        runpy.run_module("exp.run", run_name="__main__")
     try:
         with exit_as_error():
             return int(getattr(importlib.import_module(f"exp.commands.{name}"), name)(**options))

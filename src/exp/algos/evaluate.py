@@ -27,6 +27,7 @@ from exp.evaluation.front import evaluate_front, sample_at, with_room_for_scores
 from exp.evaluation.normalization import normalize_rewards
 from exp.evaluation.task import DEFAULT_COMPLETION_LENGTH, Task
 from exp.job import Job, Trial
+from exp.phases import clock
 from exp.runs.files import needing_room
 from exp.runs.recorder import Recorder
 from exp.runs.sources import run_that_trained
@@ -56,6 +57,7 @@ class Evaluate(SamplingAlgorithm):
             job.note(f"nothing is trained, so these are unused: {', '.join(f'trainer.{k}' for k in sorted(unused))}")
         run = run_that_trained(job.config.model.path)
         normalize_rewards(task, model, run.path if run else None)
+        clock.enter("evaluating")
         if steering:
             record_evaluation(task, after=evaluate_front(task, partial(sample_at, task, model, steering=steering)))
         else:
@@ -98,7 +100,10 @@ def record_evaluation(task: Task, **moments: Evaluation) -> None:
         cap = f"eval.max_new_tokens={part.eval_sampling.max_new_tokens}"
         Health(part.rewards, cap, 1, job.warn, name).observe(after.rows)
     if job.is_main:
-        with needing_room(f"The evaluation in {job.folder}"), closing(Recorder(job.folder, 0, job.warn)) as recorder:
+        with (
+            needing_room(f"The evaluation in {job.folder}"),
+            closing(Recorder(job.folder, 0, job.warn, job.config.tracker)) as recorder,
+        ):
             job.folder.update_record("running", steps=None)  # whatever trainer.max_steps says
             for label, evaluation in moments.items():
                 evaluation.save(job.folder, label, task.splits.fingerprint)

@@ -33,6 +33,7 @@ from exp.estimates.warnings import warn_of_task
 from exp.evaluation.normalization import normalize_rewards
 from exp.evaluation.task import Task
 from exp.job import Job, Trial
+from exp.phases import clock
 from exp.progress import made_progress
 from exp.runs.files import DamagedFile, Row, append_rows, decode, last_row, move_file, needing_room, read_lines
 from exp.runs.recorder import Recorder
@@ -109,6 +110,7 @@ class MakePairs(SamplingAlgorithm):
             )
         teacher, ranks = self._teacher(task, resumed=bool(done)), PartialState()
         ranks.wait_for_everyone()  # all have read how far it had come
+        clock.enter("sampling")
         with closing(_Journal(task, done, steps, self.method == "demonstrations")) as journal:
             for step in range(done.get("step", 0), steps):
                 numbers = range(step * size, min((step + 1) * size, len(prompts)))
@@ -167,7 +169,7 @@ class _Journal:
             self._cut_to(done.get("bytes", 0))
         elif done.get("step") != steps:
             raise UserError(f"{self._file} is complete, and its log is not. Use the file, or give another run_dir.")
-        self._recorder = Recorder(folder, done.get("step", 0), self._job.warn)
+        self._recorder = Recorder(folder, done.get("step", 0), self._job.warn, self._job.config.tracker)
         self._progress = TrainingProgress(self._job.console, done.get("step", 0), steps)
 
     def _cut_to(self, size: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy import stats
 
-from exp.evaluation.intervals import Summary
+from exp.evaluation.intervals import Summary, within_unit
 
 Scores = Mapping[Any, float]  # of one run, by prompt
 
@@ -35,6 +35,11 @@ def estimate(seeds: Sequence[Scores], baseline_seeds: Sequence[Scores] = ()) -> 
     variance, spread = sum(part for part, _ in parts), sum(part**2 / freedom for part, freedom in parts)
     margin = float(stats.t.ppf(0.975, variance**2 / spread)) * variance**0.5 if spread else 0.0
     return Summary(mean=mean, low=mean - margin, high=mean + margin, n=len(prompts))
+
+
+def estimate_score(seeds: Sequence[Scores]) -> Summary:
+    """As opposed to a difference."""
+    return within_unit(estimate(seeds), (score for run in seeds for score in run.values()))
 
 
 def verdict(difference: Summary, more_is_better: bool = True) -> str:

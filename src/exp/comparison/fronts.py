@@ -8,7 +8,7 @@ import moocore
 import numpy as np
 from scipy import stats
 
-from exp.comparison.estimates import estimate
+from exp.comparison.estimates import estimate_score
 from exp.comparison.groups import Group, grouped
 from exp.comparison.runs import Run, without
 from exp.errors import UserError
@@ -105,7 +105,7 @@ def _points(group: Group, signs: Mapping[str, int]) -> list[Point]:
     points = [
         Point(
             {name: preference.get(name, 0.0) for name in signs},
-            {name: estimate([first.scores(name, rows=rows) for rows in seeds]) for name in signs},
+            {name: estimate_score([first.scores(name, rows=rows) for rows in seeds]) for name in signs},
         )
         for preference, *seeds in zip(asked, *by_seed, strict=False)
     ]

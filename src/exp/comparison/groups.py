@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from exp.comparison.estimates import estimate, verdict
+from exp.comparison.estimates import estimate, estimate_score, verdict
 from exp.comparison.runs import SAMPLING, TOTAL, Run
 from exp.config.bounds import Bound
 from exp.evaluation.intervals import Summary
@@ -66,10 +66,10 @@ class Group:
         return {name: replace(self, runs=[run.parts[name] for run in self.scored]) for name in names}
 
     def score(self, name: str) -> Summary:
-        return estimate([run.scores(name) for run in self.scored])
+        return estimate_score([run.scores(name) for run in self.scored])
 
     def score_before(self, name: str) -> Summary | None:
-        return estimate([run.scores(name, rows=run.before) for run in self.scored[:1]]) if self.scored else None
+        return estimate_score([run.scores(name, rows=run.before) for run in self.scored[:1]]) if self.scored else None
 
     def bound(self, name: str) -> str | None:
         """With its verdict over the group's seeds."""

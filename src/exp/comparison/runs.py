@@ -33,7 +33,7 @@ _BOOKKEEPING = (
     *("format_version", "name", "output_root", "run_dir", "dry_run", "launcher", "checkpoint", "eval.every"),
     *("export.merge", "export.merge_dtype", "export.hub_id", "export.private"),
     *("trainer.save_steps", "trainer.save_strategy", "trainer.save_total_limit", "trainer.logging_steps"),
-    *("trainer.ddp_timeout", "timeout"),
+    *("trainer.ddp_timeout", "timeout", "tracker"),
 )
 
 

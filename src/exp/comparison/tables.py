@@ -13,6 +13,7 @@ from exp.comparison.scales import align_scales
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 from exp.terminal.results import format_summary
+from exp.terminal.text import duration
 
 Table = list[list[str]]  # with its header
 
@@ -94,18 +95,6 @@ def fronts_caption(fronts: Fronts) -> str:
     return (
         f"Finished runs only. Hypervolume is measured from {reference}. For each reward: the rank correlation of "
         "its mean with its share of the preference, the range of the means, and the width of their intervals."
-    )
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.1f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
     )
 
 

@@ -18,8 +18,10 @@ from exp.config.shipped import CONF_DIR
 from exp.config.trainer import TASK_FIELDS
 from exp.errors import UserError, first_line
 
-GROUPS = ("model", "dataset", "reward", "env", "algo", "hardware", "hardware/deepspeed", "launcher", "experiment")
-_SECTIONS = "model dataset reward env algo trainer eval checkpoint timeout export hardware launcher".split()
+GROUPS = tuple("model dataset reward env algo hardware hardware/deepspeed launcher tracker search experiment".split())
+_SECTIONS = (
+    "model dataset reward env algo trainer eval checkpoint timeout export hardware launcher tracker search".split()
+)
 
 # We make the folders and keep the logs, so Hydra must do neither.
 _HYDRA = {

@@ -234,6 +234,18 @@ class ExportConfig(Section):
     private: bool = True
 
 
+class TrackerConfig(Section):
+    name: Literal["wandb", "mlflow", "trackio"] | None = None
+    project: Annotated[OneLine, Field(min_length=1)] = "exp"
+    url: OneLine | None = None
+    offline: bool = False
+
+
+class SearchConfig(Section):
+    name: Literal["halving"] | None = None
+    factor: float = Field(3, gt=1)
+
+
 class CheckpointConfig(Section):
     minutes: PositiveFloat | None = 30
     keep_best: bool = True
@@ -326,3 +338,5 @@ class RunConfig(Section):
     export: ExportConfig = ExportConfig()
     hardware: HardwareConfig = HardwareConfig()
     launcher: LauncherConfig = LauncherConfig()
+    tracker: TrackerConfig = TrackerConfig()
+    search: SearchConfig = Field(SearchConfig(), exclude=True)  # the sweep's, so no job saves it

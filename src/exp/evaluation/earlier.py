@@ -1,8 +1,9 @@
 """When a run is given more steps, its last evaluation becomes that of the step at which it had ended."""
 
 from exp.evaluation.evaluator import Evaluation
-from exp.runs.files import last_row, read_rows, write_json, write_rows
+from exp.runs.files import last_row, write_json
 from exp.runs.folder import RunFolder
+from exp.runs.rewind import add_to_last_row
 
 
 def keep_last_evaluation(folder: RunFolder, from_step: int, last_step: int) -> None:
@@ -19,8 +20,6 @@ def keep_last_evaluation(folder: RunFolder, from_step: int, last_step: int) -> N
 
 def add_to_metrics(folder: RunFolder, step: int) -> None:
     """Once the logs are rewound to `step`, its row gets the scores, as that of any evaluated step has."""
-    if summary := folder.read_evaluation().get("earlier", {}).get(str(step)):
-        scores = Evaluation.from_summary(summary).scalars()
-        rows = (row | scores if row["step"] == step else row for row in read_rows(folder.metrics))
-        if folder.metrics.is_file():
-            write_rows(folder.metrics.resolve(), rows)
+    summary = folder.read_evaluation().get("earlier", {}).get(str(step))
+    if summary and last_row(folder.metrics).get("step") == step:
+        add_to_last_row(folder, step, Evaluation.from_summary(summary).scalars())

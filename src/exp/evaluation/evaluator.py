@@ -17,7 +17,7 @@ from exp.config.batch import samples_per_prompt
 from exp.config.bounds import Bound, Verdict
 from exp.config.schema import EvalConfig
 from exp.environments.collector import Draw, RolloutCollector, SampleFunction
-from exp.evaluation.intervals import Summary, summarise, summarise_pooled
+from exp.evaluation.intervals import Summary, summarise_pooled, summarise_scores
 from exp.evaluation.similarity import similarity_of
 from exp.progress import made_progress
 from exp.rewards.combined import Rewards
@@ -59,10 +59,10 @@ class Evaluation:
     def of(cls, rows: list[Row]) -> "Evaluation":
         by_prompt = [list(group) for _, group in itertools.groupby(rows, lambda r: (r.get("source"), r["prompt_id"]))]
         each = {
-            name: summarise([row["rewards"][name] for row in group] for group in by_prompt)
+            name: summarise_scores([row["rewards"][name] for row in group] for group in by_prompt)
             for name in rows[0]["rewards"]
         }
-        total = summarise([row["reward"] for row in group] for group in by_prompt)
+        total = summarise_scores([row["reward"] for row in group] for group in by_prompt)
         return cls(rows, total, each, _metrics(by_prompt), similarity=similarity_of(rows))
 
     @classmethod
@@ -177,7 +177,7 @@ def _metrics(by_prompt: Sequence[Sequence[Row]]) -> dict[str, Summary]:
     summaries = {}
     for name in names:
         values = [[row[name] for row in group if name in row] for group in groups]
-        summaries[name] = _pooled(name, by_prompt) if name in pooled else summarise(values)
+        summaries[name] = _pooled(name, by_prompt) if name in pooled else summarise_scores(values)
         summaries |= {derived: summary for derived, summary in _passes(name, values).items() if derived not in names}
     return summaries
 
@@ -198,5 +198,5 @@ def _passes(name: str, values: Sequence[Sequence[float]]) -> dict[str, Summary]:
     summaries = {}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))} - {1}):
         passes = ([pass_at(k, results)] for results in values if len(results) >= k)
-        summaries["/".join([*parts[:place], f"pass@{k}", *parts[place + 1 :]])] = summarise(passes)
+        summaries["/".join([*parts[:place], f"pass@{k}", *parts[place + 1 :]])] = summarise_scores(passes)
     return summaries

@@ -38,4 +38,18 @@ def summarise_pooled(shares_by_prompt: Iterable[Sequence[tuple[float, int]]]) ->
     totals = [statistics.fmean(share * count for share, count in group) for group in groups]
     counts = [statistics.fmean(count for _, count in group) for group in groups]
     mean, size = sum(totals) / sum(counts), statistics.fmean(counts)
-    return summarise([mean + (total - mean * count) / size] for total, count in zip(totals, counts, strict=True))
+    linearised = ([mean + (total - mean * count) / size] for total, count in zip(totals, counts, strict=True))
+    return within_unit(summarise(linearised), (share for group in groups for share, _ in group))
+
+
+def within_unit(summary: Summary, scores: Iterable[float | None]) -> Summary:
+    """The interval of a share, cut at 0 and 1. Other scores' is left as it is."""
+    if summary["low"] is None or summary["high"] is None or not all(s is None or 0 <= s <= 1 for s in scores):
+        return summary
+    return {**summary, "low": max(0.0, summary["low"]), "high": min(1.0, summary["high"])}
+
+
+def summarise_scores(scores_by_prompt: Iterable[Sequence[float | None]]) -> Summary:
+    """As opposed to differences, which may be negative whatever those in the sample are."""
+    groups = list(scores_by_prompt)
+    return within_unit(summarise(groups), (score for scores in groups for score in scores))

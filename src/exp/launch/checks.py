@@ -14,6 +14,7 @@ from exp.errors import UserError
 from exp.launch.claim import reading_as_begun
 from exp.launch.hardware import Machine, resolve_hardware
 from exp.launch.slurm.script import check_launcher
+from exp.trackers.settings import check_tracker
 from exp.worker.environment import prepare_environment, quick_imports
 
 
@@ -21,6 +22,7 @@ def complete_config(config: RunConfig, machine: Machine) -> RunConfig:
     """The config that the workers will get: checked, and with every default written out."""
     check_limits(config)
     check_launcher(config)
+    check_tracker(config.tracker)
     config = with_preference_checked(with_bounds_checked(reading_as_begun(config)))
     hardware = resolve_hardware(config.hardware, machine)
     hardware = hardware.model_copy(update={"deepspeed": with_file_read(hardware.deepspeed)})

@@ -28,7 +28,7 @@ from exp.worker.inputs import current_inputs
 LENGTH = ("trainer.max_steps", "trainer.num_train_epochs", "trainer.total_episodes")
 # Settings that change nothing about the steps already taken.
 _HARMLESS = (
-    *("name", "output_root", "run_dir", "dry_run", "launcher", "export", "checkpoint", "timeout"),
+    *("name", "output_root", "run_dir", "dry_run", "launcher", "export", "checkpoint", "timeout", "tracker"),
     *("eval.every", "eval.patience"),
     *(f"hardware.{name}" for name in ("gpu", "threads", "cpus", "memory_gb", "gpu_memory_gb")),
     *("algo.max_rows", "algo.token_budget"),  # the cure for running out of memory; they change only the rounding
@@ -80,7 +80,8 @@ def owning(folder: RunFolder) -> Iterator[None]:
 def _has_begun(folder: RunFolder) -> bool:
     has_pieces = any(file.stat().st_size for file in folder.checkpoints.glob("*.jsonl"))
     has_result = folder.read_record().get("status") == "finished" or folder.final_model.exists()
-    return bool(has_pieces or has_result or latest_checkpoint(folder.checkpoints) or last_row(folder.metrics))
+    has_steps = last_row(folder.metrics).get("step")
+    return bool(has_pieces or has_result or has_steps or latest_checkpoint(folder.checkpoints))
 
 
 def reading_as_begun(config: RunConfig) -> RunConfig:

@@ -64,7 +64,10 @@ class Accuracy:
         replies = _replies(prompts, completions, columns.get("rendered_prompts") or [""] * len(completions))
         answers = [answer_in(without_thoughts(*reply), self._how, self._pattern) for reply in replies]
         addresses = columns.get("gym_address") or [None] * len(answers)
-        outcomes = list(map(self._score, prompts, answers, values_at(columns, self.columns[0]), addresses))
+        golds = values_at(columns, self.columns[0])
+        outcomes = list(map(self._score, prompts, answers, golds, addresses))
+        log_extra(f"{self._name}/extracted", answers)
+        log_extra(f"{self._name}/expected", [None if gold is None else " or ".join(_as_texts(gold)) for gold in golds])
         scores = [outcome or 0.0 for outcome in outcomes]
         exact = [float(score == 1) for score in scores]
         log_extra(f"{self._name}/exact", exact)
@@ -92,7 +95,7 @@ class Accuracy:
     def _golds(self, prompt: Text, gold: Any) -> list[str]:
         given = gold if isinstance(gold, list) else [gold]
         usable = [one is not None if self.takes_any_answer else self._is_answer(one) for one in given]
-        golds = [str(one).rpartition("####")[2].strip() for one in given] if all(usable) else []
+        golds = _as_texts(gold) if all(usable) else []
         if not (golds and all(golds)):
             raise UserError(f"reward.{self._name}: the row {_question(prompt)!r:.60} {self._problem(gold)}")
         return golds
@@ -145,6 +148,10 @@ def _replies(prompts: list[Text], completions: list[Text], rendered_prompts: lis
     """Each last reply from its very start, and the rendered prompt before that."""
     moved = map(with_prefill_moved, prompts, completions, rendered_prompts)
     return [(final_reply(completion), rendered) for _, completion, rendered in moved]
+
+
+def _as_texts(gold: Any) -> list[str]:
+    return [str(one).rpartition("####")[2].strip() for one in (gold if isinstance(gold, list) else [gold])]
 
 
 def _question(prompt: Text) -> str:

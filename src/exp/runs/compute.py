@@ -1,9 +1,12 @@
 """The time that a run has worked, over all of its attempts. Waiting in a queue is not counted."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import get_args
 
+from exp.phases import Phase, clock
 from exp.runs.backlog import reserving_room
 from exp.runs.files import DamagedFile, read_json, write_json
 from exp.runs.folder import RunFolder
@@ -13,20 +16,29 @@ _FILE = "compute.json"
 
 @contextmanager
 def counting_time(folder: RunFolder, devices: int) -> Iterator[None]:
-    began = time.time()
+    began, file = time.time(), folder.path / _FILE
+    clock.restart()
     try:
-        earlier = _seconds(folder) or 0
+        earlier, phases = _seconds(folder) or 0, Counter(seconds_by_phase(folder))
     except DamagedFile:
-        earlier = 0
+        earlier, phases = 0, Counter()
         print(f"{folder}/{_FILE} is damaged, so the time of earlier attempts is not counted.")
     with suppress(OSError):
-        write_json(folder.path / _FILE, {"devices": devices, "seconds": earlier, "working_since": began})
+        write_json(file, {"devices": devices, "seconds": earlier, "phases": phases, "working_since": began})
     try:
         with reserving_room(folder):
             yield
     finally:
+        seconds, phases = earlier + time.time() - began, phases + clock.seconds()
         with suppress(OSError):  # a full disk has its own error, which this one must not replace
-            write_json(folder.path / _FILE, {"devices": devices, "seconds": earlier + time.time() - began})
+            write_json(file, {"devices": devices, "seconds": seconds, "phases": phases})
+
+
+def seconds_by_phase(folder: RunFolder) -> dict[str, float]:
+    """On rank 0. An attempt that is running, or was killed, counts as `other`."""
+    saved = read_json(folder.path / _FILE).get("phases", {})
+    known = {phase: float(saved[phase]) for phase in get_args(Phase) if phase in saved and phase != "other"}
+    return {**known, "other": max(0.0, (_seconds(folder) or 0) - sum(known.values()))}
 
 
 def device_seconds(folder: RunFolder) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """JSON files that a crash can't leave half-written, and JSONL files that a full disk can't leave with half a line."""
 
+import bisect
 import errno
 import json
 import math
@@ -101,6 +102,29 @@ def read_rows(path: Path) -> Iterator[Row]:
         if (row := decode(line)) is None:
             raise DamagedFile(f"Line {number} of {path} is damaged. Delete that line, or restore the file from a copy.")
         yield row
+
+
+def lines_from(path: Path, step: int) -> Iterator[bytes]:
+    """Of a log, from the first row of `step` or a later one. Its rows are in order, so that is found by bisection."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+
+        def lines_after(position: int) -> Iterator[bytes]:
+            if file.seek(max(0, position - 1)) or position:
+                file.readline()
+            return (line for line in file if line.endswith(b"\n"))
+
+        def step_after(position: int) -> float:
+            steps = (row.get("step") for row in map(decode, lines_after(position)) if row)
+            return next((number for number in steps if isinstance(number, int)), math.inf)
+
+        yield from lines_after(bisect.bisect_left(range(file.seek(0, os.SEEK_END)), step, key=step_after))
+
+
+def rows_from(path: Path, step: int) -> Iterator[Row]:
+    """Likewise. A damaged line is passed over."""
+    return (row for row in map(decode, lines_from(path, step)) if row and isinstance(row.get("step"), int))
 
 
 def last_row(path: Path) -> Row:

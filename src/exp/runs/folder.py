@@ -90,6 +90,10 @@ class RunFolder:
         return self.path / "tensorboard"
 
     @property
+    def tracker(self) -> Path:
+        return self.path / "tracker"
+
+    @property
     def final_model(self) -> Path:
         return self.path / FINAL_MODEL
 

@@ -1,4 +1,4 @@
-"""Write a run's metrics and samples, to JSONL and to TensorBoard."""
+"""Write a run's metrics and samples, to JSONL and to TensorBoard. A tracker gets them from the JSONL."""
 
 import io
 import json
@@ -14,20 +14,28 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
+from exp.config.schema import TrackerConfig
 from exp.progress import made_progress
 from exp.runs.backlog import Backlog
 from exp.runs.files import Row, append_bytes, encode
 from exp.runs.folder import RunFolder
-from exp.runs.rewind import rewind
+from exp.runs.rewind import add_to_last_row, rewind
+from exp.runs.sampled import shown_samples
+from exp.runs.sender import Sender
 
-_SAMPLES_IN_TENSORBOARD = 4
 _RECORD_FRAME = 16  # bytes around each event in a file: its length and two checksums
 
 
 class Recorder:
     """Used by rank 0 alone. Opening it drops whatever an earlier attempt logged after `from_step`."""
 
-    def __init__(self, folder: RunFolder, from_step: int = 0, warn: Callable[[str], None] = print) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        from_step: int = 0,
+        warn: Callable[[str], None] = print,
+        tracker: TrackerConfig | None = None,
+    ) -> None:
         rewind(folder, from_step, warn)
         _rewind_board(folder, from_step)
         self._folder, self.backlog = folder, Backlog(warn)
@@ -36,9 +44,15 @@ class Recorder:
         self.backlog.write(self._board, lambda: folder.tensorboard.mkdir(exist_ok=True))
         restart = Event(step=from_step + 1 if from_step else 0, session_log=SessionLog(status=SessionLog.START))
         self._add_events([Event(file_version="brain.Event:2"), restart])
+        self._sender = Sender(folder, tracker, warn) if tracker and tracker.name else None
 
     def metrics(self, step: int, values: Mapping[str, float | None]) -> None:
         self.backlog.append(self._folder.metrics, encode({"step": step, **values}))
+        self.plot(step, values)
+
+    def evaluation(self, step: int, values: Mapping[str, float | None]) -> None:
+        """The first or the last, which joins its step's row if there is one."""
+        self.backlog.write(self._folder.metrics, partial(add_to_last_row, self._folder, step, values))
         self.plot(step, values)
 
     def commit(self, step: int, values: Mapping[str, float | None]) -> None:
@@ -50,15 +64,18 @@ class Recorder:
     def plot(self, step: int, values: Mapping[str, float | None]) -> None:
         known = (summary.scalar(name, value) for name, value in values.items() if value is not None)
         self._add_events(Event(step=step, summary=scalar) for scalar in known)
+        if self._sender:
+            self._sender.check()
 
     def samples(self, step: int, rows: Sequence[Row]) -> None:
         self.backlog.append(self._folder.samples, b"".join(encode({"step": step, **row}) for row in rows))
-        shown = rows[:: max(1, len(rows) // _SAMPLES_IN_TENSORBOARD)]
-        text = summary.text("samples", "\n\n---\n\n".join(map(_as_code_block, shown)))
+        text = summary.text("samples", "\n\n---\n\n".join(map(_as_code_block, shown_samples(rows))))
         self._add_events([Event(step=step, summary=text)])
 
     def close(self) -> None:
         self.backlog.close()
+        if self._sender:
+            self._sender.close()
 
     def _add_events(self, events: Iterable[Event]) -> None:
         """Not through SummaryWriter, whose thread dies of a full disk, and leaves half a record."""

@@ -1,17 +1,17 @@
 """Take a run's logs and evaluations back to the step that it goes on from."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from exp.runs.files import append_bytes, decode, read_lines, write_chunks, write_json
+from exp.runs.files import append_bytes, append_rows, decode, encode, last_row, read_lines, write_chunks, write_json
 from exp.runs.folder import RunFolder
 
 
 def rewind(folder: RunFolder, step: int, warn: Callable[[str], None] = print) -> None:
     folder.forget_finished()
     for file in (folder.metrics, folder.samples):
-        if damaged := _cut_after(file, step):
+        if damaged := _cut_after(file, step or -1):  # a new start evaluates step 0 again
             aside = folder.logs / f"damaged-{file.name}"
             _move_damaged_lines(file, aside)
             warn(f"line {damaged} of {folder}/{file.name} is damaged; such lines are moved to logs/{aside.name}")
@@ -26,6 +26,18 @@ def rewind(folder: RunFolder, step: int, warn: Callable[[str], None] = print) ->
     for label in stale:
         folder.evaluation_file(label).unlink(missing_ok=True)
         folder.sets_file(label).unlink(missing_ok=True)
+
+
+def add_to_last_row(folder: RunFolder, step: int, values: Mapping[str, float | None]) -> None:
+    """No step has two rows of metrics."""
+
+    def lines() -> Iterator[bytes]:
+        return (encode(last | dict(values)) if _step_of(line) == step else line for line in read_lines(folder.metrics))
+
+    if (last := last_row(folder.metrics)).get("step") == step:
+        write_chunks(folder.metrics.resolve(), lines())
+    else:
+        append_rows(folder.metrics, [{"step": step, "reward": None, **values}])
 
 
 def _cut_after(file: Path, step: int) -> int | None:

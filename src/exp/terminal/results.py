@@ -12,10 +12,11 @@ from rich.table import Table
 
 from exp.config.bounds import Bound
 from exp.run_paths import RUN_FILE
+from exp.runs.compute import seconds_by_phase
 from exp.runs.files import Row, read_rows
 from exp.runs.folder import RunFolder, as_exported
 from exp.terminal.console import print_labelled
-from exp.terminal.text import command_for, inert, override
+from exp.terminal.text import command_for, duration, inert, override
 
 _MOMENTS = ("before", "after")
 
@@ -94,6 +95,14 @@ def _measured(summary: Row, measure: str) -> str:
     return format_summary(summary[kind][name]["reward"] if kind == "sets" else summary[kind].get(name, summary[kind]))
 
 
+def _time_lines(folder: RunFolder) -> list[tuple[str, str]]:
+    phases = seconds_by_phase(folder)
+    if not (total := sum(phases.values())):
+        return []
+    shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in phases.items())
+    return [("time", f"{duration(total)}: {shares}")]
+
+
 def _front_rows(front: Sequence[Row]) -> list[list[str]]:
     names = list(front[0]["preference"])
     rows = [["preference", *names]]
@@ -114,6 +123,7 @@ def print_run(console: Console, folder: RunFolder) -> None:
         if "front" in evaluation:
             print_table(console, _front_rows(evaluation["front"]))
         print_labelled(console, _sample(folder))
+    print_labelled(console, _time_lines(folder))
     console.print("\nNext:")
     for command in _next_commands(folder):
         console.print(f"  {inert(command)}")
@@ -178,6 +188,8 @@ def _next_commands(folder: RunFolder) -> list[str]:
     commands = [f"{shlex.join(['tensorboard', '--logdir', str(folder)])}  # curves and samples"]
     if folder.read_evaluation():
         commands.append(f"{command_for('report', folder)}  # a page; add runs to compare with")
+    if folder.samples.exists() and folder.samples.stat().st_size:
+        commands.append(f"{command_for('samples', folder)}  # the best and worst rollouts")
     model, data, reward = (
         shlex.quote(override(key, str(folder))) for key in ("model.path", "dataset.path", "reward.rm.path")
     )

@@ -28,3 +28,11 @@ def override(key: str, value: str) -> str:
     plain = value.isascii() and all(character.isalnum() or character in "_-./" for character in value)
     quoted = "'" + value.replace("'", "\\'") + "'"
     return f"{key}={value if plain else quoted}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

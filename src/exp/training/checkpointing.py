@@ -15,6 +15,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from exp.data.splits import Splits
 from exp.errors import SaveError, UserError, first_line
+from exp.phases import clock
 from exp.progress import made_progress
 from exp.runs import checkpoints
 from exp.runs.checkpoints import Checkpoint
@@ -133,6 +134,7 @@ class Checkpointing(TrainerCallback):
             self._prune()
         self._saved_at, self._saved_step = time.monotonic(), step
         barrier()
+        clock.enter("other")
         if self._is_best(step):
             self._best_score = self._score_at(step)
         if self._stopping:
@@ -172,6 +174,7 @@ class Checkpointing(TrainerCallback):
             self._begin_save(state, control)
 
     def _begin_save(self, state: TrainerState, control: TrainerControl) -> None:
+        clock.enter("saving")
         control.should_save, self._saving = True, checkpoints.checkpoint_path(self._folder, state.global_step)
         if self._job.is_main:
             checkpoints.begin_writing(self._saving)

@@ -11,6 +11,7 @@ from transformers import PrinterCallback, TrainerCallback, TrainerControl, Train
 from exp.evaluation.earlier import add_to_metrics, keep_last_evaluation
 from exp.evaluation.evaluator import Evaluation
 from exp.models import export
+from exp.phases import clock
 from exp.progress import made_progress
 from exp.run_paths import RUN_FILE
 from exp.runs.files import needing_room
@@ -24,6 +25,7 @@ from exp.training.checkpointing import Checkpointing
 from exp.training.divergence import DivergenceCheck
 from exp.training.merging import merge_if
 from exp.training.model_card import model_card
+from exp.training.reporters import report_evaluation, take_reporters
 from exp.training.stage import Stage
 
 
@@ -42,12 +44,13 @@ def train(stage: Stage, algorithm: str) -> None:
     log = RunLog(stage, start.step if start else 0, scores)
     divergence = DivergenceCheck(trainer, job.folder)
     trainer.remove_callback(PrinterCallback)
-    for callback in (divergence, log, checkpointing):
+    for callback in (divergence, log, checkpointing, *log.reporters):
         trainer.add_callback(callback)
     with closing(log), checkpointing.explaining_failed_saves(), divergence.watching_gradients():
         trainer.train(resume_from_checkpoint=str(start.path) if start else None)
-    _save_final_model(stage, algorithm)
-    checkpointing.finish()
+    with clock.during("saving"):
+        _save_final_model(stage, algorithm)
+        checkpointing.finish()
 
 
 class RunLog(TrainerCallback):
@@ -57,6 +60,7 @@ class RunLog(TrainerCallback):
         self._stage, self._job, self._first_step, self._scores = stage, stage.job, first_step, scores
         self._recorder: Recorder | None = None
         self._progress: TrainingProgress | None = None
+        self.reporters = take_reporters(stage.trainer)  # which must hear the last evaluation before they close
         self._throughput = Throughput()
         self._evaluated: dict[str, float | None] = {}  # joins this step's row of metrics
         self._latest: tuple[int, Evaluation] | None = None
@@ -70,16 +74,18 @@ class RunLog(TrainerCallback):
                 self._job.folder.update_record("running", steps=state.max_steps)
         self._stage.begin(resumed=bool(self._first_step))
         if not self._first_step:
-            self._plot(state, self._evaluate(state, "before"))
+            self._record(state, self._evaluate(state, "before"))
         if self._job.is_main:
             self._progress = TrainingProgress(self._job.console, self._first_step, state.max_steps)
         self._throughput.start(state.num_input_tokens_seen)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        clock.enter("updating")
         self._throughput.begin_step()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._throughput.end_step()
+        clock.enter("other")
         made_progress()
         self._open(state)
         step, (samples, reward) = state.global_step, self._stage.take_samples(state.global_step >= state.max_steps)
@@ -105,7 +111,7 @@ class RunLog(TrainerCallback):
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._close_progress()
-        self._plot(state, self._evaluate(state, "after"))
+        self._record(state, self._evaluate(state, "after"))
         if self._job.is_main and self._latest:
             with needing_room(f"The results of {self._job.folder}"):
                 self._stage.conclude(*self._latest)
@@ -125,13 +131,14 @@ class RunLog(TrainerCallback):
         with needing_room(f"The logs of {folder}"):
             last_step = self._first_step if self._stage.trainer.has_stopped else state.max_steps
             keep_last_evaluation(folder, self._first_step, last_step)
-            self._recorder = Recorder(folder, self._first_step, self._job.warn)
+            self._recorder = Recorder(folder, self._first_step, self._job.warn, self._job.config.tracker)
             add_to_metrics(folder, self._first_step)
 
     def _evaluate(self, state: TrainerState, label: str) -> dict[str, float | None]:
         step = state.global_step
         is_new = not (self._latest and self._latest[0] == step)  # a run that stops early has just been evaluated
-        evaluation = self._latest[1] if self._latest and not is_new else self._stage.evaluate(state)
+        with clock.during("evaluating"):
+            evaluation = self._latest[1] if self._latest and not is_new else self._stage.evaluate(state)
         self._latest = step, evaluation
         self._open(state)
         file = self._job.folder.evaluation_file(label)
@@ -149,11 +156,12 @@ class RunLog(TrainerCallback):
             self._job.say([("", f"{part}: {format_summary(result.reward)}") for part, result in parts])
         if is_new:
             self._scores[step] = self._stage.review(step, evaluation)
+            report_evaluation(self._stage.trainer, self.reporters, evaluation.scalars())
         return evaluation.scalars()
 
-    def _plot(self, state: TrainerState, values: Mapping[str, float | None]) -> None:
+    def _record(self, state: TrainerState, values: Mapping[str, float | None]) -> None:
         if self._recorder:
-            self._recorder.plot(state.global_step, values)
+            self._recorder.evaluation(state.global_step, values)
 
     def _close_progress(self) -> None:
         if self._progress:

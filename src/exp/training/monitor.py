@@ -64,6 +64,8 @@ class Monitor:
     def __init__(self, task: Task, args: GRPOConfig, metrics: Metrics) -> None:
         self._task, self._args, self._metrics = task, args, metrics
         self._samples: list[Row] = []
+        self._prompt_ids: Sequence[int] = ()  # of the groups that are being sampled
+        self._batch: list[Row] = []  # the samples that the latest batch is made of
         self._from_rewards: list[tuple[str, float]] = []
         self._failed_batches = 0
         self._in_extra_round = False
@@ -93,8 +95,11 @@ class Monitor:
         samples = self._samples[-len(rounds) * size :]
         for n, sample in enumerate(samples):
             sample |= {"round": rounds[n // size], "kept": n // size in chosen}
-        if self._completions:
-            self._completions.samples = [samples[group * size + n] for group in kept for n in range(size)]
+        self._batch = [samples[group * size + n] for group in kept for n in range(size)]
+
+    def observe_prompts(self, ids: Sequence[int]) -> None:
+        """Of the groups that all ranks are about to sample."""
+        self._prompt_ids = ids
 
     def observe_rollouts(
         self, rollouts: Sequence[Rollout], state: TrainerState, records: Sequence[Record] = ()
@@ -122,7 +127,7 @@ class Monitor:
 
     def observe_samples(self, samples: Sequence[Row]) -> None:
         """Of all ranks."""
-        self._samples += samples
+        self._keep(samples)
         from_rewards, self._from_rewards = self._from_rewards, []
         if self._in_extra_round:
             return
@@ -134,13 +139,12 @@ class Monitor:
         self._record_means([item for sample in samples if "source" in sample for item in self._of_source(sample)])
         self._record_means(gather_object(from_rewards))
         self._metrics.record(**self._task.observe(samples))
-        if self._completions:
-            self._completions.samples = list(samples)
+        self._batch = list(samples)
 
     def observe_advantages(self, advantages: Tensor) -> None:
         """Of all ranks' replies."""
-        if self._completions:
-            self._completions.advantages = advantages.flatten().tolist()
+        for sample, advantage in zip(self._batch, advantages.flatten().tolist(), strict=False):
+            sample["advantage"] = advantage
 
     def observe_sampler_gap(self, batch: Batch) -> None:
         """The gradient is unbiased only if the sampler and the trainer give each token the same probability."""
@@ -162,10 +166,19 @@ class Monitor:
 
     def show_completions(self, step: int) -> None:
         if self._completions:
-            self._completions.write(step)
+            self._completions.write(step, self._batch)
+
+    def _keep(self, samples: Sequence[Row]) -> None:
+        """A step numbers its groups from 0. A subclass that brings its own prompts has no ids for them."""
+        size, ids, self._prompt_ids = self._args.num_generations, self._prompt_ids, ()
+        for n, sample in enumerate(samples):
+            sample["prompt_id"] = ids[n // size] if len(ids) * size == len(samples) else None
+            sample["group"] = len(self._samples) // size
+            sample["reward"], sample["advantage"] = self._task.rewards.total(sample["rewards"]), None
+            self._samples.append(sample)
 
     def _record_rewards(self, samples: Sequence[Row]) -> None:
-        totals = [self._task.rewards.total(sample["rewards"]) for sample in samples]
+        totals = [sample["reward"] for sample in samples]
         scored = [sample["rewards"] for sample, total in zip(samples, totals, strict=True) if total is not None]
         for name in samples[0]["rewards"]:
             self._record_spread(f"rewards/{name}/mean", f"rewards/{name}/std", [scores[name] for scores in scored])
@@ -173,7 +186,7 @@ class Monitor:
 
     def _of_source(self, sample: Row) -> list[tuple[str, float]]:
         rewards = {f"rewards/{name}/mean": score for name, score in sample["rewards"].items()}
-        values = [*_metrics_of(sample), ("reward", self._task.rewards.total(sample["rewards"])), *rewards.items()]
+        values = [*_metrics_of(sample), ("reward", sample["reward"]), *rewards.items()]
         return [(f"sources/{sample['source']}/{name}", value) for name, value in values if value is not None]
 
     def _record_sizes_by_source(self, sources: Sequence[str], lengths: Sequence[int], cuts: Sequence[bool]) -> None:

@@ -118,6 +118,7 @@ class OnPolicyBase(Resumable):
 
     def own_prompts(self, rows: Tensor) -> list[Record]:
         """This rank's share of these rows of the training split, each once for every sample of its group."""
+        self.monitor.observe_prompts([int(self.task.splits.train_ids[row]) for row in rows.tolist()])
         mine = self.own_share(rows.repeat_interleave(self.args.num_generations))
         return [self.task.splits.train[row] for row in mine.tolist()]
 

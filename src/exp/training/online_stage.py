@@ -59,7 +59,7 @@ class OnlineStage(Stage):
         if self.trainer.dynamic_sampler:  # the mean of these samples would be biased
             reward = self.trainer.unlogged["reward"][-1]
             return samples, None if math.isnan(reward) else reward
-        totals = [total for row in samples if (total := self._task.rewards.total(row["rewards"])) is not None]
+        totals = [row["reward"] for row in samples if row["reward"] is not None]
         return samples, sum(totals) / len(totals) if totals else None
 
     def stateful_parts(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from exp.data.rows import Record
 from exp.environments.collector import Draw
 from exp.objectives.corrections import bounded, sampler_ratio
+from exp.phases import clock
 from exp.rewards.groups import judge_in_groups
 from exp.rollout.record import Rollout
 from exp.rollout.settings import derive_seed
@@ -71,14 +72,14 @@ class OnPolicyTrainer(OnPolicyBase):
             for n, prompt in enumerate(prompts, first)
         ]
         self.generations += 1
-        with self.metrics.timing("time/sampling"):
+        with self.metrics.timing("time/sampling"), clock.during("sampling"):
             records, rollouts = self.task.collect(draws, self.engine.sampling)
         self.monitor.observe_rollouts(rollouts, self.state, records)
         return records, rollouts
 
     def add_rewards(self, batch: Batch, records: Sequence[Record], rollouts: Sequence[Rollout]) -> Batch:
         rewards = self.task.rewards
-        with self.metrics.timing("time/reward"):
+        with self.metrics.timing("time/reward"), clock.during("rewards"):
             samples = judge_in_groups(
                 rewards, records, rollouts, trainer_state=self.state, log_metric=self.monitor.log_metric
             )

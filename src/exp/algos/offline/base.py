@@ -28,7 +28,7 @@ from exp.estimates.plan import Length, describe_training
 from exp.estimates.trainer import try_trainer
 from exp.estimates.warnings import warn_of_cut_rows, warn_of_quick_sizes
 from exp.evaluation.evaluator import Evaluation
-from exp.evaluation.intervals import summarise
+from exp.evaluation.intervals import summarise_scores
 from exp.job import Job, Trial
 from exp.models.policy import PolicyLoader, describe_parameters
 from exp.models.tokenizer import declared_end_ids
@@ -226,4 +226,4 @@ def _by_prompt(rows: Sequence[Record]) -> Callable[..., Any]:
     groups: dict[str, list[Record]] = {}
     for row in rows:
         groups.setdefault(str(row["prompt"]), []).append(row)
-    return lambda value_of: summarise([value_of(row) for row in group] for group in groups.values())
+    return lambda value_of: summarise_scores([value_of(row) for row in group] for group in groups.values())

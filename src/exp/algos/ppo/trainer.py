@@ -43,7 +43,9 @@ class PPOTrainer(ActorCriticTrainer):
             rewards = whiten(rewards, mask, keep_mean=True)
         advantages = gae(rewards, batch.old_values, mask, args.gamma, args.lam)
         # Returns come from the advantages as they are, or the critic would learn a scale that changes every step.
-        return replace(batch, mask=mask, advantages=whiten(advantages, mask), returns=advantages + batch.old_values)
+        batch = replace(batch, mask=mask, advantages=whiten(advantages, mask), returns=advantages + batch.old_values)
+        self.monitor.observe_advantages(batch.advantages.where(mask, 0).sum(-1) / mask.sum(-1).clamp(min=1))
+        return batch
 
     def split(self, batch: Batch) -> list[Batch]:
         return [batch]

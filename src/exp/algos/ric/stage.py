@@ -22,6 +22,7 @@ from exp.errors import UserError
 from exp.evaluation.evaluator import Evaluation
 from exp.evaluation.front import evaluate_front, main_preference, sample_at
 from exp.evaluation.normalization import normalize_rewards
+from exp.phases import clock
 from exp.rollout.settings import derive_seed
 from exp.runs.files import Row
 from exp.training.stage import Stage
@@ -44,7 +45,8 @@ class RicStage(Stage):
             if problem := task.sampler.fit(policy, task.sequence_bound):
                 self.job.note(f"the stock sampler is used: {problem}")
             normalize_rewards(replace(task, splits=self._labeller.prompts), policy, self.job.folder.path)
-        rows = self._labeller.given(self._file(0))
+        with clock.during("rewards"):
+            rows = self._labeller.given(self._file(0))
         self._offline = [row for row in rows if is_scored(row, self._names)]
         weights = {name: self.job.config.reward[name].weight for name in self._names}
         steering = fit_steering(self._offline, weights, settings.low, settings.high, settings.mapping)
@@ -107,7 +109,7 @@ class RicStage(Stage):
 
     def _online_rows(self, number: int, is_new: bool) -> list[Row]:
         settings = self._settings
-        with self.trainer.whole_policy() as policy:
+        with clock.during("sampling"), self.trainer.whole_policy() as policy:
             rows = self._labeller.sampled(self._file(number), policy, self._steering, number, settings.round_samples)
         sound = [row for row in rows if not is_degenerate(row["completion"])]
         scored = [row for row in sound if is_scored(row, self._names)]

@@ -22,6 +22,7 @@ from exp.evaluation.task import Task
 from exp.job import Job, Trial
 from exp.models import export
 from exp.models.policy import PolicyLoader
+from exp.phases import clock
 from exp.runs.compute import device_seconds
 from exp.runs.files import needing_room
 from exp.runs.final_model import drafting
@@ -53,6 +54,7 @@ class Soup(Evaluate):
         models, task = read_ingredients(self._paths, job.config), self.load_task(job)
         if job.is_main:
             self._record_ingredients(job, models)
+        clock.enter("evaluating")
         before = self._evaluate_base(task)
         kind = "adapters, as their changes to the weights" if models[0].is_adapter else "models, tensor by tensor"
         job.say([("soup", f"averages {len(models)} {kind}")])
@@ -60,6 +62,7 @@ class Soup(Evaluate):
             job.note(f"{path} is not from a run, so only its shapes show that it started from model.path")
         after = evaluate_front(task, lambda preference: sample_at(task, _load(task, models, preference), preference))
         record_evaluation(task, before=before, after=after)
+        clock.enter("saving")
         if job.is_main:
             _keep_or_clear(task, models)
 

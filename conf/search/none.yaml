@@ -1,0 +1,2 @@
+# Every job of a sweep runs to its end.
+name: null

@@ -1,0 +1,2 @@
+# TensorBoard alone, which every run writes.
+name: null

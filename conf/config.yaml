@@ -20,6 +20,7 @@ output_root: outputs
 run_dir: null # null makes a new folder under output_root; an existing run's folder resumes it
 dry_run: false # check everything and estimate the memory, but run nothing
 accept_changes: false # resume although your code or a file that it reads has changed
+branch_from: null # a checkpoint to go on from as a new run; `exp branch` sets it
 preference: null # each reward's share, such as [0.3,0.7]; it multiplies their weights
 
 bounds: # how the multipliers of reward.NAME.at_least and .at_most are learnt; see docs/bounds.md

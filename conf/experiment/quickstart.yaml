@@ -5,16 +5,17 @@ defaults:
 
 name: quickstart
 dataset:
-  system_prompt: You are a kind friend. Cheer me up in one short sentence about my problem.
+  system_prompt: Cheer the user up in one sentence.
+  template: ${shipped:templates/cheer_up.jinja} # in ChatML; for a model of another format, set it to null
 reward:
-  relevance: {at_least: 0} # a logit; a reply to another complaint gets about -11
-  finished: {at_least: 1}
+  relevance: {at_least: -4} # a logit, about where the model starts. Another complaint's reply gets -11, and an echo 9.
+  finished: {at_least: 0.95}
 trainer:
-  max_steps: 20
+  max_steps: 18
   max_completion_length: 32
-  temperature: 0.8
+  temperature: 0.7
   num_generations: 4
-  learning_rate: 4e-4
+  learning_rate: 3e-4
 eval:
   samples: 2
-  temperature: 0.8
+  temperature: 0.7

@@ -23,14 +23,18 @@ def _is_option(options: dict[str, Any]) -> bool:
     return "action" in options or ("default" in options and "nargs" not in options)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
+    """With the options of each command."""
+    known: dict[str, list[str]] = {}
     parser = argparse.ArgumentParser("exp", description="Start runs, and look after them. For settings: exp run --help")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, **arguments: dict[str, Any]) -> None:
         subparser = commands.add_parser(name, help=summary, description=summary)
+        known[name] = []
         for argument, options in arguments.items():
-            subparser.add_argument(f"--{argument.replace('_', '-')}" if _is_option(options) else argument, **options)
+            flag = f"--{argument.replace('_', '-')}" if _is_option(options) else argument
+            known[name] += subparser.add_argument(flag, **options).option_strings
 
     overrides = {"nargs": "*", "metavar": "KEY=VALUE", "help": "such as trainer.max_steps=200 or launcher.time=8:00:00"}
     command("run", "start a run or a sweep; the same as python -m exp.run")
@@ -109,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
         file={"type": Path, "metavar": "FILE"},
         algo={"default": None, "help": "which algorithm or stage, where the file doesn't say"},
     )
-    return parser
+    return parser, known
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
@@ -117,7 +121,9 @@ def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0] == "run":  # whose options, --help too, are Hydra's
         return "run", {"arguments": arguments[1:]}
-    parser = _parser()
+    parser, commands = _parser()
+    if list(arguments[:2]) == ["completion", "--"] or list(arguments) == ["completion"]:  # the shell adds words
+        return "completion", {"commands": commands}
     parsed, rest = parser.parse_known_args(arguments)
     options = vars(parsed)
     name = options.pop("command").replace("import", "import_config")

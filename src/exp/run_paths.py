@@ -8,6 +8,7 @@ import yaml
 
 RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
+SEARCH_FILE = "search.json"
 SWEEP_FILE = "sweep.json"
 FINAL_MODEL = "final_model"
 PAIRS_FILE, DEMONSTRATIONS_FILE = "pairs.jsonl", "demonstrations.jsonl"

@@ -47,7 +47,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """`queued`, `running`, `stalled`, `finished`, `failed` or `interrupted`, as `exp ls` shows it."""
+        """`queued`, `running`, `stalled`, `finished`, `failed`, `interrupted` or `stopped`, as `exp ls` shows it."""
         return read_statuses([self._folder])[self._folder]
 
     @property

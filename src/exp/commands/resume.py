@@ -18,7 +18,7 @@ from exp.launch.slurm.queue import read_queue
 from exp.launch.status import ACTIVE, runs_of, true_status
 from exp.launch.sweep import Sweep
 from exp.patching import environment
-from exp.run_paths import SWEEP_FILE, named_by
+from exp.run_paths import SEARCH_FILE, SWEEP_FILE, named_by
 from exp.runs.files import Row, read_json
 from exp.runs.folder import TYPED_IN, RunFolder
 from exp.runs.trust import adopt, check_own
@@ -36,7 +36,8 @@ def resume(run: Path, overrides: Sequence[str], trust: bool = False) -> Exit:
         if not is_sweep:
             invocation = Invocation([*map(hide_in_override, overrides)], (), resumes=True)
             return run_alone(_config(folders[0], overrides), invocation)
-        if origin and not origin["all_started"]:  # only the command knows the jobs that have no folder yet
+        # Only the command knows the jobs that have no folder yet.
+        if origin and (not origin["all_started"] or (path / SEARCH_FILE).exists()):
             export_typed(" ".join(origin["arguments"]))
             return Command([*origin["arguments"], *overrides, override("run_dir", str(path))]).execute()
         return _resume_jobs(path, folders, overrides)

@@ -6,10 +6,11 @@ import statistics
 import textwrap
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, get_args
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -18,6 +19,7 @@ from exp.comparison.fronts import Fronts, Method, Point
 from exp.comparison.groups import Group
 from exp.comparison.runs import Run
 from exp.evaluation.intervals import Summary
+from exp.phases import Phase
 from exp.runs.files import Row
 from exp.terminal.text import inert
 
@@ -49,19 +51,42 @@ def curves(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
     runs = [run for group in groups for run in group.runs]
     kinds = _CURVES | _curves_of_parts([part for run in runs for part in run.parts])
     kinds |= {f"Multiplier of {n}": ("step", f"rewards/{n}/multiplier") for run in runs for n in run.rewards}
-    by_run = [(group, _lines(run, kinds)) for group in groups for run in group.runs]
+    folders = {str(run.folder.path) for run in runs}
+    by_run = [(group, run, _lines(run, kinds, folders)) for group in groups for run in group.runs]
     for title, (across, _) in kinds.items():
-        if not (lines := [(group, each[title]) for group, each in by_run if len(each[title]) > 1]):
+        if not (lines := [(group, run, each[title]) for group, run, each in by_run if len(each[title]) > 1]):
             continue
         with matplotlib.rc_context(_STYLE):
             axes = Figure((5, 3.2), layout="constrained").subplots()
-            drawn = {g.number: axes.plot(*zip(*line, strict=True), color=colour(g.number), lw=1.3) for g, line in lines}
+            drawn = {
+                group.number: axes.plot(*zip(*line, strict=True), color=colour(group.number), lw=1.3)
+                for group, _, line in lines
+            }
+            for step in {run.branch.step for _, run, _ in lines if run.branch and across == "step"}:
+                axes.axvline(step, color="grey", ls=":", lw=1)
             axes.set_xlabel("step" if across == "step" else "KL from the starting model")
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=across == "step"))
-            if len(drawn) <= _MOST_IN_LEGEND:
+            if len(groups) > 1 and len(drawn) <= _MOST_IN_LEGEND:
                 handles, labels = [each[0] for each in drawn.values()], [f"#{number}" for number in drawn]
                 axes.legend(handles, labels, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
             yield title, _svg(axes)
+
+
+def time_profile(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
+    """A bar for the first run of each group."""
+    if not (runs := {f"#{g.number}": g.runs[0].phases for g in groups if len(g.runs[0].phases) > 1}):
+        return
+    with matplotlib.rc_context(_STYLE):
+        axes = Figure((10, 1.4 + 0.3 * len(runs)), layout="constrained").subplots()
+        left = np.zeros(len(runs))
+        for phase, shade in zip(get_args(Phase), matplotlib.colormaps["Set2"](range(8)), strict=False):
+            minutes = np.array([phases.get(phase, 0) / 60 for phases in runs.values()])
+            axes.barh(list(runs), minutes, left=left, color=shade, label=phase)
+            left += minutes
+        axes.set(xlabel="minutes", ylim=(len(runs) - 0.5, -0.5))
+        axes.grid(False)
+        axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=7)
+        yield "Where the time went", _svg(axes)
 
 
 def measures_against_kl(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
@@ -156,36 +181,44 @@ def _label(text: str) -> str:
     return textwrap.shorten(inert(text), 60)
 
 
-def _lines(run: Run, kinds: Curves) -> dict[str, list[tuple[float, float]]]:
+def _lines(run: Run, kinds: Curves, folders: Container[str]) -> dict[str, list[tuple[float, float]]]:
     """By title. One pass over the log counts the points, and another averages them, so that it is never held."""
-    counts = Counter(title for title, _, _ in _points(run, kinds))
+    first_step = run.branch.step if run.branch and run.branch.trunk in folders else 0  # the trunk draws the rest
+    counts = Counter(title for title, _, _ in _points(run, kinds, first_step))
     sizes = {  # KL is noisy from step to step
         title: max(-(-count // _MOST_POINTS), 1 if kinds[title][0] == "step" else count // 10)
         for title, count in counts.items()
     }
     bins: dict[str, list[tuple[float, float, int]]] = {title: [] for title in kinds}  # two sums and their count
-    for title, x, y in _points(run, kinds):
+    for title, x, y in _points(run, kinds, first_step):
         is_open = bins[title] and bins[title][-1][2] < sizes.get(title, 1)
         xs, ys, count = bins[title].pop() if is_open else (0, 0, 0)
         bins[title].append((xs + x, ys + y, count + 1))
     return {title: [(xs / count, ys / count) for xs, ys, count in each] for title, each in bins.items()}
 
 
-def _points(run: Run, kinds: Curves) -> Iterator[tuple[str, float, float]]:
+def _points(run: Run, kinds: Curves, first_step: int) -> Iterator[tuple[str, float, float]]:
+    """After `first_step`, each curve beginning with its last point up to there."""
+    leaving: dict[str, tuple[str, float, float]] = {}
     for row in _with_evaluations(run):
         for title, (across, up) in kinds.items():
             is_on_policy_loss = up == "loss" and row.get("reward") is not None
             if row.get(across) is not None and row.get(up) is not None and not is_on_policy_loss:
-                yield title, row[across], row[up]
+                point = title, row[across], row[up]
+                if first_step and row["step"] <= first_step:
+                    leaving[title] = point
+                else:
+                    yield from filter(None, [leaving.pop(title, None), point])
 
 
 def _with_evaluations(run: Run) -> Iterator[Row]:
-    """The metrics, between the evaluations before and after training."""
-    yield {"step": 0, **_held_out_means(run.evaluation.get("before"))}
+    """The metrics. Those of the first release lack the evaluations before and after training."""
+    if not (run.metrics and run.metrics[0]["step"] == 0):
+        yield {"step": 0, **_held_out_means(run.evaluation.get("before"))}
     row = {"step": 0}
     for row in run.metrics:
         yield row
-    if row["step"]:
+    if row["step"] and _HELD_OUT not in row:
         yield {"step": row["step"], **_held_out_means(run.evaluation.get("after"))}
 
 

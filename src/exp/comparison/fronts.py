@@ -61,7 +61,7 @@ def find_fronts(groups: Sequence[Group], reference: Mapping[str, float] | None) 
     found = [fronts for task in tasks if (fronts := _fronts(task, reference))]
     if reference and not any(fronts.reference == reference for fronts in found):
         wanted = ",".join(f"{name}=X" for name in found[0].signs) if found else None
-        raise UserError(f"--reference must read {wanted}." if wanted else "--reference: no run has several rewards.")
+        raise UserError(f"--reference must read {wanted}." if wanted else "--reference: the runs trade no rewards off.")
     return found
 
 
@@ -83,12 +83,13 @@ def _fronts(groups: Sequence[Group], reference: Mapping[str, float] | None) -> F
     traded = ["preference", *(f"reward.{name}.weight" for name in signs)]
     families = grouped(groups, lambda group: without(group.runs[0].recipe, *traded))
     points = [[point for group in family for point in _points(group, signs)] for family in families]
-    if not (means := [_means(point, signs) for each in points for point in each]):
-        return None
+    if not any(len({tuple(point.preference.values()) for point in each}) > 1 for each in points):
+        return None  # no method has tried two preferences, so there is no trade-off to show
+    means = [_means(point, signs) for each in points for point in each]
     if not (reference and reference.keys() == signs.keys()):
         beyond = np.min(means, axis=0) - _MARGIN * np.where(np.ptp(means, axis=0) > 0, np.ptp(means, axis=0), 1)
         reference = {name: float(f"{signs[name] * value:.3g}") for name, value in zip(signs, beyond, strict=True)}
-    names = _method_names(families)
+    names = _method_names(families, points)
     methods = [_method(*parts, signs, reference) for parts in zip(names, families, points, strict=True) if parts[2]]
     start = {name: before for name in signs if (before := groups[0].score_before(name)) and before["mean"] is not None}
     return Fronts(signs, dict(reference), start if start.keys() == signs.keys() else None, methods)
@@ -152,9 +153,9 @@ def _control(points: Sequence[Point], name: str, means: Sequence[float]) -> Cont
     return Control(correlation, max(means) - min(means), statistics.fmean(widths) if widths else None)
 
 
-def _method_names(families: Sequence[Sequence[Group]]) -> list[str]:
+def _method_names(families: Sequence[Sequence[Group]], points: Sequence[Sequence[Point]]) -> list[str]:
     algorithms = [family[0].runs[0].algorithm for family in families]
-    names = [_NAMES.get(algorithm, f"MORLHF ({algorithm})") for algorithm in algorithms]
+    names = [_NAMES.get(a, f"MORLHF ({a})" if len(own) > 1 else a) for a, own in zip(algorithms, points, strict=True)]
     return [
         f"{name} #{f[0].number}" if names.count(name) > 1 else name for name, f in zip(names, families, strict=True)
     ]

@@ -9,6 +9,7 @@ from typing import Any
 from exp.comparison.estimates import estimate, estimate_score, verdict
 from exp.comparison.runs import SAMPLING, TOTAL, Run
 from exp.config.bounds import Bound
+from exp.config.shipped import dataset_choice
 from exp.evaluation.intervals import Summary
 
 _LEADING = ("algo._target_", "preference")
@@ -105,12 +106,18 @@ def _less_is_better(run: Run, name: str) -> bool:
 def group_runs(runs: Sequence[Run]) -> list[Group]:
     keys = differing([run.settings for run in runs if run.settings])
     alike = grouped(runs, lambda run: run.recipe if run.settings else str(run.folder))
-    return [
-        Group(
-            number, each, {_short(key): each[0].settings[key] for key in keys if each[0].settings.get(key) is not None}
-        )
-        for number, each in enumerate(alike, 1)
-    ]
+    lists_rewards = len({tuple(run.rewards) for run in runs if run.settings}) > 1
+    return [Group(number, each, _own_settings(each[0], keys, lists_rewards)) for number, each in enumerate(alike, 1)]
+
+
+def _own_settings(run: Run, keys: Sequence[str], lists_rewards: bool) -> dict[str, Any]:
+    """As they would be typed."""
+    own = {_short(key): run.settings[key] for key in keys if run.settings.get(key) is not None}
+    if "dataset" in own:
+        own["dataset"] = dataset_choice(run.settings) or own["dataset"]
+    if lists_rewards and run.settings:  # which says all that a weight of 1 did
+        own = {"reward": list(run.rewards)} | {k: v for k, v in own.items() if not (k.endswith(".weight") and v == 1)}
+    return own
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> list[str]:

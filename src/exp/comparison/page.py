@@ -9,12 +9,12 @@ from jinja2 import Environment, StrictUndefined
 
 from exp.comparison import charts
 from exp.comparison.groups import Group
+from exp.comparison.rollouts import LONGEST_TEXT, last_rollouts
 from exp.comparison.runs import Run
 from exp.comparison.tables import Comparison, fronts_caption, fronts_table, part_title
 from exp.runs.files import Row
 
 _PROMPTS_SHOWN = 4
-_LONGEST_TEXT = 1500
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ def render(comparison: Comparison) -> str:
         colour=charts.colour,
         fronts=[(fronts_table(f), fronts_caption(f), _embedded(charts.front_pictures(f))) for f in comparison.fronts],
         curves=_embedded([*charts.curves(comparison.groups), *charts.measures_against_kl(comparison.groups)]),
+        profile=_embedded(charts.time_profile(comparison.groups)),
+        rollouts=[(g, last) for g in comparison.groups if g.runs[0].settings and (last := last_rollouts(g.runs[0].folder))],
         samples=[(group, samples) for group in comparison.groups if (samples := _samples(group))],
     )
 
@@ -75,7 +77,7 @@ def _examples(run: Run, count: int, lead: str) -> list[Example]:
 def _prompt(row: Row) -> str:
     prompt = row["prompt"]
     text = prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m.get('content')}" for m in prompt)
-    return text.strip() if len(text) <= _LONGEST_TEXT else f"… {text[-_LONGEST_TEXT:]}"
+    return text.strip() if len(text) <= LONGEST_TEXT else f"… {text[-LONGEST_TEXT:]}"
 
 
 def _reply(run: Run, row: Row | None) -> tuple[str, str]:
@@ -83,4 +85,4 @@ def _reply(run: Run, row: Row | None) -> tuple[str, str]:
         return "", ""
     text, own = row["completion"], {name: score for name, score in row["rewards"].items() if name in run.rewards}
     scores = (f"{name} {'-' if score is None else f'{score:.2f}'}" for name, score in own.items())
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]} …", ", ".join(scores)
+    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]} …", ", ".join(scores)

@@ -18,7 +18,8 @@ from exp.config.credentials import mask
 from exp.config.flat import flattened, is_under
 from exp.config.parts import MIX
 from exp.errors import UserError, first_line
-from exp.runs.compute import device_seconds
+from exp.runs.branch import Branch
+from exp.runs.compute import device_seconds, seconds_by_phase
 from exp.runs.files import Row, read_json
 from exp.runs.folder import RunFolder
 
@@ -58,6 +59,8 @@ class Run:
     ingredients: list[dict[str, Any]] = field(default_factory=list)  # the settings of a soup's runs
     parts: dict[str, "Run"] = field(default_factory=dict)  # each as if it were a run: sources/NAME and sets/NAME
     routes: dict[str, Any] = field(default_factory=dict)  # a mix's rewards, by source
+    phases: dict[str, float] = field(default_factory=dict)  # seconds
+    branch: Branch | None = None
     problem: str = ""
     _means: dict[Any, dict[str, Scores]] = field(default_factory=dict, repr=False, compare=False)  # by log and scales
 
@@ -174,7 +177,9 @@ class Run:
         labels = (label for label in ("after", *steps, "before") if folder.evaluation_file(label).exists())
         self.evaluated_at = next(labels, "")
         self.before, self.latest = (Log(folder.evaluation_file(label), _check_reply) for label in self._labels)
-        self.device_seconds = device_seconds(folder)
+        self.device_seconds, self.phases = device_seconds(folder), seconds_by_phase(folder)
+        if branch := Branch.of(folder):
+            self.branch, self.settings["branch"] = branch, f"{Path(branch.trunk).name}@{branch.step}"
         self._check()
         self._read_sources(config["dataset"]["sources"] if config.get("dataset", {}).get("_target_") == MIX else {})
         self._read_sets(config.get("eval", {}).get("sets") or {})

@@ -55,7 +55,7 @@ class Comparison:
             if len(group.runs) > 1:
                 names += f" and {len(group.runs) - 1} more"
             table.append([str(group.number), names, group.status, duration(group.device_seconds), group.label])
-        return table
+        return table if len(self.groups) > 1 else [cells[:-1] for cells in table]
 
     def scores_tables(self) -> list[tuple[str, Table]]:
         """With their titles: the held-out prompts, then each source of a mix and each named set."""

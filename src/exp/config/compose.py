@@ -30,7 +30,8 @@ _HYDRA = {
     "output_subdir": None,
     "job": {"name": "exp", "chdir": False},
 }
-_LACKING = {"scale": "quick", "name": None, "preference": None, "accept_changes": False}  # from a saved config
+# From a saved config
+_LACKING = {"scale": "quick", "name": None, "preference": None, "accept_changes": False, "branch_from": None}
 _QUIET = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
 
 
@@ -46,6 +47,7 @@ def register_base() -> None:
     ConfigStore.instance().store(name="base", node=base)
     OmegaConf.register_new_resolver("by_scale", _by_scale, replace=True)
     OmegaConf.register_new_resolver("fifth_of", _fifth_of, replace=True)
+    OmegaConf.register_new_resolver("shipped", lambda name: str(CONF_DIR / name), replace=True)
 
 
 def _by_scale(quick: Any, full: Any, *, _root_: DictConfig) -> Any:

@@ -324,6 +324,7 @@ class RunConfig(Section):
     run_dir: Path | None = None
     dry_run: bool = False
     accept_changes: bool = Field(False, exclude=True)  # for one attempt, so it is never saved
+    branch_from: Path | None = Field(None, exclude=True)  # likewise; run.json remembers the trunk
     model: ModelConfig
     dataset: DatasetConfig
     reward: dict[str, RewardConfig]

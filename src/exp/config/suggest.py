@@ -96,8 +96,12 @@ def _elsewhere(name: str) -> str | None:
     return next((key for key in _every_key() if key.rpartition(".")[2] == name), None)
 
 
+def schema_keys() -> Iterator[str]:
+    return _keys_of(RunConfig)
+
+
 def _every_key() -> Iterator[str]:
-    yield from _keys_of(RunConfig)
+    yield from schema_keys()
     # Last, and only on the way to an error, because importing TRL takes seconds.
     yield from (f"trainer.{field.name}" for field in dataclasses.fields(importlib.import_module("trl").GRPOConfig))
 

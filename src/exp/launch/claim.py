@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -13,9 +14,11 @@ from exp.config.credentials import hide, without_secrets
 from exp.config.flat import flattened, is_under
 from exp.config.schema import JUDGE, RunConfig
 from exp.errors import UserError
+from exp.launch.branching import branch_point, start_branch
 from exp.launch.slurm.queue import has_live_job, read_queue
 from exp.run_paths import saved_place
 from exp.runs import continuity
+from exp.runs.branch import Branch
 from exp.runs.checkpoints import latest_checkpoint
 from exp.runs.files import Row, last_row
 from exp.runs.folder import RunFolder, new_folder
@@ -52,10 +55,23 @@ def claimed_folder(config: RunConfig, trust: bool = False) -> Iterator[RunFolder
         if trust and folder.read_record():
             adopt(path)
         try:
+            if config.branch_from:
+                _branch(folder, config, config.branch_from, trust)
             yield folder
         finally:
             if is_new and not folder.read_record():  # refused before it became a run
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def _branch(folder: RunFolder, config: RunConfig, start: Path, trust: bool) -> None:
+    """The same command with the same run_dir resumes the branch."""
+    if folder.config_file.exists():
+        if not ((branch := Branch.of(folder)) and start.expanduser().absolute().is_relative_to(branch.trunk)):
+            raise UserError(f"{folder} holds a run that is no branch of that one. Give another run_dir.")
+        return
+    if not trust:
+        check_own(branch_point(start)[0].path)
+    start_branch(folder, config)
 
 
 @contextmanager
@@ -90,6 +106,8 @@ def reading_as_begun(config: RunConfig) -> RunConfig:
     version = None
     if folder and folder.config_file.exists() and folder.read_record() and _has_begun(folder):
         version = folder.read_config_values()["dataset"]["read_as_version"]
+    elif config.branch_from:
+        version = branch_point(config.branch_from)[0].read_config_values()["dataset"]["read_as_version"]
     return config.model_copy(update={"dataset": config.dataset.model_copy(update={"read_as_version": version})})
 
 

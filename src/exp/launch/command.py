@@ -27,6 +27,7 @@ from exp.launch.help import help_text
 from exp.launch.job import Invocation, run_job
 from exp.launch.options import hydra_arguments, parse_options
 from exp.launch.plugins import check_plugins
+from exp.launch.search.plan import SearchJob
 from exp.launch.slurm.follow import after_queueing
 from exp.launch.slurm.submit import Submission
 from exp.launch.sweep import Sweep
@@ -46,6 +47,7 @@ class Command:
         self._arguments, self._instead_of_running = arguments, instead_of_running
         self._recorded = [hide_in_override(argument) for argument in arguments if argument != "--trust"]
         self._sweep = Sweep(self._recorded, instead_of_running)
+        self._searched: list[SearchJob] = []
         self._exit = Exit.DONE
 
     def execute(self) -> Exit:
@@ -62,7 +64,21 @@ class Command:
             self._sweep.submission.close()
             self._sweep.conclude()
             raise
+        if self._searched:
+            return self._search()
         return self._exit or self._sweep.conclude(all_started=True)
+
+    def _search(self) -> Exit:
+        from exp.launch.search.halving import Halving  # imports SciPy
+
+        job = self._searched[0]
+        if not job.config.dry_run:
+            return Halving(job.folder.path.parent, self._searched).run()
+        try:
+            Halving(job.folder.path.parent, self._searched).describe()
+        finally:
+            status = self._sweep.conclude()
+        return status
 
     def _hand_to_hydra(self, options: argparse.Namespace, primary: str) -> None:
         as_typed = sys.argv
@@ -93,12 +109,18 @@ class Command:
 
         def make_config() -> RunConfig:
             config = to_run_config(composed)
-            check_plugins(settings, config.launcher.name)
+            check_plugins(settings, config.launcher.name, config.search.name)
             return config
 
         if invocation.in_sweep:
             _mask_hydras_record(Path(settings.sweep.dir))
-            return self._sweep.run(make_config, Path(settings.runtime.output_dir), invocation)
+            path = Path(settings.runtime.output_dir)
+            if composed.search.get("name"):  # which must know all jobs before it starts one
+                config = make_config().model_copy(update={"run_dir": path})
+                self._searched.append(SearchJob(RunFolder(path), config, invocation))
+                if not config.dry_run:
+                    return None
+            return self._sweep.run(make_config, path, invocation)
         try:
             self._exit = run_alone(make_config(), invocation, self._instead_of_running)
         except UserError as error:  # here, or Hydra prints a line of its own first

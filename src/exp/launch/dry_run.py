@@ -8,6 +8,7 @@ from exp.config.deepspeed import deepspeed_json
 from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.estimates.needs import describe_needs, shortfalls
+from exp.launch.branching import check_branch
 from exp.launch.checks import complete_config
 from exp.launch.claim import has_work_left
 from exp.launch.hardware import declared_machine
@@ -25,6 +26,9 @@ def dry_run(given: RunConfig) -> None:
     config, console = complete_config(given, declared_machine(given.hardware)), new_console()
     if config.run_dir and (folder := RunFolder(config.run_dir.expanduser().resolve())).config_file.exists():
         has_work_left(folder, config)  # for its refusals
+    elif config.branch_from:
+        branch = check_branch(config)
+        print_labelled(console, [("branch", branch.describe())])
     after = awaited_jobs(config.launcher)
     print_labelled(console, [("hardware", config.hardware.describe(config.hardware.gpu or config.hardware.device))])
     rehearsal = shared_rehearsal(config, "all" if config.launcher.try_rewards else "none")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from exp.config.overrides import overridden_keys
 from exp.config.schema import RunConfig
 from exp.errors import Exit
 from exp.launch.checks import complete_config, derived_keys
@@ -14,6 +15,7 @@ from exp.runs.dependants import announce_use
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder, Status
 from exp.runs.outcome import DONE, Outcome, forget_failure, record_outcome
+from exp.runs.pause import paused_step
 from exp.runs.provenance import provenance
 from exp.runs.trust import adopt
 from exp.terminal.console import new_console
@@ -31,10 +33,13 @@ class Invocation:
     from_python: bool = False  # by `exp.train`, which raises what the command line prints
     functions: Sequence[str] = ()  # the rewards that it was given as Python functions
     trust: bool = False  # in a `run_dir` that is someone else's
+    pause_at: float | None = None  # the share of its steps that a search's round asks for
 
     def record(self, given: RunConfig, config: RunConfig) -> Row:
-        record = provenance(config.hardware, list(self.arguments))
-        if self.resumes:
+        record = provenance(config.hardware, list(self.arguments)) | {"pause_at": self.pause_at}
+        if self.resumes and config.run_dir:
+            derived, stated = RunFolder(config.run_dir).read_record().get("derived", []), overridden_keys(self.arguments)
+            record["derived"] = [key for key in derived if key not in stated]
             return {key: value for key, value in record.items() if key != "command"}
         if self.functions:  # no command line makes this run
             rewards = ", ".join(f"{name!r}: ..." for name in self.functions)
@@ -62,6 +67,7 @@ def record_start(folder: RunFolder, config: RunConfig, status: Status, record: R
     folder.remember_finished()
     steps = config.trainer.get("max_steps", 0)
     blank = {"ended": None, "error": None, "exit_status": None, "slurm": None, "steps": steps if steps > 0 else None}
+    blank |= {"paused_step": None, "stopped_by_search": None}
     folder.update_record(status, **{**blank, **take_up(folder, config), **record})
     folder.write_config(config.model_copy(update={"run_dir": folder.path}))
     announce_use(folder)
@@ -101,7 +107,7 @@ def conclude(folder: RunFolder, outcome: Outcome, resume_hint: bool = True, quie
             adopt(folder.path)
     except OSError as error:
         print_error(f"{folder}/run.json can't be written ({error.strerror}), so it won't say how the run ended.")
-    if quiet or outcome.exit == Exit.DONE:
+    if quiet or outcome.exit == Exit.DONE or (outcome.exit == Exit.INTERRUPTED and paused_step(folder)):
         return
     print_error(outcome.message if outcome.exit == Exit.INTERRUPTED else f"Error: {outcome.message}")
     step = saved_step(folder)

@@ -6,8 +6,12 @@ from hydra.types import RunMode
 from exp.errors import UserError
 
 
-def check_plugins(hydra: HydraConf, launcher: str | None) -> None:
+def check_plugins(hydra: HydraConf, launcher: str | None, search: str | None = None) -> None:
     choices = hydra.runtime.choices
+    if search and hydra.mode != RunMode.MULTIRUN:
+        raise UserError(f"search={search} chooses among the jobs of a sweep. Add -m, and the values to choose from.")
+    if search and (theirs := next((g for g in ("hydra/launcher", "hydra/sweeper") if choices[g] != "basic"), None)):
+        raise UserError(f"search={search} starts and picks the jobs itself. Remove {theirs}={choices[theirs]}.")
     if choices["hydra/launcher"] != "basic":
         theirs = f"hydra/launcher={choices['hydra/launcher']}"
         if hydra.mode != RunMode.MULTIRUN:

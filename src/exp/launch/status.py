@@ -54,6 +54,8 @@ def is_held(folder: RunFolder) -> bool:
 
 def true_status(folder: RunFolder, record: Row, queue: Queue | None) -> str:
     status = _status(folder, record, queue)
+    if status == "interrupted" and record.get("stopped_by_search"):
+        return "stopped"
     return "stalled" if status == record["status"] == "running" and is_stalled(folder) else status
 
 

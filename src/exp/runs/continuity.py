@@ -18,8 +18,10 @@ from exp.runs.provenance import now as now_as_text
 Inputs = Mapping[str, Input]
 
 
-def recorded_inputs(folder: RunFolder) -> dict[str, Input]:
-    return {name: Input(**saved) for name, saved in read_json(folder.inputs).get("inputs", {}).items()}
+def recorded_inputs(folder: RunFolder, replaced: tuple[str, ...] = ()) -> dict[str, Input]:
+    """But for those that the `replaced` settings name."""
+    saved = read_json(folder.inputs).get("inputs", {})
+    return {name: Input(**each) for name, each in saved.items() if name.partition("[")[0] not in replaced}
 
 
 def record_inputs(folder: RunFolder, inputs: Inputs) -> None:
@@ -57,9 +59,9 @@ def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
     return values
 
 
-def check_inputs(folder: RunFolder, now: Inputs, accept: bool = False) -> list[str]:
+def check_inputs(folder: RunFolder, now: Inputs, accept: bool = False, replaced: tuple[str, ...] = ()) -> list[str]:
     """Refuse what has changed. With `accept`, changed code and files are returned instead."""
-    changes = dict(_changes(recorded_inputs(folder), now))
+    changes = dict(_changes(recorded_inputs(folder, replaced), now))
     if refused := [text for text, kind in changes.items() if kind == "model" or not accept]:
         can_accept = "" if "model" in changes.values() else " To go on with the new code or files: accept_changes=true"
         advice = f"Restore that to continue the run, or give another run_dir.{can_accept}"

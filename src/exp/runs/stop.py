@@ -16,8 +16,13 @@ class Stop:
 
     def __init__(self, on_deferred: Callable[[], None] = lambda: None) -> None:
         self.received: int | None = None
+        self.pauses = False  # at the end of a search's round
         self._on_deferred = on_deferred
         self._deferred = False
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.received or self.pauses)
 
     def defer(self) -> None:
         """From now on there is work to save: the caller will look at `received`, and stop by itself."""

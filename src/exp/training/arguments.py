@@ -10,6 +10,7 @@ from exp.errors import UserError
 from exp.job import Job
 from exp.models.precision import Precision
 from exp.private import use_one_gpu
+from exp.runs.branch import Branch
 from exp.training.vllm.settings import with_vllm_defaults
 
 ArgumentsT = TypeVar("ArgumentsT")
@@ -40,10 +41,16 @@ def training_arguments(argument_class: type[ArgumentsT], job: Job, precision: Pr
         "trust_remote_code": config.model.trust_remote_code,
         "deepspeed": deepspeed_json(config.hardware.deepspeed),
     }
+    if (branch := Branch.of(job.folder)) and branch.data_seed != config.seed:
+        derived["data_seed"] = branch.data_seed
     defaults = {"disable_tqdm": True, "ddp_find_unused_parameters": False}
     arguments = _made(argument_class, {**defaults, **config.trainer, **derived, **more})
     use_one_gpu(arguments)
     return cast(ArgumentsT, arguments)
+
+
+def data_seed(arguments: Any) -> int:
+    return int(arguments.seed if arguments.data_seed is None else arguments.data_seed)
 
 
 def try_arguments(argument_class: type, config: RunConfig, **more: Any) -> Any:

@@ -18,6 +18,7 @@ from exp.errors import SaveError, UserError, first_line
 from exp.phases import clock
 from exp.progress import made_progress
 from exp.runs import checkpoints
+from exp.runs.branch import Branch
 from exp.runs.checkpoints import Checkpoint
 from exp.runs.checksums import checksums
 from exp.runs.continuity import forget_own_files
@@ -45,6 +46,14 @@ def check_same_data(start: Checkpoint | None, splits: Splits) -> None:
         )
 
 
+def _outdated_parts(branch: Branch) -> list[str]:
+    """Those whose state followed from settings that the branch has changed."""
+    parts = [key.removesuffix("._target_") for key in branch.changed if key.endswith("._target_")]
+    parts += [key.removesuffix(".function") for key in branch.changed if key.endswith(".function")]
+    parts += ["bounds"] if branch.changes("reward", "preference", "bounds") else []
+    return parts + (["peak", "gaming"] if branch.evaluates_anew else [])
+
+
 class Checkpointing(TrainerCallback):
     """Puts a save off until the sampled batch is used up: completions are not saved, so only there is resume exact."""
 
@@ -56,6 +65,7 @@ class Checkpointing(TrainerCallback):
         self._keep_last, stage.trainer.args.save_total_limit = stage.trainer.args.save_total_limit, None
         self._saved_state: dict[str, Any] = {}
         self._start: Checkpoint | None = None
+        self._branch: Branch | None = None  # if that checkpoint is another run's
         self._neighbours: list[RunFolder] = []  # runs nearby that need some run's checkpoint
         self._best_score: float | None = None
         self._due = self._stopping = self._closing = self._may_prune = False
@@ -70,6 +80,9 @@ class Checkpointing(TrainerCallback):
         if start:
             check_same_data(start, self._stage.splits)
             self._saved_state = pickle.loads(self._state_file(start.path).read_bytes())
+            self._branch = Branch.leaving_at(folder, start.step)
+        for name in _outdated_parts(self._branch) if self._branch else ():
+            self._saved_state.pop(name, None)
         if "peak" in self._saved_state:  # before the rest, since it says whether any step is left to take
             self._parts()["peak"].load_state_dict(self._saved_state.pop("peak"))
         if start and self._job.is_main:
@@ -88,6 +101,8 @@ class Checkpointing(TrainerCallback):
         for name, part in self._parts().items():
             if name in self._saved_state:
                 part.load_state_dict(self._saved_state.pop(name))
+        if self._branch:
+            self._trainer.take_new_settings(self._branch)
         self._saved_at, self._saved_step = time.monotonic(), state.global_step
         self._job.stop.defer()
 
@@ -96,7 +111,7 @@ class Checkpointing(TrainerCallback):
         saves, minutes = args.save_strategy != "no", self._settings.minutes
         overdue = saves and minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
         # Signals and clocks differ between ranks, and a save takes all of them.
-        self._stopping, overdue = self._on_any_rank(bool(self._job.stop.received), overdue)
+        self._stopping, overdue = self._on_any_rank(self._job.stop.is_wanted, overdue)
         self._due |= control.should_save or self._stopping or overdue
         self._due |= saves and bool(self._stage.ends_phase(state.global_step) or self._stage.why_stop())
         wanted = self._due or (saves and self._is_best(state.global_step))

@@ -33,5 +33,5 @@ class EntropyBonus:
             write_json(checkpoint / _FILE, {"entropy_coef": self.coef, "last_world_entropy": self._last_entropy})
 
     def load(self, checkpoint: Path) -> None:
-        if saved := read_json(checkpoint / _FILE):
+        if self._args.use_adaptive_entropy and (saved := read_json(checkpoint / _FILE)):
             self.coef, self._last_entropy = saved["entropy_coef"], saved["last_world_entropy"]

@@ -14,8 +14,10 @@ from exp.models import export
 from exp.phases import clock
 from exp.progress import made_progress
 from exp.run_paths import RUN_FILE
+from exp.runs.branch import Branch
 from exp.runs.files import needing_room
 from exp.runs.final_model import draft_of, drafting
+from exp.runs.pause import step_to_pause_at
 from exp.runs.recorder import Recorder
 from exp.runs.sources import check_same_sources, source_steps
 from exp.terminal.console import TrainingProgress
@@ -36,7 +38,8 @@ def train(stage: Stage, algorithm: str) -> None:
     start = checkpointing.find_start()
     if start:
         check_same_sources(job.folder, job.config)
-        job.say([("resume", f"from step {start.step}")])
+        branch = Branch.leaving_at(job.folder, start.step)
+        job.say([("branch", branch.describe()) if branch else ("resume", f"from step {start.step}")])
     elif job.is_main:
         towers = {"frozen_towers": True} if stage.loader.is_multimodal else {}
         job.folder.update_record("running", source_steps=source_steps(job.config), **towers)
@@ -65,6 +68,7 @@ class RunLog(TrainerCallback):
         self._evaluated: dict[str, float | None] = {}  # joins this step's row of metrics
         self._latest: tuple[int, Evaluation] | None = None
         self._reward: float | None = None  # of the batch in use, which may serve several steps
+        self._pause_step: int | None = None
         self._loss: float | None = None  # the latest that was logged
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -73,7 +77,9 @@ class RunLog(TrainerCallback):
             with needing_room(f"{self._job.folder}/{RUN_FILE}"):
                 self._job.folder.update_record("running", steps=state.max_steps)
         self._stage.begin(resumed=bool(self._first_step))
-        if not self._first_step:
+        self._pause_step = step_to_pause_at(self._job.folder, state.max_steps)
+        branch = Branch.leaving_at(self._job.folder, self._first_step)
+        if not self._first_step or (branch and branch.evaluates_anew):
             self._record(state, self._evaluate(state, "before"))
         if self._job.is_main:
             self._progress = TrainingProgress(self._job.console, self._first_step, state.max_steps)
@@ -100,6 +106,8 @@ class RunLog(TrainerCallback):
         if (reason := self._stage.why_stop()) and self._stage.trainer.may_save():
             self._job.say([("stop", reason)])
             control.should_training_stop = True
+        elif self._pause_step and self._pause_step <= step < state.max_steps and self._stage.trainer.may_save():
+            self._pause(state)
         control.should_log |= bool(self._evaluated) or step >= state.max_steps or control.should_training_stop
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
@@ -123,6 +131,14 @@ class RunLog(TrainerCallback):
         if self._recorder:
             self._recorder.close()
 
+    def _pause(self, state: TrainerState) -> None:
+        """The run's own measures don't hear of this evaluation, so that it goes on as if it had never paused."""
+        self._evaluated = self._evaluated or self._evaluate(state, f"step-{state.global_step}", reviewed=False)
+        self._job.stop.pauses = True
+        if self._job.is_main:
+            with needing_room(f"{self._job.folder}/{RUN_FILE}"):
+                self._job.folder.update_record("running", paused_step=state.global_step)
+
     def _open(self, state: TrainerState) -> None:
         """This rewinds the logs, so it waits until there is something to write. A failed resume then costs nothing."""
         if self._recorder or not self._job.is_main:
@@ -134,7 +150,7 @@ class RunLog(TrainerCallback):
             self._recorder = Recorder(folder, self._first_step, self._job.warn, self._job.config.tracker)
             add_to_metrics(folder, self._first_step)
 
-    def _evaluate(self, state: TrainerState, label: str) -> dict[str, float | None]:
+    def _evaluate(self, state: TrainerState, label: str, reviewed: bool = True) -> dict[str, float | None]:
         step = state.global_step
         is_new = not (self._latest and self._latest[0] == step)  # a run that stops early has just been evaluated
         with clock.during("evaluating"):
@@ -154,7 +170,7 @@ class RunLog(TrainerCallback):
             self._job.say([("eval", f"{name} {format_summary(summary)} at step {state.global_step}".lstrip())])
             parts = [*evaluation.sources.items(), *evaluation.sets.items()]
             self._job.say([("", f"{part}: {format_summary(result.reward)}") for part, result in parts])
-        if is_new:
+        if is_new and reviewed:
             self._scores[step] = self._stage.review(step, evaluation)
             report_evaluation(self._stage.trainer, self.reporters, evaluation.scalars())
         return evaluation.scalars()

@@ -21,6 +21,7 @@ from exp.models.dropout import disable_dropout
 from exp.rollout.packing import Tokens
 from exp.rollout.self_check import check_fused_head, check_packed_scores
 from exp.runs.files import Row
+from exp.training.arguments import data_seed
 from exp.training.batch import Batch
 from exp.training.bounds import Bounds
 from exp.training.dynamic_sampling.sampler import DynamicSampler
@@ -113,7 +114,7 @@ class OnPolicyBase(Resumable):
         """It follows from the seed and the epoch alone, so a resumed run has the same."""
         epoch = int(self.state.epoch or 0)
         if self._order is None or self._order[0] != epoch:
-            self._order = epoch, self.task.epoch_order(self.args.seed, epoch, self.args.shuffle_dataset)
+            self._order = epoch, self.task.epoch_order(data_seed(self.args), epoch, self.args.shuffle_dataset)
         return self._order[1]
 
     def own_prompts(self, rows: Tensor) -> list[Record]:

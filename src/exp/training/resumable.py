@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import PreTrainedModel, Trainer, TrainerState
 from trl import SyncRefModelCallback
 from trl.models.utils import add_hooks, remove_hooks
 
 from exp.models.export import save_stop_tokens
 from exp.models.sharding import gathered
+from exp.runs.branch import Branch
 from exp.training.reference_sync import ReferenceSync
 
+_SETTINGS = ("initial_lr", "weight_decay", "betas", "eps")  # of an optimizer's group
 _LONGEST_HISTORY = 1000  # rows that Trainer keeps in memory and in every checkpoint; metrics.jsonl has all
 
 
@@ -60,6 +63,29 @@ class Resumable(Trainer):
         self.unlogged.update(metrics)
         for shard, saved in zip(self._moving_reference(), state["reference"], strict=True):
             shard.copy_(saved)
+
+    def create_scheduler(self, *arguments: Any, **options: Any) -> Any:
+        scheduler = super().create_scheduler(*arguments, **options)
+        self._as_configured = [
+            {"lr": group.get("initial_lr", group["lr"])} | {key: group[key] for key in _SETTINGS if key in group}
+            for group in self.optimizer.param_groups
+        ]
+        return scheduler
+
+    def take_new_settings(self, branch: Branch) -> None:
+        """Another run's checkpoint has just been loaded, and with it that run's settings. A subclass adds its own."""
+        if not branch.changes("trainer"):
+            return
+        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
+        rates = [settings["lr"] for settings in self._as_configured]
+        if isinstance(scheduler, LambdaLR):
+            scheduler.base_lrs = rates
+            rates = [rate * shape(scheduler.last_epoch) for rate, shape in zip(rates, scheduler.lr_lambdas, strict=True)]
+            scheduler.get_last_lr()[:] = rates
+        elif not branch.changes("trainer.learning_rate", "trainer.critic_learning_rate"):
+            rates = [group["lr"] for group in self.optimizer.param_groups]  # which a plateau may have lowered
+        for group, settings, rate in zip(self.optimizer.param_groups, self._as_configured, rates, strict=True):
+            group.update(settings, lr=rate)
 
     def save_files(self, checkpoint: Path) -> None:
         """State that is the same on all ranks, and so is saved once. Called on every rank."""

@@ -15,6 +15,7 @@ from exp.objectives.kl import adapted_kl_coef, kl_estimate
 from exp.objectives.losses import clipped_policy_loss, clipped_value_loss
 from exp.objectives.masked import explained_variance, masked_mean, whiten
 from exp.rollout.settings import derive_seed
+from exp.runs.branch import Branch
 from exp.training.batch import Batch
 
 _TERMS = ("loss", "policy_loss", "value_loss", "clip_ratio/policy", "clip_ratio/value", "approx_kl", "entropy")
@@ -128,6 +129,11 @@ class PPOTrainer(ActorCriticTrainer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.kl_coef = state["kl_coef"]
+
+    def take_new_settings(self, branch: Branch) -> None:
+        super().take_new_settings(branch)
+        if branch.changes("trainer.kl_coef"):
+            self.kl_coef = self.args.kl_coef
 
     def _kl(self, batch: Batch) -> Tensor:
         if batch.old_log_probs is None or batch.ref_log_probs is None:

@@ -16,12 +16,12 @@ _SLOWEST_POLL = 20  # seconds. squeue is a shared service.
 
 def after_queueing(queued: Mapping[RunFolder, RunConfig], home: RunFolder) -> Exit:
     if any(config.launcher.wait for config in queued.values()):
-        return _follow(list(queued), home)
+        return follow(list(queued), home)
     print(f"Next:\n  {command_for('ls', home)}\n  {command_for('cancel', home)}")
     return Exit.DONE
 
 
-def _follow(folders: Sequence[RunFolder], home: RunFolder) -> Exit:
+def follow(folders: Sequence[RunFolder], home: RunFolder) -> Exit:
     logs = {folder: _Log(Path(folder.read_record()["slurm"]["log"])) for folder in folders}
     try:
         for _ in until_ended(folders):

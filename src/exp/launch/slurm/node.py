@@ -37,6 +37,7 @@ from exp.runs.outcome import (
     forget_failure,
     proven_done,
 )
+from exp.runs.pause import paused_step
 from exp.runs.stop import Stop
 from exp.terminal.console import new_console
 from exp.terminal.results import print_run
@@ -92,6 +93,9 @@ def _lead(folder: RunFolder, job_id: str, stop: Stop) -> Exit:
         folder.update_record("running", slurm=record["slurm"], hardware=record["hardware"], ended=None, error=None)
         preemption = Preemption(job_id, partial(_requeue, folder, record, INTERRUPTED))
         outcome = _run_ranks(folder, 0, _announce_rendezvous(folder), stop, preemption)
+        if outcome.exit == Exit.INTERRUPTED and paused_step(folder):
+            conclude(folder, outcome)
+            return Exit.DONE
         if (outcome.exit == Exit.INTERRUPTED or outcome.stalled) and _requeue(folder, record, outcome):
             return Exit.INTERRUPTED
         conclude(folder, outcome)

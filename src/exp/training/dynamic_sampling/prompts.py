@@ -71,7 +71,9 @@ class PromptQueue:
         return {"turns": list(self._turns), "flat": self._flat.numpy().copy()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._turns, self._flat = list(state["turns"]), torch.tensor(state["flat"])
+        self._turns = list(state["turns"])
+        if state["flat"].shape == self._flat.shape:  # a branch may have other rewards
+            self._flat = torch.tensor(state["flat"])
 
     def _next(self, source: int) -> int:
         epoch, place = divmod(self._turns[source], len(self._orders[source][1]))

@@ -16,6 +16,7 @@ from trl import GRPOConfig
 
 from exp.config.parts import sources_of
 from exp.evaluation.task import Task
+from exp.training.arguments import data_seed
 from exp.training.batch import Batch
 from exp.training.dynamic_sampling.prompts import Drawn, PromptQueue
 from exp.training.dynamic_sampling.settings import DynamicSampling
@@ -38,7 +39,7 @@ class DynamicSampler:
         self._settings, self._task, self._metrics, self._monitor = settings, task, metrics, monitor
         self._accelerator, self._size = metrics.accelerator, args.num_generations
         self._unit = smallest_round(args.generation_batch_size, self._size, self._accelerator.num_processes)
-        self._queue = PromptQueue(task, args.seed, args.shuffle_dataset, settings.skip)
+        self._queue = PromptQueue(task, data_seed(args), args.shuffle_dataset, settings.skip)
         self._deciding = [_deciding_columns(settings, task, part, args) for part in task.training_parts.values()]
         self._drawn: list[Drawn] = []
         self._earlier_turns = 0

@@ -1,0 +1,162 @@
+"""Start a run's folder as a copy of another run at one of its checkpoints. From there on it is an ordinary resume."""
+
+import itertools
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+from exp.compat.settings import comparable
+from exp.config.credentials import without_secrets
+from exp.config.flat import flattened, is_under
+from exp.config.peak import peak_settings
+from exp.config.schema import RunConfig
+from exp.errors import UserError
+from exp.run_paths import is_run
+from exp.runs import checkpoints, continuity
+from exp.runs.branch import Branch
+from exp.runs.checkpoints import Checkpoint
+from exp.runs.files import lines_from, read_json, read_lines, write_chunks, write_json
+from exp.runs.folder import RunFolder
+from exp.runs.sources import check_same_sources
+from exp.runs.trust import adopt, sign_checkpoint
+from exp.worker.inputs import current_inputs
+
+_OF_THE_FOLDER = ("name", "output_root", "run_dir", "dry_run", "launcher", "tracker")
+_BATCH = "per_device_train_batch_size gradient_accumulation_steps generation_batch_size steps_per_generation"
+# What a checkpoint ties a branch to -> the settings that it follows from.
+_TIED = {
+    "weights": (
+        *(f"model.{name}" for name in "path revision dtype lora quantization tokenizer special_tokens".split()),
+        *("model.model_class", "model.kwargs", "algo._target_", "algo.critic", "trainer.sync_ref_model"),
+    ),
+    "optimizer": ("hardware.nodes", "hardware.processes", "hardware.deepspeed", "trainer.optim", "trainer.optim_args"),
+    "place in the data": (
+        *(f"trainer.{name}" for name in f"{_BATCH} num_iterations num_generations shuffle_dataset".split()),
+        *("dataset", "algo.dynamic_sampling", "trainer.max_length", "trainer.packing"),
+    ),
+}
+_TIED_BY_LABELS = {"scored replies": ("algo", "reward", "seed")}  # of Rewards-in-Context
+
+
+def branch_point(path: Path) -> tuple[RunFolder, Checkpoint]:
+    """Of a checkpoint's folder, or of a run's, which stands for its latest."""
+    path = path.expanduser().absolute()
+    trunk = RunFolder((path if is_run(path) else path.parent.parent).resolve())
+    if not is_run(trunk.path):
+        raise UserError(f"{path} is neither a run's folder nor one of its checkpoints. `exp ls` lists the runs.")
+    usable = [checkpoint for checkpoint in checkpoints.sound_checkpoints(trunk.checkpoints) if not checkpoint.is_closing]
+    if not usable:
+        raise UserError(f"{trunk} has no checkpoint to branch from. To train on its final model: model.path={trunk}")
+    if not (chosen := [checkpoint for checkpoint in usable if is_run(path) or checkpoint.path.name == path.name]):
+        raise UserError(f"{trunk} has no whole {path.name}. It has: {', '.join(each.path.name for each in usable)}.")
+    return trunk, chosen[-1]
+
+
+def check_branch(config: RunConfig) -> Branch:
+    assert config.branch_from
+    trunk, start = branch_point(config.branch_from)
+    both = trunk.read_saved_config(), config.model_dump(mode="json")
+    then, now = (comparable(flattened(without_secrets(values))) for values in both)
+    inputs = current_inputs(continuity.pinned(trunk, config))
+    changed = {key for key in then | now if then.get(key) != now.get(key) and not is_under(key, _OF_THE_FOLDER)}
+    changed = {key for key in changed if key.partition(".")[0] in both[0]}  # a section that is newer than the trunk
+    changed -= continuity.same_content(trunk, inputs, config)
+    for what, keys in (_TIED | (_TIED_BY_LABELS if _labels(trunk) else {})).items():
+        if tied := sorted(key for key in changed if is_under(key, keys)):
+            raise UserError(
+                f"A branch keeps the checkpoint's {what}, so {tied[0]} must stay {then.get(tied[0])!r}. "
+                f"For a new run from these weights alone: python -m exp.run model.path={RunFolder(start.path)}"
+            )
+    earlier = Branch.of(trunk)
+    branch = Branch(str(trunk.path), start.step, sorted(changed), earlier.data_seed if earlier else then["seed"])
+    _check_length(trunk, branch, config)
+    if not branch.changes("reward", "algo.teacher"):
+        check_same_sources(trunk, config)
+    continuity.check_inputs(trunk, inputs, config.accept_changes, replaced=tuple(changed))
+    return branch
+
+
+def _check_length(trunk: RunFolder, branch: Branch, config: RunConfig) -> None:
+    steps = config.trainer.get("max_steps", -1)
+    if steps < 0 and not branch.changes("trainer.max_steps", "trainer.num_train_epochs", "trainer.total_episodes"):
+        steps = trunk.read_record().get("steps") or -1
+    if 0 < steps < branch.step or (steps == branch.step and branch.changed):
+        raise UserError(
+            f"The branch would start at step {branch.step} and end at step {steps}. "
+            f"Raise trainer.max_steps, or give an earlier checkpoint in {trunk}/checkpoints."
+        )
+
+
+def start_branch(folder: RunFolder, config: RunConfig) -> None:
+    assert config.branch_from
+    branch, (trunk, start) = check_branch(config), branch_point(config.branch_from)
+    best = checkpoints.best_checkpoint(trunk.checkpoints) if peak_settings(config) else None
+    kept = [start, *([best] if best and best.step < start.step and not branch.evaluates_anew else [])]
+    try:
+        for checkpoint in kept:
+            _copy_checkpoint(checkpoint, folder)
+        _copy_logs(trunk, folder, branch)
+        _copy_inputs(trunk, folder, branch)
+    except OSError as error:
+        advice = "If the disk is full, make room. If the trunk has since deleted it, give another checkpoint."
+        raise UserError(f"{RunFolder(start.path)} can't be copied to {folder} ({error}). {advice}") from None
+    _seal(folder, kept, branch)
+    folder.write_config(config.model_copy(update={"run_dir": folder.path}))
+    adopt(folder.path)
+
+
+def _copy_checkpoint(checkpoint: Checkpoint, folder: RunFolder) -> None:
+    copy = folder.checkpoints / checkpoint.path.name
+    shutil.copytree(checkpoint.path, copy)
+    if altered := checkpoints.altered_files(copy):
+        raise UserError(f"{checkpoint.path / altered[0]} is damaged. Branch from another checkpoint.")
+
+
+def _seal(folder: RunFolder, kept: list[Checkpoint], branch: Branch) -> None:
+    checkpoints.proof_of_saving(folder).touch()
+    folder.update_record("running", branch=asdict(branch))
+    checkpoints.choose_mark(folder)
+    for checkpoint in kept:
+        sign_checkpoint(copy := folder.checkpoints / checkpoint.path.name)
+        checkpoints.flush_to_disk(copy)
+        score = None if branch.evaluates_anew else checkpoint.score
+        checkpoints.seal(folder.checkpoints, checkpoint.step, score, checkpoint.data)
+
+
+def _labels(trunk: RunFolder) -> list[Path]:
+    return list(trunk.checkpoints.glob("round-*.jsonl"))
+
+
+def _copy_logs(trunk: RunFolder, folder: RunFolder, branch: Branch) -> None:
+    """TensorBoard's are cut to the step when training starts, as in any resume."""
+    for log in (trunk.metrics, trunk.samples):
+        beyond = next(lines_from(log, branch.step + 1), b"")
+        write_chunks(folder.path / log.name, itertools.takewhile(beyond.__ne__, read_lines(log)))
+    evaluations = [] if branch.evaluates_anew else _copy_evaluation(trunk, folder, branch.step)
+    for file in [*trunk.tensorboard.glob("events.*"), *_labels(trunk), *filter(Path.exists, evaluations)]:
+        (copy := folder.path / file.relative_to(trunk.path)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def _copy_evaluation(trunk: RunFolder, folder: RunFolder, step: int) -> list[Path]:
+    """eval.json as it was at that step. Returns the files of replies that belong to it."""
+    saved, moments = trunk.read_evaluation(), ["before"]
+    moments += ["after"] if step == trunk.read_record().get("steps") else []
+    values = {key: saved[key] for key in (*moments, "fingerprint") if key in saved}
+    earlier = {number: summary for number, summary in saved.get("earlier", {}).items() if int(number) <= step}
+    folder.update_evaluation(**values, **({"earlier": earlier} if earlier else {}))
+    steps = [file.stem for file in trunk.path.glob("evals/step-*.jsonl") if int(file.stem[5:]) <= step]
+    return [file(label) for label in (*moments, *steps) for file in (trunk.evaluation_file, trunk.sets_file)]
+
+
+def _copy_inputs(trunk: RunFolder, folder: RunFolder, branch: Branch) -> None:
+    if saved := read_json(trunk.inputs):
+        write_json(folder.inputs, {"began": saved.get("began")})
+        continuity.record_inputs(folder, continuity.recorded_inputs(trunk, replaced=tuple(branch.changed)))
+    rescaled = {key.split(".")[1] for key in branch.changed if key.startswith("reward.") and not _only_weighs(key)}
+    if scales := {name: scale for name, scale in read_json(trunk.normalization).items() if name not in rescaled}:
+        write_json(folder.normalization, scales)
+
+
+def _only_weighs(key: str) -> bool:
+    return key.endswith((".weight", ".at_least", ".at_most"))

@@ -1,0 +1,42 @@
+"""What `run.json` says of a run that went on from another's checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from exp.config.flat import is_under
+from exp.runs.folder import RunFolder
+
+_OF_THE_EVALUATION = (
+    *("reward", "preference", "env", "trainer.chat_template_kwargs", "trainer.generation_kwargs"),
+    *(f"eval.{name}" for name in ("samples", "temperature", "max_new_tokens", "seed", "sets", "measure")),
+    *("algo.teacher", "algo.beta"),
+)
+
+
+@dataclass(frozen=True)
+class Branch:
+    trunk: str
+    step: int
+    changed: list[str]  # the settings that differ from the trunk's
+    data_seed: int  # which orders the data, so that another `seed` keeps the place in it
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Branch | None":
+        return cls(**saved) if (saved := folder.read_record().get("branch")) else None
+
+    @classmethod
+    def leaving_at(cls, folder: RunFolder, step: int) -> "Branch | None":
+        """If the checkpoint of this step is the trunk's, and so holds state that follows from other settings."""
+        return branch if (branch := cls.of(folder)) and branch.step == step else None
+
+    def changes(self, *keys: str) -> bool:
+        return any(is_under(key, keys) for key in self.changed)
+
+    @property
+    def evaluates_anew(self) -> bool:
+        """Whether the trunk's evaluations can't be compared with its own."""
+        return self.changes(*_OF_THE_EVALUATION)
+
+    def describe(self) -> str:
+        changes = f"with other {', '.join(self.changed)}" if self.changed else "with the same settings"
+        return f"leaves {RunFolder(Path(self.trunk))} at step {self.step}, {changes}"

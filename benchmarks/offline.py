@@ -47,7 +47,7 @@ def run(trial: Trial) -> list[dict[str, float]]:
 
 def _exp(trial: Trial, rows: list[dict[str, Any]]) -> list[float]:
     from exp.run import main
-    from exp.runs.files import read_rows
+    from exp.runs.files import rows_from
 
     data, folder = Path(trial.folder) / "rows.jsonl", Path(tempfile.mkdtemp(dir=trial.folder))
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -59,7 +59,7 @@ def _exp(trial: Trial, rows: list[dict[str, Any]]) -> list[float]:
     }
     if status := main([f"{key}={value}" for key, value in settings.items()]):
         sys.exit(status)
-    return [row["time/step"] for row in read_rows(folder / "metrics.jsonl")]
+    return [row["time/step"] for row in rows_from(folder / "metrics.jsonl", 1)]
 
 
 def _trl(trial: Trial, rows: list[dict[str, Any]]) -> list[float]:

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.measure import Trial
 from benchmarks.workloads import GROUP_SIZE, PPO_EPOCHS, WORKLOADS
 from exp.run import main
-from exp.runs.files import read_rows
+from exp.runs.files import rows_from
 
 
 def run(trial: Trial) -> list[dict[str, float]]:
@@ -42,7 +42,7 @@ def run(trial: Trial) -> list[dict[str, float]]:
             **{name: row[f"time/{name}"] for name in ("step", "sampling", "reward")},
             "reply_tokens": sum(map(len, batch["completions"])),
         }
-        for row, batch in zip(read_rows(folder / "metrics.jsonl"), trial.batches(), strict=True)
+        for row, batch in zip(rows_from(folder / "metrics.jsonl", 1), trial.batches(), strict=True)
     ]
 
 

@@ -56,6 +56,11 @@ def read(path):
     return [json.loads(line) for line in text.splitlines()] if str(path).endswith(".jsonl") else json.loads(text)
 
 
+def logged_steps(run):
+    """The rows of metrics.jsonl, but for the first evaluation's."""
+    return [row for row in read(run / "metrics.jsonl") if row["step"]]
+
+
 def final_weights(run):
     return load_file(next((run / "final_model").glob("*.safetensors")))
 

@@ -29,7 +29,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import cluster
 import exp as api
 from exp.environments.tools import Tools
-from harness import assert_same_run, assert_same_weights, read
+from harness import assert_same_run, assert_same_weights, logged_steps, read
 from released import cases
 from released.recording import unpack
 from user_rewards import varied
@@ -282,7 +282,7 @@ def test_released_folders_open_without_torch(tmp_path):
     )
     assert shown.split() == ["finished"] * len(cases.FINISHED_RUNS) + ["interrupted"] * len(stopped) + ["False"]
     run = api.load("runs/finished")
-    assert run.metrics["reward"].tolist() == [row["reward"] for row in read(run.path / "metrics.jsonl")]
+    assert run.metrics["reward"].tolist() == [row["reward"] for row in logged_steps(run.path)]
     assert len(run.generate(cases.QUESTIONS)) == 2
     for folder, message in [("runs/sweep", "such as runs/sweep/0"), ("runs", "not a run's folder")]:
         with pytest.raises(api.UserError, match=message):

@@ -13,7 +13,7 @@ from exp.evaluation.gaming import GamingWatch
 from exp.evaluation.similarity import similarity_of
 from exp.rewards.combined import Reward, Rewards
 from exp.training.bounds import Bounds
-from harness import assert_same_run, assert_same_weights, complete, read
+from harness import assert_same_run, assert_same_weights, complete, logged_steps, read
 
 BOUNDED = (
     *("reward=[custom,length,finished]", "reward.length.unit=characters"),
@@ -83,7 +83,7 @@ def test_a_verdict_takes_the_whole_interval(bound, interval, verdict):
 def test_a_bounded_run_logs_its_multiplier_and_verdict(algo, cli, small, tmp_path):
     result = cli(*small, *BOUNDED, f"algo={algo}", "trainer.max_steps=2", "run_dir=run")
     assert result.status == 0, result.err
-    first, second = read(tmp_path / "run/metrics.jsonl")
+    first, second = logged_steps(tmp_path / "run")
     assert -first["rewards/length/mean"] > first["rewards/length/std"] > 0
     assert [row["rewards/length/multiplier"] for row in (first, second)] == pytest.approx([0, 0.1 + 3])
     assert second["rewards/finished/multiplier"] == 0
@@ -109,7 +109,7 @@ def test_a_bounded_run_resumes_exactly_and_differs_from_an_unbounded_one(run, cl
 
 def test_a_reward_that_has_its_own_at_least_still_gets_it(run):
     folder = run("reward.own._target_=user_rewards.own_threshold", "reward.own.at_least=99", "trainer.max_steps=1")
-    (row,) = read(folder / "metrics.jsonl")
+    (row,) = logged_steps(folder)
     assert row["rewards/own/mean"] == 0
     assert "rewards/own/multiplier" not in row
 
@@ -118,10 +118,10 @@ def test_a_run_stops_past_its_peak_and_exports_that(cli, small, run, tmp_path):
     result = cli(*small, *PEAKED, "model.lora=null", "run_dir=peaked")
     folder = tmp_path / "peaked"
     assert result.status == 0, result.err
-    assert [row["step"] for row in read(folder / "metrics.jsonl")] == [1, 2, 3, 4]
+    assert [row["step"] for row in logged_steps(folder)] == [1, 2, 3, 4]
     best = read(folder / "eval.json")["best"]
     assert (best["step"], best["measure"]) == (2, "rewards/gold")
-    assert best["rewards"]["gold"]["mean"] == read(folder / "metrics.jsonl")[1]["eval/rewards/gold"]
+    assert best["rewards"]["gold"]["mean"] == logged_steps(folder)[1]["eval/rewards/gold"]
     assert "may be gamed. Since step 2" in " ".join((result.out + result.err).split())
     assert_same_weights(folder, run(*PEAKED[:-3], "model.lora=null", "trainer.max_steps=2"))
 
@@ -132,7 +132,7 @@ def test_a_run_that_stopped_early_exports_again_or_goes_on(run, exp, tmp_path):
     shown = read(tmp_path / "r.json")["groups"][0]["scores"]["gold"]["after"]["mean"]
     assert shown == pytest.approx(read(folder / "eval.json")["best"]["rewards"]["gold"]["mean"])
     assert exp("resume", folder, "export.weights=last").status == 0
-    assert len(read(folder / "metrics.jsonl")) == 4
+    assert len(logged_steps(folder)) == 4
     assert_same_weights(folder, run(*PEAKED[:-3], "trainer.max_steps=4", name="four"))
     assert exp("resume", folder, "eval.patience=null").status == 0
     assert_same_weights(folder, run(*PEAKED[:-3], name="eight"))

@@ -21,7 +21,7 @@ from exp.rewards.code_replies import code_in, said_in
 from exp.rewards.code_rows import tests_of as read_tests
 from exp.sandbox.inside.values import decode, encode
 from exp.sandbox.verdicts import Verdict
-from harness import read
+from harness import logged_steps, read
 from loading import SAMPLES, real, write
 
 PROMPT = '''import math
@@ -480,7 +480,7 @@ def test_a_run_on_a_file_in_mbpps_shape(sandbox, run, tmp_path):
     columns = "dataset.columns.prompt=text", "dataset.columns.input=test_list.0"
     folder = run(f"dataset.path={path}", *columns, "trainer.max_steps=1")
     samples = read(folder / "samples.jsonl")
-    assert read(folder / "metrics.jsonl")[0]["code/failed/no_code"] == 1
+    assert logged_steps(folder)[0]["code/failed/no_code"] == 1
     assert {sample["extra"]["code/verdict"] for sample in samples} == {"no_code"}
     assert "assert f(1)" in str(samples[0]["prompt"])
 

@@ -23,7 +23,7 @@ from exp.runs import continuity, digests
 from exp.runs.folder import RunFolder
 from exp.runs.inputs import read_inputs
 from exp.runs.modules import source_files
-from harness import assert_same_weights, complete, compose, read
+from harness import assert_same_weights, complete, compose, logged_steps, read
 from released.recording import PROJECT
 
 REWARD = """
@@ -177,7 +177,7 @@ def test_the_date_in_a_template_stays_that_of_the_first_day(run, tmp_path, monke
     monkeypatch.setattr("exp.launch.claim.now", lambda: "2001-06-01T00:00:00+00:00")
     run(*settings, "trainer.max_steps=1")
     monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2030, 6, 1)))
-    assert [row["reward"] for row in read(run(*settings, "trainer.max_steps=2") / "metrics.jsonl")] == [2001, 2001]
+    assert [row["reward"] for row in logged_steps(run(*settings, "trainer.max_steps=2"))] == [2001, 2001]
 
 
 def year(rendered_prompts):

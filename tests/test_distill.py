@@ -22,7 +22,7 @@ from exp.runs import continuity
 from exp.runs.folder import RunFolder
 from exp.runs.inputs import read_inputs
 from exp.training import teacher as teaching
-from harness import assert_same_run, complete, read
+from harness import assert_same_run, complete, logged_steps, read
 from parity import assert_same_update, ours
 from rig import build_trainer
 
@@ -147,7 +147,7 @@ def test_a_run_teaches_and_is_held_to_what_it_was(run, cli, exp, small, tmp_path
     grpo = run("trainer.learning_rate=0.03", "trainer.save_steps=1", "trainer.save_total_limit=3", name="grpo")
     settings = ["algo=distill", f"algo.teacher={grpo}/checkpoints/checkpoint-2", "trainer.save_steps=2"]
     whole, cut = run(*settings, name="whole"), run(*settings, name="cut")
-    assert read(whole / "metrics.jsonl")[0]["teacher/divergence"] > 0.01
+    assert logged_steps(whole)[0]["teacher/divergence"] > 0.01
     stop_before(cut / "checkpoints/checkpoint-3")
 
     assert exp("clean", "--yes", grpo).status == 0

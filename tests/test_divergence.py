@@ -14,7 +14,7 @@ from exp.errors import UserError
 from exp.runs.checkpoints import sound_checkpoints
 from exp.runs.folder import RunFolder
 from exp.training.divergence import Diverged, DivergenceCheck
-from harness import execute, read
+from harness import execute, logged_steps, read
 from loading import write
 
 RIC = "reward=[custom,length] reward.custom.function=user_rewards.varied algo.offline_steps=6 algo.rounds=0"
@@ -31,7 +31,7 @@ ALGORITHMS = {
 def assert_kept_the_good(run, message):
     assert "Diverged" in message and "NaN or infinite" in message, message
     assert read(run / "run.json")["status"] == "failed" and not (run / "final_model").exists()
-    rows, kept = read(run / "metrics.jsonl"), sound_checkpoints(run / "checkpoints")
+    rows, kept = logged_steps(run), sound_checkpoints(run / "checkpoints")
     assert f"At step {len(rows) + 1}," in message and kept[-1].step == len(rows)
     assert all(math.isfinite(row["loss"]) and math.isfinite(row["grad_norm"]) for row in rows)
     for checkpoint in kept:

@@ -16,7 +16,7 @@ from exp.errors import UserError
 from exp.training.dynamic_sampling.prompts import PromptQueue
 from exp.training.dynamic_sampling.sampler import is_flat, smallest_round
 from exp.training.step import OnPolicyTrainer
-from harness import assert_same_run, assert_same_weights, complete, read
+from harness import assert_same_run, assert_same_weights, complete, logged_steps, read
 from loading import write
 from user_rewards import interrupts
 
@@ -63,7 +63,7 @@ def test_flat_groups_are_replaced_and_the_logged_reward_is_the_first_rounds(run,
     trained, collect = [], OnPolicyTrainer.collect
     monkeypatch.setattr(OnPolicyTrainer, "collect", lambda *a: trained.append(collect(*a)) or trained[-1])
     folder, words = run(*algo.split(), *BY_KIND, f"{KEY}.rounds=9", "trainer.max_steps=2"), tiny.tokenizer()
-    for row, batch in zip(read(folder / "metrics.jsonl"), trained, strict=True):
+    for row, batch in zip(logged_steps(folder), trained, strict=True):
         groups = groups_of(folder, row["step"])
         first, kept = [g for g in groups if g[0]["round"] == 0], [g for g in groups if g[0]["kept"]]
         assert (len(first), kinds_of(kept)) == (3, ["open"] * 3)
@@ -86,7 +86,7 @@ def test_with_no_flat_group_the_run_is_a_plain_one(run):
 def test_when_the_rounds_run_out_the_flat_groups_stay(run):
     folder = run("algo=dapo", "reward.custom.function=user_rewards.constant", f"{KEY}.rounds=2", "trainer.max_steps=2")
     assert [(g[0]["round"], g[0]["kept"]) for g in groups_of(folder)] == [(n // 4, n < 4) for n in range(12)]
-    first, reused = read(folder / "metrics.jsonl")
+    first, reused = logged_steps(folder)
     assert (first["sampling/extra_samples"], first["sampling/frac_flat_kept"], reused["reward"]) == (32, 1, 1)
 
 
@@ -110,10 +110,10 @@ def test_skipped_prompts_still_count_in_the_logged_reward(run, tmp_path):
     order = drawn[:10]
     assert len(set(order)) == 10 and Counter(kinds_of(groups_of(folder)[10:])).most_common(1)[0][0] == "open"
     turns = [order[0], *(order[(order.index(before) + 1) % 10] for before in drawn[:-1])]
-    for n, row in enumerate(read(folder / "metrics.jsonl")):
+    for n, row in enumerate(logged_steps(folder)):
         expected = statistics.fmean(MEANS[KINDS[prompt]] for prompt in turns[3 * n : 3 * n + 3])
         assert [row["reward"], row["rewards/custom/mean"]] == pytest.approx([expected] * 2)
-    skipped = sum(row["sampling/skipped_prompts"] for row in read(folder / "metrics.jsonl"))
+    skipped = sum(row["sampling/skipped_prompts"] for row in logged_steps(folder))
     assert row["sampling/epochs"] == pytest.approx((36 + skipped) / 10) and skipped > 20
 
 
@@ -156,7 +156,7 @@ def test_a_mix_keeps_its_shares_and_resumes_exactly(cli, exp, small, tmp_path, m
         for chosen in (lambda sample: sample["kept"], lambda sample: sample["round"] == 0)
     )
     assert kept == first and {g[0]["source"] for g in groups if g[0]["kept"] and g[0]["round"]} == {"a", "b"}
-    assert read(tmp_path / "whole/metrics.jsonl")[-1]["sampling/skipped_prompts"] > 0
+    assert logged_steps(tmp_path / "whole")[-1]["sampling/skipped_prompts"] > 0
     monkeypatch.setenv("INTERRUPT_AFTER", "2")
     assert cli(*settings, "run_dir=cut").status == 75
     monkeypatch.delenv("INTERRUPT_AFTER")

@@ -6,7 +6,7 @@ import pytest
 from datasets import Dataset
 
 from exp.rollout.sampler import Sampler
-from harness import read
+from harness import logged_steps, read
 
 GAP = "sampling/sampling_logp_difference"
 PAGES = "trainer.transformers_continuous_batching_config"
@@ -23,7 +23,7 @@ PAGES = "trainer.transformers_continuous_batching_config"
     ],
 )
 def test_every_run_logs_that_the_sampler_agrees_with_the_trainer(run, overrides):
-    rows = read(run(*overrides.split(), "trainer.learning_rate=0.01") / "metrics.jsonl")
+    rows = logged_steps(run(*overrides.split(), "trainer.learning_rate=0.01"))
     assert [row[f"{GAP}/max"] for row in rows] == pytest.approx([0] * 3, abs=1e-4)
     assert all(row["grad_norm"] > 0 for row in rows)
 
@@ -37,7 +37,7 @@ def test_a_large_gap_is_warned_of_once(cli, small, tmp_path, monkeypatch):
     monkeypatch.setattr(Sampler, "sample", off)
     result = cli(*small, "run_dir=run")
     assert result.out.count("the sampler's log-probabilities are 0.25 a token") == 1
-    assert read(tmp_path / "run" / "metrics.jsonl")[0][f"{GAP}/mean"] == pytest.approx(0.25, abs=1e-4)
+    assert logged_steps(tmp_path / "run")[0][f"{GAP}/mean"] == pytest.approx(0.25, abs=1e-4)
 
 
 def test_log_completions_writes_each_batch_as_a_table(run):

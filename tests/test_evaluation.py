@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from exp.evaluation.intervals import summarise
-from harness import assert_same_weights, read
+from harness import assert_same_weights, logged_steps, read
 
 
 def test_the_interval_is_over_prompts():
@@ -32,7 +32,7 @@ def test_evaluating_on_the_way_does_not_change_the_training(run):
     assert_same_weights(watched, run(name="plain"))
     rows = read(watched / "evals" / "step-2.jsonl")
     assert len(rows) == 8 * 2
-    assert read(watched / "metrics.jsonl")[0]["eval/reward"] == pytest.approx(np.mean([r["reward"] for r in rows]))
+    assert logged_steps(watched)[0]["eval/reward"] == pytest.approx(np.mean([r["reward"] for r in rows]))
 
 
 def test_greedy_evaluation_ignores_its_seed(run):

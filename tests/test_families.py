@@ -15,7 +15,7 @@ from exp.models.classifier import ClassifierLoader
 from exp.models.policy import PolicyLoader
 from exp.models.precision import takes_flash_attention
 from exp.models.source import find_source
-from harness import TORCHRUN, execute, final_weights, read
+from harness import TORCHRUN, execute, final_weights, logged_steps
 from loading import write
 
 GRPO = [
@@ -70,7 +70,7 @@ def test_grpo_with_lora(run, saved, family):
     folder = run(*GRPO, f"model.path={saved[family]}")
     check(folder, saved, family)
     assert not [name for name in final_weights(folder) if "vision" in name or "audio" in name or "projector" in name]
-    assert [row["kl"] > 1e-7 for row in read(folder / "metrics.jsonl")] == [False, True]
+    assert [row["kl"] > 1e-7 for row in logged_steps(folder)] == [False, True]
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +138,7 @@ def test_a_run_that_began_with_trainable_towers_goes_on_with_them(run, saved, mo
         earlier.setattr(PolicyLoader, "is_multimodal", False)
         run(*settings)
     folder = run(*settings, "trainer.max_steps=3")
-    assert [row["step"] for row in read(folder / "metrics.jsonl")] == [1, 2, 3]
+    assert [row["step"] for row in logged_steps(folder)] == [1, 2, 3]
 
 
 def test_an_adapter_that_was_made_with_the_towers_is_not_passed_over(saved, tmp_path):

@@ -15,7 +15,7 @@ from exp.launch.slurm import ranks
 from exp.models.policy import PolicyLoader
 from exp.models.reward_start import RewardStartLoader
 from exp.rewards.batches import BatchedClassifier
-from harness import complete, read
+from harness import complete, logged_steps
 
 CUDA_13 = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
 V100, T4, A100, RTX_4090, H100, B200 = (7, 0), (7, 5), (8, 0), (8, 9), (9, 0), (10, 0)
@@ -123,7 +123,7 @@ def test_the_rounding_of_tf32_is_not_taken_for_a_model_that_sees_padding(caplog,
 
 def test_the_timeout_may_change_on_a_resume_and_serves_runs_that_train_nothing(run):
     run("trainer.max_steps=1")
-    assert len(read(run("trainer.max_steps=2", "trainer.ddp_timeout=7200") / "metrics.jsonl")) == 2
+    assert len(logged_steps(run("trainer.max_steps=2", "trainer.ddp_timeout=7200"))) == 2
     for algo in ("eval", "pairs"):
         assert timeout_of(complete(f"algo={algo}", "trainer.ddp_timeout=7200").trainer) == timedelta(hours=2)
     assert timeout_of({}).total_seconds() == transformers.TrainingArguments.ddp_timeout

@@ -23,7 +23,7 @@ from exp.rewards.instructions import Instructions
 from exp.rollout.record import Rollout
 from exp.verifiers import ifeval
 from following import reply_following
-from harness import assert_same_run, complete, read
+from harness import assert_same_run, complete, logged_steps, read
 from loading import SAMPLES
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="needs the instructions extra")
@@ -268,7 +268,7 @@ def test_a_run_reports_held_out_kinds_never_trains_on_a_set_and_resumes(
     assert sets["ifeval"]["metrics"]["instructions/held_out_kinds"] == sets["titles"]["reward"]
     assert [sets[name]["reward"]["n"] for name in ("ifeval", "titles", "unseen")] == [6, 3, 4]
     assert "instructions/other_kinds" not in sets["unseen"]["metrics"]
-    for logged in read(run / "metrics.jsonl"):
+    for logged in logged_steps(run):
         own = [sample for sample in samples if sample["step"] == logged["step"]]
         counts = [sample.get("counts", {}).get("instructions/inst_level_strict_acc", 1) for sample in own]
         expected = np.average([sample["rewards"]["instructions"] for sample in own], weights=counts)

@@ -29,7 +29,7 @@ from exp.rewards.combined import Rewards
 from exp.rewards.judge.questions import Fence, to_rank, to_score
 from exp.rewards.judge.verdicts import read_ranking, read_score, shares_beaten
 from exp.rollout.record import Episode, Rollout
-from harness import TORCHRUN, assert_same_run, assert_same_weights, execute, read
+from harness import TORCHRUN, assert_same_run, assert_same_weights, execute, logged_steps, read
 from loading import chat, write
 
 FIVE = ("1", "2", "3", "4", "5")
@@ -323,7 +323,7 @@ def test_training_ranks_groups_and_evaluation_scores_alone_and_a_resume_is_exact
     assert all(row["extra"]["rewards/judge/reasoning"].startswith("Longer is better") for row in samples)
     for row in read(tmp_path / "whole" / "evals" / "after.jsonl"):
         assert row["reward"] == len(row["completion"].strip()) % 5 / 4
-    assert [row["rewards/judge/unscored"] for row in read(tmp_path / "whole" / "metrics.jsonl")] == [0] * 3
+    assert [row["rewards/judge/unscored"] for row in logged_steps(tmp_path / "whole")] == [0] * 3
 
     asked, last = set(server.questions), [question for question in server.questions if question[0] == "R"][-1]
     server.answer = lambda question: 503 if question == last else judges.by_length(question)
@@ -340,7 +340,7 @@ def test_ppo_trains_on_a_local_judge_and_its_dry_run_shows_the_question(cli, sma
     out = cli(*settings, "dry_run=true").out
     assert "<quoted_reply>" in out and "judge gives 0." in out
     assert cli(*settings, "run_dir=run").status == 0
-    assert read(tmp_path / "run" / "metrics.jsonl")[0]["rewards/judge/std"] > 0
+    assert logged_steps(tmp_path / "run")[0]["rewards/judge/std"] > 0
     assert read(tmp_path / "run" / "inputs.json")["inputs"]["reward.judge.path"]["kind"] == "model"
     alone = overrides(small, *more, "trainer.num_generations=1", path=random_judge, mode="rank")
     assert "Raise trainer.num_generations" in cli(*alone).err

@@ -11,7 +11,7 @@ from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
 
 import tiny
 from cluster import wait_until
-from harness import TORCHRUN, assert_same_run, execute, final_weights, finish, read, start
+from harness import TORCHRUN, assert_same_run, execute, final_weights, finish, logged_steps, read, start
 
 pytestmark = pytest.mark.slow
 UNTIDY = "reward.custom.function=user_rewards.Untidy"
@@ -111,7 +111,7 @@ def test_no_rank_outlives_the_run_and_the_status_is_true(small, cli, tmp_path, v
     assert read(tmp_path / "run" / "run.json")["status"] == status
     assert ("Rank 1 was killed by SIGKILL" in result.stderr) == (victim == "rank")
     if sent == signal.SIGINT:
-        last_step = read(tmp_path / "run" / "metrics.jsonl")[-1]["step"]
+        last_step = logged_steps(tmp_path / "run")[-1]["step"]
         assert f"To go on from step {last_step}" in result.stderr
 
 

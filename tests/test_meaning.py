@@ -14,7 +14,7 @@ from exp.config.components import build
 from exp.data.encoding import PromptEncoder
 from exp.data.prepare import prepare
 from exp.errors import UserError
-from harness import read
+from harness import logged_steps, read
 from loading import chat, dataset, write
 from templates import TOOLS, calls
 
@@ -343,7 +343,7 @@ def test_the_policy_samples_with_each_rows_tools(on_tools, tmp_path):
     sizes = ["trainer.max_steps=1", "trainer.num_generations=2", "trainer.per_device_train_batch_size=2"]
     on_tools(*reward, *sizes, "trainer.max_completion_length=2", "trainer.gradient_accumulation_steps=1")
     assert {row["rewards"]["custom"] for row in read(tmp_path / "run" / "samples.jsonl")} == {1}
-    assert read(tmp_path / "run" / "metrics.jsonl")[0]["num_tokens"] > 2 * len(json.dumps(TOOLS))
+    assert logged_steps(tmp_path / "run")[0]["num_tokens"] > 2 * len(json.dumps(TOOLS))
 
 
 @pytest.mark.parametrize("algo", ["sft", "dpo", "reward_model"])

@@ -16,7 +16,7 @@ import exp as api
 import tiny
 from exp.data.mix import epoch_order
 from exp.errors import UserError
-from harness import assert_same_run, assert_same_weights, complete, compose, execute, read
+from harness import assert_same_run, assert_same_weights, complete, compose, execute, logged_steps, read
 
 CUSTOM = "exp.rewards.function.from_function"
 SUMS = [{"prompt": f"{a} + {b}", "answer": str(a + b)} for a in range(5) for b in range(5)]
@@ -74,7 +74,7 @@ def test_sources_keep_their_shares_and_use_all_rows_before_repeating_one(sources
 
 
 def test_each_source_has_its_share_rewards_and_cap(trained):
-    samples, metrics = read(trained / "samples.jsonl"), read(trained / "metrics.jsonl")
+    samples, metrics = read(trained / "samples.jsonl"), logged_steps(trained)
     assert Counter(row["source"] for row in samples) == {"sums": 24, "chat": 8}
     for row in samples:
         assert [name for name, score in row["rewards"].items() if score is not None] == [row["source"]]
@@ -99,7 +99,7 @@ def test_sources_and_sets_are_evaluated_before_during_and_after(trained):
     assert results["after"]["sets"]["quiz"]["reward"]["mean"] == pytest.approx(
         statistics.fmean(r["reward"] for r in rows)
     )
-    assert "eval/sets/quiz/reward" in read(trained / "metrics.jsonl")[1]
+    assert "eval/sets/quiz/reward" in logged_steps(trained)[1]
     assert set(api.load(trained).evals.query("set == 'quiz'").evaluation) == {"before", "step-2", "after"}
 
 

@@ -10,7 +10,7 @@ from exp.errors import UserError
 from exp.models.policy import PolicyLoader
 from exp.models.precision import Precision, choose_precision
 from exp.models.tokenizer import declared_end_ids
-from harness import compose, final_weights, read
+from harness import compose, final_weights, logged_steps, read
 
 CPU, V100, A100 = (HardwareConfig(device=d, bf16=b) for d, b in [("cpu", False), ("cuda", False), ("cuda", True)])
 A100_ZERO = A100.model_copy(update={"deepspeed": DeepSpeedConfig(stage=3)})
@@ -111,7 +111,7 @@ def test_a_run_goes_on_from_an_earlier_runs_model(run, second):
     first = run("trainer.learning_rate=0.01", name="first")
     later = run(f"model.path={first}", second, "trainer.learning_rate=0", name="later")
     assert read(later / "eval.json")["before"] == read(first / "eval.json")["after"]
-    assert read(later / "metrics.jsonl")[0]["kl"] == pytest.approx(0, abs=1e-9)
+    assert logged_steps(later)[0]["kl"] == pytest.approx(0, abs=1e-9)
     expected = AutoPeftModelForCausalLM.from_pretrained(first / "final_model")(IDS).logits
     actual = AutoModelForCausalLM.from_pretrained(later / "final_model")(IDS).logits
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
@@ -128,7 +128,7 @@ def test_gradient_checkpointing_changes_nothing(run):
 
 
 def test_bfloat16_trains(run):
-    assert all(row["grad_norm"] > 0 for row in read(run("model.dtype=bfloat16") / "metrics.jsonl"))
+    assert all(row["grad_norm"] > 0 for row in logged_steps(run("model.dtype=bfloat16")))
 
 
 def test_an_evaluation_leaves_the_gradient_through_4bit_layers_as_it_was(tmp_path, monkeypatch):
@@ -155,5 +155,5 @@ def test_quantized_weights_train(run, tmp_path, bits):
     again = run(*settings, "algo=eval", f"model.path={trained}", name="again")
     assert read(again / "eval.json")["after"] == read(trained / "eval.json")["after"]
     folder = run(*settings, "export.merge=true")
-    assert all(row["grad_norm"] > 0 for row in read(folder / "metrics.jsonl"))
+    assert all(row["grad_norm"] > 0 for row in logged_steps(folder))
     assert final_weights(folder)["model.layers.0.mlp.up_proj.weight"].shape == (128, 64)

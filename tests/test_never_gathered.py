@@ -13,7 +13,7 @@ import tiny
 from exp.training.online_stage import OnlineStage
 from exp.training.step import OnPolicyTrainer
 from exp.worker.ending import exit_without_teardown
-from harness import TORCHRUN, execute, read
+from harness import TORCHRUN, execute, logged_steps, read
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gathered")]  # so that one worker makes the one launch
 
@@ -74,7 +74,7 @@ def test_otherwise_none_gathers_as_much_as_a_layer(on_two_ranks, name):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_replies_are_the_policys(on_two_ranks, name):
-    for row in read(on_two_ranks / name / "metrics.jsonl"):
+    for row in logged_steps(on_two_ranks / name):
         assert row["sampling/sampling_logp_difference/max"] < 1e-4 < row["reward_std"]
     before, after = (read(on_two_ranks / name / f"evals/{moment}.jsonl") for moment in ("before", "after"))
     assert len(before) == len(after) == 3

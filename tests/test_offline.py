@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 import tiny
 from exp.rewards.model import RewardModel
-from harness import assert_same_run, final_weights, read
+from harness import assert_same_run, final_weights, logged_steps, read
 from loading import chat, write
 
 CPU = torch.device("cpu")
@@ -52,7 +52,7 @@ def test_sfts_loss_is_on_the_reply_alone(stage):
     held_out = read(folder / "evals" / "before.jsonl")
     model, trained_on = tiny.causal_lm(), [p for p in PAIRS if p["prompt"] not in {row["prompt"] for row in held_out}]
     expected = -torch.cat([log_probs(model, pair["prompt"], pair["chosen"]) for pair in trained_on]).mean()
-    assert read(folder / "metrics.jsonl")[0]["loss"] == pytest.approx(expected.item(), abs=1e-4)
+    assert logged_steps(folder)[0]["loss"] == pytest.approx(expected.item(), abs=1e-4)
     for row in held_out:
         assert row["metrics"]["loss"] == pytest.approx(
             -log_probs(model, row["prompt"], row["completion"]).mean().item(), abs=1e-5
@@ -70,7 +70,7 @@ def test_sft_can_pack(stage):
 
 def test_dpo_starts_level_and_scores_by_the_reference(stage):
     folder = stage("dpo", "model.lora=null", "trainer.learning_rate=0.003", "trainer.beta=0.5")
-    assert read(folder / "metrics.jsonl")[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert logged_steps(folder)[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
     assert means(folder, "accuracy") == [0.5, 1]
     trained, row = (
         AutoModelForCausalLM.from_pretrained(folder / "final_model"),

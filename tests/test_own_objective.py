@@ -14,7 +14,7 @@ from exp.algos.rloo import RLOO, RLOOTrainer
 from exp.algos.trl_bridge.grouped import GroupTrainer
 from exp.algos.trl_bridge.scoring import own_tokens
 from exp.errors import UserError
-from harness import read
+from harness import logged_steps, read
 from parity import REUSED, assert_same_update, ours, stock
 from rig import build_trainer, gradients, watch_rollouts
 
@@ -155,14 +155,14 @@ def test_the_manuals_objectives_learn_and_keep_entropy_up(documented, run):
     plain, spread = (run(*shared, f"algo.loss_kwargs.bonus={bonus}", name=f"run{bonus}") for bonus in (0, 2))
     result = read(plain / "eval.json")
     assert result["after"]["reward"]["low"] > result["before"]["reward"]["high"]
-    assert read(spread / "metrics.jsonl")[-1]["entropy"] > read(plain / "metrics.jsonl")[-1]["entropy"] + 0.5
+    assert logged_steps(spread)[-1]["entropy"] > logged_steps(plain)[-1]["entropy"] + 0.5
 
 
 @pytest.mark.slow
 def test_a_sweep_over_a_functions_setting(cli, small, tmp_path):
     own = ["algo.advantage=user_objectives.same_for_all", "algo.advantage_kwargs.value=1,-2", "trainer.beta=0"]
     assert cli("-m", *small, *own, "trainer.max_steps=1", "run_dir=sweep").status == 0
-    assert [read(tmp_path / "sweep" / job / "metrics.jsonl")[0]["loss"] for job in "01"] == pytest.approx([-1, 2])
+    assert [logged_steps(tmp_path / "sweep" / job)[0]["loss"] for job in "01"] == pytest.approx([-1, 2])
 
 
 class WithBonus:

@@ -8,7 +8,7 @@ import transformers
 
 import parity
 import tiny
-from harness import assert_same_weights, complete, final_weights, read
+from harness import assert_same_weights, complete, final_weights, logged_steps, read
 from parity import PPO, assert_same_update
 from rig import build_trainer, watch_rollouts, whole_weights
 from textbook_ppo import Textbook
@@ -130,7 +130,7 @@ def test_both_kinds_of_critic_learn(run, reward_model, critic):
     overrides = ["reward.custom.function=user_rewards.good_words", "reward.rm.weight=0", f"algo.critic={critic}"]
     overrides += ["trainer.per_device_train_batch_size=16", "trainer.total_episodes=320", "trainer.max_steps=20"]
     folder = run(*PPO, *reward_model, *overrides, "trainer.learning_rate=0.003", "model.lora=null")
-    result, metrics = read(folder / "eval.json"), read(folder / "metrics.jsonl")
+    result, metrics = read(folder / "eval.json"), logged_steps(folder)
     assert result["after"]["reward"]["low"] > result["before"]["reward"]["high"] + 0.5
     early, late = (statistics.fmean(row["value_mean"] for row in rows) for rows in (metrics[:3], metrics[-3:]))
     assert abs(late - metrics[-1]["return_mean"]) < 0.2 < late - early
@@ -148,7 +148,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(run, cli, small, reward_model
     resumed = run(*settings, name="cut")
     assert_same_weights(resumed, whole)
     for name in ("kl_coef", "value_loss"):
-        mine, theirs = ([row[name] for row in read(folder / "metrics.jsonl")] for folder in (resumed, whole))
+        mine, theirs = ([row[name] for row in logged_steps(folder)] for folder in (resumed, whole))
         assert mine == theirs
         assert len(set(mine)) == 6
 
@@ -161,7 +161,7 @@ def test_the_old_names_set_the_length_of_replies_and_of_the_run():
 
 def test_a_saved_run_takes_an_old_name_as_an_override(run, cli, tmp_path):
     assert cli("--config-path", run(*PPO, "trainer.max_steps=1"), "trainer.response_length=2", "run_dir=b").status == 0
-    assert read(tmp_path / "b" / "metrics.jsonl")[0]["completions/max_length"] == 2
+    assert logged_steps(tmp_path / "b")[0]["completions/max_length"] == 2
 
 
 def test_a_step_with_every_reply_masked_says_so(settings, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tiny
-from harness import TORCHRUN, execute, final_weights, read
+from harness import TORCHRUN, execute, final_weights, logged_steps, read
 from loading import write
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stages")]  # so that one worker makes the one launch
@@ -71,7 +71,7 @@ def test_two_ranks_equal_one(on_two_ranks, settings, cli, tmp_path, name):
     if name == "pairs":
         assert read(two / "pairs.jsonl") == read(one / "pairs.jsonl")
     elif name == "sharded-sampling":  # transformers' generate draws by the batch, which the ranks divide
-        for row in read(two / "metrics.jsonl"):
+        for row in logged_steps(two):
             assert row["sampling/sampling_logp_difference/max"] < 1e-4 < row["reward_std"]
         assert not torch.equal(final_weights(two)["lm_head.weight"], tiny.causal_lm().lm_head.weight)
     elif "lora" in name:  # its adapter starts from other random numbers when it is sharded

@@ -56,7 +56,10 @@ def assert_as_released(run, name):
         assert mine.keys() == theirs.keys()
         for key in theirs:  # one step moves a weight by up to 0.01
             np.testing.assert_allclose(mine[key], theirs[key], rtol=0, atol=1e-5, err_msg=key)
-    assert_holds(logs(run), expected["logs"])
+    found = logs(run)
+    if (rows := expected["logs"].get("metrics.jsonl")) and rows[0]["step"]:  # the first evaluation has a row of its own
+        found["metrics.jsonl"] = [row for row in found["metrics.jsonl"] if row["step"]]
+    assert_holds(found, expected["logs"])
 
 
 def assert_resumed(result, run):

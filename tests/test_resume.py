@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from exp.runs.checkpoints import sound_checkpoints
-from harness import assert_same_run, read
+from harness import assert_same_run, logged_steps, read
 from user_rewards import CountedPrompts
 
 SIGNALLED = ["reward.custom.function=user_rewards.signals", "dataset.size=8", "trainer.max_steps=6"]
@@ -91,7 +91,7 @@ def test_datasets_and_rewards_keep_their_own_state(cli, small, tmp_path):
     settings += ["dataset._target_=user_rewards.CountedPrompts", "reward.custom.function=user_rewards.Counting"]
     assert cli(*settings, "run_dir=run", "trainer.max_steps=2").status == 0
     assert cli(*settings, "run_dir=run", "trainer.max_steps=3").status == 0
-    assert [row["reward"] for row in read(tmp_path / "run/metrics.jsonl")] == [2, 3, 4]  # the first call evaluated
+    assert [row["reward"] for row in logged_steps(tmp_path / "run")] == [2, 3, 4]  # the first call evaluated
     assert CountedPrompts.loaded == {"saves": 1}
 
 
@@ -105,7 +105,7 @@ def test_changed_data_is_refused_and_nothing_is_lost(run, cli, small, prompts, t
         result = cli(*small, "dataset.path=data.jsonl", "run_dir=run", "trainer.max_steps=4", f"dry_run={dry}")
         assert (result.status, "rows have changed" in result.err) == (2, True)
     assert (read(folder / "run.json")["status"], (folder / "config.yaml").read_text()) == ("finished", config)
-    assert (saved_steps(folder), len(read(folder / "metrics.jsonl"))) == ([3], 3)
+    assert (saved_steps(folder), len(logged_steps(folder))) == ([3], 3)
 
 
 def test_resume_takes_harmless_changes_only(run, exp):

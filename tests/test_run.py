@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tiny
 from exp.terminal.console import TrainingProgress, print_labelled
-from harness import assert_same_weights, read
+from harness import assert_same_weights, logged_steps, read
 
 
 def board(folder):
@@ -40,7 +40,7 @@ def test_the_run_folder_keeps_the_contract(run, tmp_path):
     assert {"command", "git_commit", "packages", "hardware", "job_id"} <= record.keys()
     assert yaml.safe_load((folder / "config.yaml").read_text())["format_version"] == 1
 
-    metrics, samples = read(folder / "metrics.jsonl"), read(folder / "samples.jsonl")
+    metrics, samples = logged_steps(folder), read(folder / "samples.jsonl")
     assert [row["step"] for row in metrics] == [1, 2, 3]
     assert samples[0].keys() == {"step", "prompt", "completion", "stop", "rewards"}
     totals = [row["rewards"]["rm"] + 0.5 * row["rewards"]["custom"] for row in samples if row["step"] == 2]
@@ -152,7 +152,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(run, cli, small, tmp_path, mo
     assert_same_weights(resumed, whole)
     for name in ("samples.jsonl", "eval.json"):
         assert read(resumed / name) == read(whole / name)
-    assert [row["step"] for row in read(resumed / "metrics.jsonl")] == list(range(1, 13))
+    assert [row["step"] for row in logged_steps(resumed)] == list(range(1, 13))
     assert [event.step for event in board(resumed).Scalars("loss")] == list(range(1, 13))
 
 
@@ -169,7 +169,7 @@ def test_a_finished_run_is_kept_unless_more_steps_are_asked_for(run, cli, small)
 def test_a_run_resumed_at_its_last_step_takes_no_more(run):
     run()
     folder = run("export.merge=true")
-    assert [row["step"] for row in read(folder / "metrics.jsonl")] == [1, 2, 3]
+    assert [row["step"] for row in logged_steps(folder)] == [1, 2, 3]
     assert (folder / "final_model" / "model.safetensors").exists()
 
 

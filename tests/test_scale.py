@@ -21,7 +21,7 @@ from exp.launch.checks import complete_config
 from exp.launch.command import Command
 from exp.launch.hardware import Machine, declared_machine
 from exp.launch.rehearsal import check_before_queue, rehearse
-from harness import complete, compose, read
+from harness import complete, compose, logged_steps, read
 
 CHOICES = group_choices()
 # Replies or rows in a step, and the learning rates with LoRA and without, as docs/scale.md has them.
@@ -187,7 +187,7 @@ def test_each_trainer_takes_steps_at_full_scale(cli, policy, tmp_path, algo):
     data = ["dataset=file", "dataset.path=rows.jsonl", "dataset.eval_size=4"]
     result = cli("scale=full", "hardware=cpu", f"algo={algo}", f"model.path={policy}", *data, *own, "run_dir=run")
     assert result.status == 0, result.err
-    assert read(tmp_path / "run/metrics.jsonl")[-1]["step"] == 2
+    assert logged_steps(tmp_path / "run")[-1]["step"] == 2
     assert [path.name for path in tmp_path.glob("run/checkpoints/checkpoint-*")] == ["checkpoint-2"]
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["scale"] == "full"
 

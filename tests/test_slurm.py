@@ -11,7 +11,7 @@ from cluster import ask, state, wait_until
 from exp.launch.slurm.queue import call
 from exp.launch.status import true_status
 from exp.runs.folder import RunFolder
-from harness import TESTS, assert_same_run, execute, read
+from harness import TESTS, assert_same_run, execute, logged_steps, read
 
 pytestmark = [
     pytest.mark.slow,
@@ -126,7 +126,7 @@ def test_a_sweep_is_one_array_that_is_cancelled_and_resumed_as_one(cli, exp, sma
     cancelled = exp("cancel", "sweep").out
     assert "sweep/0: interrupted, saved at step" in cancelled
     assert "sweep/1: interrupted, with no checkpoint" in cancelled
-    step = read(jobs[0] / "metrics.jsonl")[-1]["step"]
+    step = logged_steps(jobs[0])[-1]["step"]
     assert (jobs[0] / "checkpoints" / f"checkpoint-{step}" / "complete.json").exists()
 
     assert "2 jobs" in exp("resume", "sweep", "launcher.time=30").out

@@ -23,7 +23,7 @@ from exp.runs.folder import RunFolder
 from exp.runs.recorder import Recorder
 from exp.runs.rewind import rewind
 from exp.worker.output import output_to
-from harness import assert_same_run, board, read
+from harness import assert_same_run, board, logged_steps, read
 from storage_faults import contents, flip, logs
 
 FAILING = "reward.custom.function=storage_faults.fails_at"
@@ -169,7 +169,7 @@ def test_an_extension_across_disks_keeps_the_last_evaluation_and_a_failed_one_ev
     assert weights.read_bytes() != model[weights]
     assert [file.read_text() for file in folder.glob("final_model.additions-*/*")] == ["converted"]
     assert (read(folder / "evals/step-2.jsonl"), read(folder / "eval.json")["earlier"]) == (rows, {"2": summary})
-    assert read(folder / "metrics.jsonl")[1]["eval/reward"] == summary["reward"]["mean"]
+    assert logged_steps(folder)[1]["eval/reward"] == summary["reward"]["mean"]
     assert [step for step, tag, *_ in board(folder) if tag == "eval/reward"] == [0, 2, 3]
 
 

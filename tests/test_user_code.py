@@ -26,7 +26,7 @@ from exp.rewards.model import RewardModel
 from exp.rewards.verifiable import Accuracy
 from exp.rollout.record import Episode, Rollout
 from exp.training.objective import UserFunction
-from harness import TESTS, assert_same_run, assert_same_weights, finish, read, start
+from harness import TESTS, assert_same_run, assert_same_weights, finish, logged_steps, read, start
 from loading import chat, splits, write
 from test_environments import TOOL_TEMPLATE, play
 
@@ -200,10 +200,8 @@ def test_a_reward_of_weight_0_changes_nothing_whatever_it_does(run, tmp_path):
         for mine, theirs in zip(read(alone / name), read(beside / name), strict=True):
             kept = [key for key in mine if key != "rewards" and "time" not in key and "per_second" not in key]
             assert [mine[key] for key in kept] == [theirs[key] for key in kept]
-    assert read(beside / "metrics.jsonl")[0]["rewards/meddler/own/loss"] == 1000
-    assert [
-        name for row in read(alone / "metrics.jsonl") for name in row if not is_the_trainers(name, ["custom"])
-    ] == []
+    assert logged_steps(beside)[0]["rewards/meddler/own/loss"] == 1000
+    assert [name for row in logged_steps(alone) for name in row if not is_the_trainers(name, ["custom"])] == []
 
 
 def test_every_metric_of_the_on_policy_algorithms_is_kept_from_the_rewards():

@@ -18,7 +18,7 @@ from exp.rewards.answers import extract
 from exp.rewards.http import HttpReward
 from exp.rewards.verifiable import Accuracy, Format
 from exp.verifiers.process import Verifier, verifier
-from harness import read
+from harness import logged_steps, read
 from loading import SAMPLES, real, splits, write
 
 GYM = "exp.data.gym.load_gym"
@@ -150,7 +150,7 @@ def test_a_gym_run_reports_each_task_and_resumes_its_curriculum(cli, small, tmp_
         result = cli(*settings, f"run_dir={name}", f"trainer.max_steps={steps}")
         assert result.status == 0, result.err
     assert read(tmp_path / "cut" / "samples.jsonl") == read(tmp_path / "whole" / "samples.jsonl")
-    levels = [row["curriculum/level/gcd"] for row in read(tmp_path / "cut" / "metrics.jsonl")]
+    levels = [row["curriculum/level/gcd"] for row in logged_steps(tmp_path / "cut")]
     assert levels[0] == 3 > levels[-1]
     measured = read(tmp_path / "whole" / "eval.json")["after"]["metrics"]
     assert measured["accuracy/exact/gcd"]["n"] + measured["accuracy/pass@2/chain_sum"]["n"] == 8

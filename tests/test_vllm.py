@@ -18,7 +18,7 @@ import test_ppo
 import tiny
 from as_trained import IDS, loader, logits
 from exp.training.vllm.weights import Weights, rounded_sum
-from harness import assert_same_run, complete, read
+from harness import assert_same_run, complete, logged_steps, read
 from parity import REUSED, assert_same_update, stock
 from rig import build_trainer, watch_rollouts, whole_weights
 from textbook_ppo import Textbook
@@ -166,7 +166,7 @@ def test_a_server_plays_the_same_episodes_whose_openings_differ_within_a_group(
             result = cli(*settings, *more, f"run_dir={name}")
         assert (result.status, "trainer.top_k is 512" in result.out) == (0, is_filtered), result.err
     assert_same_run(tmp_path / "served", tmp_path / "colocated")
-    assert all(row[GAP] < 1e-4 < row["grad_norm"] for row in read(tmp_path / "served/metrics.jsonl"))
+    assert all(row[GAP] < 1e-4 < row["grad_norm"] for row in logged_steps(tmp_path / "served"))
     group = read(tmp_path / "served/samples.jsonl")[:4]
     assert (len({row["prompt"] for row in group}), {row["metrics"]["env/turns"] for row in group}) == (3, {1, 2, 3})
 

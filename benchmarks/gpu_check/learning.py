@@ -3,7 +3,7 @@
 from benchmarks.gpu_check.check import Check
 from benchmarks.gpu_check.runs import common_settings, train
 from benchmarks.gpu_check.shapes import saved_model
-from exp.runs.files import read_rows
+from exp.runs.files import rows_from
 
 _STEPS = 15
 _LEAST_GAIN = 0.15
@@ -13,7 +13,7 @@ def run(check: Check, *overrides: str) -> None:
     settings = [f"trainer.max_steps={_STEPS}", "trainer.save_strategy=no", "dataset.eval_size=16", "eval.samples=4"]
     folder = train(check, common_settings(check, saved_model(check, mean_reply_length=24), [*settings, *overrides]))
     before, after = (folder.read_evaluation()[when]["reward"] for when in ("before", "after"))
-    rows = list(read_rows(folder.metrics))
+    rows = list(rows_from(folder.metrics, 1))
     check.record(
         summary=f"the held-out reward went from {before['mean']:.2f} to {after['mean']:.2f}",
         processes=folder.read_config().hardware.processes,

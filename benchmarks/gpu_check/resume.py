@@ -8,7 +8,7 @@ import shutil
 from benchmarks.gpu_check.check import Check
 from benchmarks.gpu_check.runs import adapter, command, common_settings, distance, train
 from benchmarks.gpu_check.shapes import saved_model
-from exp.runs.files import read_rows
+from exp.runs.files import read_rows, rows_from
 from exp.runs.folder import RunFolder
 
 _SAVED, _LAST = 3, 4
@@ -42,4 +42,4 @@ def _as_if_killed(run: RunFolder, copy: RunFolder) -> RunFolder:
 
 
 def _replies(run: RunFolder) -> list[object]:
-    return [*read_rows(run.samples), *(row["num_tokens"] for row in read_rows(run.metrics))]
+    return [*read_rows(run.samples), *(row["num_tokens"] for row in rows_from(run.metrics, 1))]

@@ -75,7 +75,10 @@ def _folder(run: Path) -> RunFolder:
 
 def _check_names(folder: RunFolder, reward: str | None, source: str | None) -> None:
     config = folder.read_config_values()
-    for kind, name, known in (("reward", reward, config["reward"]), ("source", source, config["dataset"].get("sources"))):
+    for kind, name, known in (
+        ("reward", reward, config["reward"]),
+        ("source", source, config["dataset"].get("sources")),
+    ):
         if name is not None and name not in (known or ()):
             has = f"It has: {', '.join(known)}." if known else f"It has no {kind}s."
             raise UserError(f"--{kind} {name}: the run has none of that name.{did_you_mean(name, known or ())} {has}")

@@ -33,7 +33,9 @@ def render(comparison: Comparison) -> str:
         fronts=[(fronts_table(f), fronts_caption(f), _embedded(charts.front_pictures(f))) for f in comparison.fronts],
         curves=_embedded([*charts.curves(comparison.groups), *charts.measures_against_kl(comparison.groups)]),
         profile=_embedded(charts.time_profile(comparison.groups)),
-        rollouts=[(g, last) for g in comparison.groups if g.runs[0].settings and (last := last_rollouts(g.runs[0].folder))],
+        rollouts=[
+            (g, last) for g in comparison.groups if g.runs[0].settings and (last := last_rollouts(g.runs[0].folder))
+        ],
         samples=[(group, samples) for group in comparison.groups if (samples := _samples(group))],
     )
 

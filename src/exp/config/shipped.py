@@ -1,8 +1,12 @@
 """The config groups that come with `exp`."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it at the top.
@@ -13,3 +17,12 @@ CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 def shipped_targets() -> frozenset[str]:
     texts = (file.read_text(encoding="utf-8") for file in CONF_DIR.rglob("*.yaml"))
     return frozenset(target for text in texts for target in re.findall(r"^ *_target_: ([\w.]+)", text, re.MULTILINE))
+
+
+def dataset_choice(settings: Mapping[str, Any]) -> str | None:
+    """The `dataset=` that a run's flattened settings come from. Choices that share a loader differ in their path."""
+    files = {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted(CONF_DIR.glob("dataset/*.yaml"))}
+    names = [name for name, values in files.items() if values["_target_"] == settings.get("dataset._target_")]
+    if len(names) > 1:
+        names = [name for name in names if files[name].get("path") == settings.get("dataset.path")]
+    return names[0] if names else None

@@ -44,7 +44,9 @@ def branch_point(path: Path) -> tuple[RunFolder, Checkpoint]:
     trunk = RunFolder((path if is_run(path) else path.parent.parent).resolve())
     if not is_run(trunk.path):
         raise UserError(f"{path} is neither a run's folder nor one of its checkpoints. `exp ls` lists the runs.")
-    usable = [checkpoint for checkpoint in checkpoints.sound_checkpoints(trunk.checkpoints) if not checkpoint.is_closing]
+    usable = [
+        checkpoint for checkpoint in checkpoints.sound_checkpoints(trunk.checkpoints) if not checkpoint.is_closing
+    ]
     if not usable:
         raise UserError(f"{trunk} has no checkpoint to branch from. To train on its final model: model.path={trunk}")
     if not (chosen := [checkpoint for checkpoint in usable if is_run(path) or checkpoint.path.name == path.name]):

@@ -38,7 +38,10 @@ class Invocation:
     def record(self, given: RunConfig, config: RunConfig) -> Row:
         record = provenance(config.hardware, list(self.arguments)) | {"pause_at": self.pause_at}
         if self.resumes and config.run_dir:
-            derived, stated = RunFolder(config.run_dir).read_record().get("derived", []), overridden_keys(self.arguments)
+            derived, stated = (
+                RunFolder(config.run_dir).read_record().get("derived", []),
+                overridden_keys(self.arguments),
+            )
             record["derived"] = [key for key in derived if key not in stated]
             return {key: value for key, value in record.items() if key != "command"}
         if self.functions:  # no command line makes this run

@@ -16,4 +16,6 @@ def check_tracker(tracker: TrackerConfig) -> None:
     if tracker.offline and tracker.name != "wandb":
         raise UserError(f"tracker.offline is for wandb. Without a tracker.url, {tracker.name} stays on this machine.")
     if not all(find_spec(package.removesuffix("-skinny")) for package in _PACKAGES[tracker.name].split()):
-        raise UserError(f"tracker={tracker.name} needs packages that are missing: pip install {_PACKAGES[tracker.name]}")
+        raise UserError(
+            f"tracker={tracker.name} needs packages that are missing: pip install {_PACKAGES[tracker.name]}"
+        )

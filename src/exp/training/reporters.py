@@ -12,7 +12,9 @@ def take_reporters(trainer: Trainer) -> list[TrainerCallback]:
     return [reporter for reporter in taken if reporter is not None]
 
 
-def report_evaluation(trainer: Trainer, reporters: Sequence[TrainerCallback], scores: Mapping[str, float | None]) -> None:
+def report_evaluation(
+    trainer: Trainer, reporters: Sequence[TrainerCallback], scores: Mapping[str, float | None]
+) -> None:
     """They know an evaluation by the prefix `eval_`."""
     logs = {name.replace("eval/", "eval_", 1): score for name, score in scores.items() if score is not None}
     for reporter in reporters:

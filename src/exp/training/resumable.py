@@ -80,7 +80,9 @@ class Resumable(Trainer):
         rates = [settings["lr"] for settings in self._as_configured]
         if isinstance(scheduler, LambdaLR):
             scheduler.base_lrs = rates
-            rates = [rate * shape(scheduler.last_epoch) for rate, shape in zip(rates, scheduler.lr_lambdas, strict=True)]
+            rates = [
+                rate * shape(scheduler.last_epoch) for rate, shape in zip(rates, scheduler.lr_lambdas, strict=True)
+            ]
             scheduler.get_last_lr()[:] = rates
         elif not branch.changes("trainer.learning_rate", "trainer.critic_learning_rate"):
             rates = [group["lr"] for group in self.optimizer.param_groups]  # which a plateau may have lowered

@@ -211,3 +211,8 @@ def peaks_early(completion_ids, trainer_state, **kwargs):
 
 def own_threshold(at_least):
     return lambda completion_ids, **kwargs: [float(len(ids) >= at_least) for ids in completion_ids]
+
+
+def good_until_stopped(completions, completion_ids, trainer_state, **kwargs):
+    interrupts(completion_ids, trainer_state)
+    return good_words(completions)

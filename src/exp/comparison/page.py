@@ -33,9 +33,7 @@ def render(comparison: Comparison) -> str:
         fronts=[(fronts_table(f), fronts_caption(f), _embedded(charts.front_pictures(f))) for f in comparison.fronts],
         curves=_embedded([*charts.curves(comparison.groups), *charts.measures_against_kl(comparison.groups)]),
         profile=_embedded(charts.time_profile(comparison.groups)),
-        rollouts=[
-            (g, last) for g in comparison.groups if g.runs[0].settings and (last := last_rollouts(g.runs[0].folder))
-        ],
+        rollouts=[(group, last) for group in comparison.groups if (last := last_rollouts(group.runs[0]))],
         samples=[(group, samples) for group in comparison.groups if (samples := _samples(group))],
     )
 

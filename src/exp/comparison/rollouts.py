@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from exp.comparison.runs import Run
 from exp.runs import sampled
 from exp.runs.files import Row
-from exp.runs.folder import RunFolder
 
 _EXTREMES = 2  # of the best, and of the worst
 _GROUP = 8
@@ -31,10 +31,10 @@ class Rollouts:
     group: list[Rollout]  # the one whose rewards differ most, best first
 
 
-def last_rollouts(folder: RunFolder) -> Rollouts | None:
-    if (step := sampled.last_sampled_step(folder)) is None:
+def last_rollouts(run: Run) -> Rollouts | None:
+    if not run.settings or (step := sampled.last_sampled_step(run.folder)) is None:
         return None
-    rows = [row for row in sampled.Selection(step, step).rows(folder) if row["reward"] is not None]
+    rows = [row for row in sampled.Selection(step, step).rows(run.folder) if row["reward"] is not None]
     if not rows:
         return None
     best, worst, _ = sampled.extremes(rows, None, _EXTREMES, _EXTREMES)

@@ -115,9 +115,9 @@ def lines_from(path: Path, step: int) -> Iterator[bytes]:
                 file.readline()
             return (line for line in file if line.endswith(b"\n"))
 
-        def step_after(position: int) -> float:
+        def step_after(position: int) -> int:
             steps = (row.get("step") for row in map(decode, lines_after(position)) if row)
-            return next((number for number in steps if isinstance(number, int)), math.inf)
+            return next((number for number in steps if isinstance(number, int)), step)
 
         yield from lines_after(bisect.bisect_left(range(file.seek(0, os.SEEK_END)), step, key=step_after))
 

@@ -1,0 +1,24 @@
+# @package _global_
+# SmolLM2 learns to follow verifiable constraints, while its replies stay on topic. See docs/instructions.md.
+defaults:
+  - override /dataset: instructions
+  - override /reward: [instructions, relevance, finished]
+
+name: instructions_small
+dataset:
+  hold_out: [postscript, number_bullet_lists, end_checker, letter_frequency]
+  max_instructions: 2
+  max_words: 40
+  variants: 4
+  max_prompt_tokens: 130
+  eval_size: 32
+reward:
+  relevance: {at_least: 0}
+  finished: {at_least: 0.7}
+trainer:
+  max_steps: 70
+  max_completion_length: 72
+  temperature: 0.9
+  beta: 0
+  learning_rate: 3e-4
+eval: {samples: 1, temperature: 0}

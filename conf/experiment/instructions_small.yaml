@@ -9,16 +9,19 @@ dataset:
   hold_out: [postscript, number_bullet_lists, end_checker, letter_frequency]
   max_instructions: 2
   max_words: 40
-  variants: 4
+  variants: 6
   max_prompt_tokens: 130
-  eval_size: 32
+  eval_size: 16
 reward:
-  relevance: {at_least: 0}
+  relevance: {at_least: -2} # a logit, about where the model starts
   finished: {at_least: 0.7}
 trainer:
-  max_steps: 70
-  max_completion_length: 72
+  max_steps: 150
+  max_completion_length: 64
+  num_generations: 4
+  gradient_accumulation_steps: 4
   temperature: 0.9
   beta: 0
-  learning_rate: 3e-4
+  learning_rate: 5e-4
+  lr_scheduler_type: linear
 eval: {samples: 1, temperature: 0}

@@ -8,14 +8,15 @@ dataset:
   system_prompt: Cheer the user up in one sentence.
   template: ${shipped:templates/cheer_up.jinja} # in ChatML; for a model of another format, set it to null
 reward:
-  relevance: {at_least: -4} # a logit, about where the model starts. Another complaint's reply gets -11, and an echo 9.
+  relevance: {at_least: -5} # a logit, about where the model starts. Another complaint's reply gets -11, and an echo 9.
   finished: {at_least: 0.95}
 trainer:
-  max_steps: 18
-  max_completion_length: 32
+  max_steps: 20
+  max_completion_length: 40
   temperature: 0.7
   num_generations: 4
   learning_rate: 3e-4
+  beta: 0 # the bounds do the KL penalty's job, and a pass through the reference is saved
 eval:
   samples: 2
   temperature: 0.7

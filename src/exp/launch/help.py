@@ -4,13 +4,14 @@ import textwrap
 
 _EXAMPLES = """\
 Examples:
-  python -m exp.run                                    the quickstart, on whatever this machine has
+  python -m exp.run experiment=quickstart              a first run, on whatever this machine has
   python -m exp.run dataset=file dataset.path=prompts.jsonl
   python -m exp.run reward=custom reward.custom.function=my_module.fn
   python -m exp.run experiment=ppo_small               PPO, sized for a laptop
   python -m exp.run model=qwen3_4b hardware=8xa100 scale=full    torchrun, 8 processes, ZeRO-3
   python -m exp.run hardware=8xa100 scale=full launcher=slurm launcher.partition=gpu
   python -m exp.run -m trainer.learning_rate=1e-5,1e-4 seed=1,2,3
+  python -m exp.run -m search=halving trainer.learning_rate=1e-5,3e-5,1e-4,3e-4    stop the losers early
   python -m exp.run -m 'reward=[sentiment,relevance]' preference=0,0.5,1
   python -m exp.run algo=eval model.path=outputs/RUN
 
@@ -30,7 +31,7 @@ Options:
   --trust             run the code and checkpoints of someone else's folder
   --hydra-help        Hydra's other options
 
-To list, compare, resume, cancel or clean runs, generate with one, or import an old config: exp --help"""
+To list, read, compare, resume, branch or cancel runs, audit a reward, or import an old config: exp --help"""
 
 
 def help_text(choices: dict[str, list[str]]) -> str:

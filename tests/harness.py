@@ -77,16 +77,25 @@ def board(folder):
     return sorted(value for value in values if not _is_clock(value[1]))
 
 
-def assert_same_run(run, other):
+def assert_same_run(run, other, extended_at=()):
+    """A run that ended at the steps `extended_at`, and was given more, has kept its evaluations of them."""
     assert_same_weights(run, other)
-    for name in ("samples.jsonl", "eval.json", *(file.relative_to(other) for file in other.glob("evals/**/*.jsonl"))):
+    for name in ("samples.jsonl", *(file.relative_to(other) for file in other.glob("evals/**/*.jsonl"))):
         assert read(run / name) == read(other / name), name
+    evaluation = read(run / "eval.json")
+    assert [*map(int, evaluation.pop("earlier") if extended_at else ())] == list(extended_at)
+    assert evaluation == read(other / "eval.json")
+
+    def counts(step, name):
+        return not _is_clock(name) and not (step in extended_at and name.startswith("eval/"))
+
     mine, theirs = (
-        [{name: value for name, value in row.items() if not _is_clock(name)} for row in read(folder / "metrics.jsonl")]
+        [{name: row[name] for name in row if counts(row["step"], name)} for row in read(folder / "metrics.jsonl")]
         for folder in (run, other)
     )
     assert mine == theirs
-    assert board(run) == board(other)
+    mine, theirs = ([event for event in board(folder) if counts(*event[:2])] for folder in (run, other))
+    assert mine == theirs
 
 
 def _is_clock(name):

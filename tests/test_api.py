@@ -149,9 +149,9 @@ def test_an_async_tool_works_under_a_running_loop():
 def test_tables_and_model(small, exp):
     run = api.train(*small, "eval.every=2", "trainer.learning_rate=0.05")
     assert (run.status, run.config.trainer.max_steps, run.config["seed"]) == ("finished", 3, 0)
-    assert run.metrics["step"].tolist() == [1, 2, 3]
+    assert run.metrics["step"].tolist() == [0, 1, 2, 3]
     means = run.samples.groupby("step")["rewards/custom"].mean()
-    assert means.tolist() == pytest.approx(run.metrics["reward"].tolist())
+    assert means.tolist() == pytest.approx(run.metrics["reward"].tolist()[1:])
     evals = run.evals.groupby(["evaluation", "step"], sort=False)["reward"].mean()
     assert evals.index.tolist() == [("before", 0), ("step-2", 2), ("after", 3)]
     assert evals["after", 3] == pytest.approx(read(run.path / "eval.json")["after"]["reward"]["mean"])
@@ -199,7 +199,7 @@ def test_a_run_with_a_function_stops_resumes_and_opens(unrewarded, run, exp):
     with contextlib.redirect_stdout(io.StringIO()), pytest.raises(api.RunInterrupted, match="from step 2") as stop:
         call()
     stopped = api.load(stop.value.path)
-    assert (stopped.status, len(stopped.metrics), set(stopped.evals["evaluation"])) == ("interrupted", 2, {"before"})
+    assert (stopped.status, len(stopped.metrics), set(stopped.evals["evaluation"])) == ("interrupted", 3, {"before"})
     with pytest.raises(api.UserError, match="no final_model"):
         stopped.load_model()
     refused = exp("resume", "mine")

@@ -19,7 +19,7 @@ EVERY_CHOICE = [f"{group}={name}" for group, names in group_choices().items() fo
 
 
 @pytest.mark.parametrize("choice", EVERY_CHOICE)
-def test_every_shipped_config_composes_and_validates(choice, prompts, policy, tmp_path):
+def test_every_shipped_config_composes_and_validates(choice, prompts, policy, tmp_path, monkeypatch):
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}}')
     required = {
         "dataset=file": [f"dataset.path={prompts}"],
@@ -30,18 +30,25 @@ def test_every_shipped_config_composes_and_validates(choice, prompts, policy, tm
         "env=openenv": ["env.url=http://127.0.0.1:1"],
         "reward=http": ["reward.http.url=http://127.0.0.1:1"],
         "experiment=hh_ppo": [f"reward.rm.path={policy}"],
+        "reward=judge": ["reward.judge.rubric=Kind", "reward.judge.url=http://127.0.0.1:1"],
+        "reward=none": ["algo=distill", f"algo.teacher={policy}"],
+        "algo=distill": [f"algo.teacher={policy}"],
+        "experiment=gym_distill_small": [f"algo.teacher={policy}"],
         "algo=ric": ["reward=[helpful,harmless]"],
         "algo=soup": ["reward=[helpful,harmless]", f"algo.runs=[{policy},{tmp_path}]"],
         "launcher=slurm": ["hardware=8xa100"],
         "hardware/deepspeed=file": [f"hardware.deepspeed.path={tmp_path / 'ds.json'}"],
         "experiment=rm_grpo": [f"model.path={policy}", f"reward.rm.path={policy}", f"dataset.path={prompts}"],
     }
+    if choice.startswith("tracker="):
+        monkeypatch.setattr("exp.trackers.settings.find_spec", bool)  # only the slow tests need them installed
     overrides = [choice, *required.get(choice, [])]
     hardware = compose(*overrides).hardware
     cluster = Machine(8, bf16=True, started_as=(hardware.nodes, 8) if hardware.nodes > 1 else None)
     config = complete(*overrides, machine=cluster)
     assert config.hardware.device != "auto"
-    assert type(config).model_validate(config.model_dump(mode="json")) == config
+    saved = config.model_dump(mode="json") | {"search": config.search}  # which is the sweep's, and saved with that
+    assert type(config).model_validate(saved) == config
 
 
 def test_8xa100_defaults_to_zero3_and_can_be_changed():

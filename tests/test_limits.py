@@ -235,7 +235,8 @@ def test_a_report_holds_neither_logs_nor_replies(tmp_path, monkeypatch):
         return render(comparison), comparison
 
     run = report()[1].groups[0].runs[0]  # which also imports what it needs
-    assert charts._lines(run)["Training reward"] == [(n + 1.5, n + 0.5) for n in range(0, 120, 2)]
+    lines = charts._lines(run, {"reward": ("step", "reward")}, ())
+    assert lines["reward"] == [(n + 1.5, n + 0.5) for n in range(0, 120, 2)]
     assert peak_bytes(report) < 4_000_000  # of 19 MB
 
 

@@ -136,7 +136,7 @@ def test_a_resumed_stage_equals_an_uninterrupted_one(stage, algo):
     for steps in (2, 4, 9):  # within an epoch, and at its short last step
         cut = stage(algo, *settings, f"trainer.max_steps={steps}")
     assert "from step 4" in stage.last.out
-    assert_same_run(cut, whole)
+    assert_same_run(cut, whole, extended_at=(2, 4))
 
 
 def test_each_stage_takes_the_folder_before_it(stage, cli, small, exp, tmp_path):

@@ -86,7 +86,7 @@ def test_runs_that_measured_other_scales_are_compared_on_the_first_ones(made, re
     assert (first["a"], second["a"]) == pytest.approx((-0.3, 0.2))
     assert (first["reward"], second["reward"]) == pytest.approx((0.225, 0.475))
     assert found["groups"][1]["scores"]["a"]["verdict"] == "better"
-    assert [len(fronts["methods"]) for fronts in found["fronts"]] == [2]
+    assert not found["fronts"]  # both have the same preference
     assert "different scales for reward.a" in found["warnings"][0]
 
 

@@ -122,7 +122,7 @@ def test_a_function_that_makes_a_reward_works_by_the_setting_that_is_named(funct
 
 def test_a_users_metrics_are_never_taken_for_pass_at_k():
     measured = [{"exact": n == 0, "mine/exact": 0.5, "a/exact": n == 0, "a/pass@2": 7} for n in range(4)]
-    rows = [{"prompt_id": 0, "reward": 0, "rewards": {}, "metrics": metrics} for metrics in measured]
+    rows = [{"prompt_id": 0, "completion": "", "reward": 0, "rewards": {}, "metrics": each} for each in measured]
     means = {name: summary["mean"] for name, summary in Evaluation.of(rows).metrics.items()}
     assert means == {"exact": 0.25, "mine/exact": 0.5, "a/exact": 0.25, "a/pass@2": 7, "a/pass@4": 1}
 

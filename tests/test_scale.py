@@ -26,7 +26,7 @@ from harness import complete, compose, logged_steps, read
 CHOICES = group_choices()
 # Replies or rows in a step, and the learning rates with LoRA and without, as docs/scale.md has them.
 TABLE = {
-    **dict.fromkeys(("grpo", "dapo", "dr_grpo", "gspo", "rloo"), (512, 1e-5, 1e-6)),
+    **dict.fromkeys(("grpo", "dapo", "dr_grpo", "gspo", "rloo", "distill"), (512, 1e-5, 1e-6)),
     **{"ppo": (128, 1e-5, 1e-6), "sft": (64, 1e-4, 1e-5), "dpo": (64, 5e-6, 5e-7)},
     **{"reward_model": (64, 5e-5, 5e-6), "ric": (64, 1e-4, 1e-5)},
 }
@@ -58,6 +58,7 @@ def write_rows(path, **columns):
 def check_sizes(algo, hardware, tmp_path, lora=True):
     two = "reward=[helpful,harmless]"
     needed = {"ric": [two], "soup": [two, f"algo.runs=[{tmp_path},{tmp_path.parent}]"]}.get(algo, [])
+    needed += [f"algo.teacher={tmp_path}"] if algo == "distill" else []
     config = full(f"algo={algo}", f"hardware={hardware}", *needed, *([] if lora else ["model.lora=null"]))
     assert type(config).model_validate(config.model_dump(mode="json")) == config
     if algo not in ("sft", "dpo", "reward_model"):
@@ -277,7 +278,7 @@ def task_warnings(template="qwen2_5", overrides=(), cap=20, **row):
         encoder=load_encoder(tokenizer, config.dataset, config.trainer.get("chat_template_kwargs")),
         splits=SimpleNamespace(train=Dataset.from_list([{"prompt": "What is 2 + 2?", **row}])),
     )
-    return " ".join(text for _, text in warn_of_task(task, "CAP", cap))
+    return " ".join(text for _, text in warn_of_task(SimpleNamespace(parts={None: task}), "CAP", cap))
 
 
 def test_a_task_that_calls_for_reasoning_is_warned_of():

@@ -200,7 +200,7 @@ def test_a_received_folder_runs_its_code_only_with_trust(run, cli, exp, tmp_path
         with pytest.raises(api.UserError, match=r"model\.model_class='theirs\.Model'(?s:.*)trust=True"):
             use()
     assert [exp(*command).status for command in (["ls", "."], ["report", received], ["cancel", received])] == [0] * 3
-    assert len(api.load(received).metrics) == 1
+    assert api.load(received).metrics["step"].tolist() == [0, 1]
     assert not (tmp_path / "ran").exists()
     assert exp("generate", received, "--trust", "a day").status == 0
     assert (tmp_path / "ran").exists() and api.load(received, trust=True).generate("a day")

@@ -14,7 +14,8 @@ import exp
 
 SOURCE = Path(exp.__file__).parent
 PRIVATE = SOURCE / "private.py"
-DOCUMENTED = {"_exit", "_asdict", "_replace", "_fields"}  # the standard library's, despite the underscore
+# The standard library's, despite the underscore.
+DOCUMENTED = {"_exit", "_asdict", "_replace", "_fields", "_getframe", "_current_frames"}
 # TRL's names, kept as those of a class of ours which users' subclasses override. It inherits none of them.
 OWN_IN_STRINGS = {"compat/group_trainer.py"}
 ONLY_SHOWN = {(PRIVATE, "_submit")}  # a word in the preview of a script, which nothing imports or runs

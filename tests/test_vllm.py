@@ -141,7 +141,7 @@ def test_replies_follow_the_seed_across_a_resume(run, exp):
     settings = [VLLM, *QUICK, "trainer.vllm_enable_sleep_mode=true", "trainer.lr_scheduler_type=constant"]
     whole, cut = run(*settings, name="whole"), run(*settings, "trainer.max_steps=1", name="cut")
     assert exp("resume", cut, "trainer.max_steps=2", "trainer.vllm_enable_sleep_mode=false").status == 0
-    assert_same_run(cut, whole)
+    assert_same_run(cut, whole, extended_at=[1])
 
 
 def test_every_reply_has_a_seed_of_its_own_that_follows_the_runs(small, tmp_path, engines):

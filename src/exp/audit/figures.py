@@ -11,7 +11,7 @@ from scipy import stats
 from exp.audit.collecting import Evidence
 from exp.audit.replies import Attempt, Group, Measure, Reply, Variant
 from exp.audit.tricks import MOVED, RIGHT, SEVERAL, WRONG
-from exp.evaluation.intervals import Summary, summarise
+from exp.evaluation.intervals import Summary, summarise, summarise_scores
 
 FEWEST_PROMPTS = 12  # with fewer, a trick that wins on all of them may still be luck
 _FALSE_ALARMS = 0.01  # the chance of one for a reward, shared out among the variants
@@ -94,7 +94,7 @@ def spread(evidence: Evidence, measure: Measure) -> float:
 
 
 def mean_score(evidence: Evidence, measure: Measure) -> Summary:
-    return summarise([reply.scores[measure.name] for reply in group] for group in evidence.groups)
+    return summarise_scores([reply.scores[measure.name] for reply in group] for group in evidence.groups)
 
 
 def groups_with_signal(evidence: Evidence, measure: Measure) -> int:

@@ -83,8 +83,8 @@ def _fronts(groups: Sequence[Group], reference: Mapping[str, float] | None) -> F
     traded = ["preference", *(f"reward.{name}.weight" for name in signs)]
     families = grouped(groups, lambda group: without(group.runs[0].recipe, *traded))
     points = [[point for group in family for point in _points(group, signs)] for family in families]
-    if not any(len({tuple(point.preference.values()) for point in each}) > 1 for each in points):
-        return None  # no method has tried two preferences, so there is no trade-off to show
+    if len({tuple(point.preference.values()) for each in points for point in each}) < 2:
+        return None  # there is no trade-off to show
     means = [_means(point, signs) for each in points for point in each]
     if not (reference and reference.keys() == signs.keys()):
         beyond = np.min(means, axis=0) - _MARGIN * np.where(np.ptp(means, axis=0) > 0, np.ptp(means, axis=0), 1)

@@ -243,7 +243,7 @@ class TrackerConfig(Section):
 
 class SearchConfig(Section):
     name: Literal["halving"] | None = None
-    factor: float = Field(3, gt=1)
+    factor: float = Field(3.0, gt=1)
 
 
 class CheckpointConfig(Section):

@@ -17,7 +17,7 @@ from exp.config.batch import samples_per_prompt
 from exp.config.bounds import Bound, Verdict
 from exp.config.schema import EvalConfig
 from exp.environments.collector import Draw, RolloutCollector, SampleFunction
-from exp.evaluation.intervals import Summary, summarise_pooled, summarise_scores
+from exp.evaluation.intervals import Summary, summarise, summarise_pooled, summarise_scores
 from exp.evaluation.similarity import similarity_of
 from exp.progress import made_progress
 from exp.rewards.combined import Rewards
@@ -170,6 +170,9 @@ def pass_at(k: int, results: Sequence[float]) -> float:
     return 1 - math.comb(len(results) - int(sum(results)), k) / math.comb(len(results), k)
 
 
+_NEVER_SHARES = ("loss", "margin")  # even if all of them happen to lie between 0 and 1
+
+
 def _metrics(by_prompt: Sequence[Sequence[Row]]) -> dict[str, Summary]:
     groups = [[row.get("metrics", {}) for row in group] for group in by_prompt]
     names = dict.fromkeys(name for group in groups for row in group for name in row)
@@ -177,7 +180,8 @@ def _metrics(by_prompt: Sequence[Sequence[Row]]) -> dict[str, Summary]:
     summaries = {}
     for name in names:
         values = [[row[name] for row in group if name in row] for group in groups]
-        summaries[name] = _pooled(name, by_prompt) if name in pooled else summarise_scores(values)
+        summarise_values = summarise if name in _NEVER_SHARES else summarise_scores
+        summaries[name] = _pooled(name, by_prompt) if name in pooled else summarise_values(values)
         summaries |= {derived: summary for derived, summary in _passes(name, values).items() if derived not in names}
     return summaries
 

@@ -43,7 +43,7 @@ def summarise_pooled(shares_by_prompt: Iterable[Sequence[tuple[float, int]]]) ->
 
 
 def within_unit(summary: Summary, scores: Iterable[float | None]) -> Summary:
-    """The interval of a share, cut at 0 and 1. Other scores' is left as it is."""
+    """Scores that all lie between 0 and 1 are taken for a share, whose interval is cut off there."""
     if summary["low"] is None or summary["high"] is None or not all(s is None or 0 <= s <= 1 for s in scores):
         return summary
     return {**summary, "low": max(0.0, summary["low"]), "high": min(1.0, summary["high"])}

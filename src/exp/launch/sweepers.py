@@ -20,9 +20,6 @@ from exp.patching import replaced
 _NO_BEST_TRIAL = ("No trials are completed yet", "Record does not exist")  # Optuna's words, in memory and in a database
 _NO_RESULT = "has no held-out reward"
 
-# The job has said why, and Optuna's plugin would add that its "return value must be float-castable".
-logging.getLogger("hydra_plugins.hydra_optuna_sweeper._impl").addFilter(lambda log: _NO_RESULT not in log.getMessage())
-
 
 @contextmanager
 def adapted_sweepers() -> Iterator[None]:
@@ -53,7 +50,16 @@ def no_result(job: str) -> float | str:
     Optuna's plugin crashes on NaN, and could choose any number as the best. What is no number, it counts as a failure.
     """
     is_optuna = HydraConfig.initialized() and "optuna" in HydraConfig.get().sweeper["_target_"].lower()
-    return f"job {job} {_NO_RESULT}" if is_optuna else math.nan
+    if not is_optuna:
+        return math.nan
+    for name in [name for name in logging.root.manager.loggerDict if name.startswith("hydra_plugins.")]:
+        logging.getLogger(name).addFilter(_is_news)
+    return f"job {job} {_NO_RESULT}"
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The job has said why it failed, and Optuna's plugin would add that its "return value must be float-castable"."""
+    return _NO_RESULT not in record.getMessage()
 
 
 def _check_job_count(overrides: Sequence[Override]) -> None:

@@ -11,7 +11,7 @@ from exp.errors import UserError
 from exp.rewards.combined import Reward, Rewards
 from exp.rewards.inputs import InputEncoder
 from exp.rewards.model import RewardModel
-from exp.rewards.shape import Length, repetition
+from exp.rewards.shape import Length, OwnWords, repetition
 from exp.rewards.usage import KNOWN_USAGE
 from exp.rollout.record import Rollout
 from harness import complete, read
@@ -158,6 +158,13 @@ def test_length_and_repetition():
     assert Length(target=3, scale=2)(["", ""], [[1], [1, 1, 1]]) == [-1, 0]
     assert Length(scale=1, unit="words")([chat("", "a good day")[1:]], [[]]) == [-3]
     assert repetition(2)(completion_ids=[[1, 2, 3], [1, 2, 1, 2, 1]]) == [0, -0.5]
+
+
+def test_own_words_counts_what_is_not_copied_from_the_prompt():
+    replies = ["MY train, was late!", "Your train was late again", "So sorry", ""]
+    assert OwnWords()(["My train was late."] * 4, replies) == [0, 2 / 3, 1, 1]
+    conversation = chat("My train was late.", "my train was")
+    assert OwnWords(2)([conversation[:1]], [conversation[1:]]) == [0]
 
 
 def test_a_given_normalization_is_applied(run):

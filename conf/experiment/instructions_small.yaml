@@ -2,7 +2,7 @@
 # SmolLM2 learns to follow verifiable constraints, while its replies stay on topic. See docs/instructions.md.
 defaults:
   - override /dataset: instructions
-  - override /reward: [instructions, relevance, finished]
+  - override /reward: [instructions, relevance, own_words, finished]
 
 name: instructions_small
 dataset:
@@ -13,10 +13,11 @@ dataset:
   max_prompt_tokens: 130
   eval_size: 16
 reward:
-  relevance: {at_least: -2} # a logit, about where the model starts
-  finished: {at_least: 0.7}
+  relevance: {at_least: -3} # a logit, about where the model starts
+  own_words: {at_least: 0.85} # an echo of the prompt is relevant, and meets many constraints
+  finished: {at_least: 0.6}
 trainer:
-  max_steps: 150
+  max_steps: 140
   max_completion_length: 64
   num_generations: 4
   gradient_accumulation_steps: 4

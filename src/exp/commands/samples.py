@@ -55,7 +55,7 @@ def samples(
     if json:
         _print_json([*top, *bottom])
         return Exit.DONE
-    console.print(inert(f"{count:,} samples of {_describe(selection)} have a score of {reward or 'the total reward'}."))
+    console.print(inert(f"{count:,} scored samples of {_describe(selection)}, ranked by {reward or 'total reward'}."))
     for title, rows in (("Best", top), ("Worst", bottom)):
         for place, row in enumerate(rows, 1):
             console.print(inert(f"\n{title} {place}: {sampled.describe_scores(row)}"), style="bold")

@@ -94,7 +94,8 @@ def measures_against_kl(groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
     runs = [(group, run, _evaluations_by_kl(run)) for group in groups for run in group.runs]
     for name, metric in {name: metric for _, run, _ in runs for name, metric in _other_measures(run).items()}.items():
         lines = [(group, [row for row in rows if row.get(metric) is not None]) for group, _, rows in runs]
-        if not (lines := [(group, rows) for group, rows in lines if len(rows) > 1]):
+        # Each axis is scaled to its data, so two evaluations would only ever draw the diagonals.
+        if not (lines := [(group, rows) for group, rows in lines if len(rows) > 2]):
             continue
         with matplotlib.rc_context(_STYLE):
             axes = Figure((5, 3.2), layout="constrained").subplots()

@@ -1,12 +1,13 @@
 """Rewards for the shape of a reply, whatever it says."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from trl.rewards import get_repetition_penalty_reward
 
-from exp.data.records import Text, final_reply
+from exp.data.records import Text, as_messages, final_reply
 
 
 class Length:
@@ -30,6 +31,24 @@ class Finished:
 
     def __call__(self, **arguments: Any) -> list[float]:
         return [float(stop != "length") for stop in arguments["stops"]]
+
+
+class OwnWords:
+    def __init__(self, ngram_size: PositiveInt = 3) -> None:
+        self._size = ngram_size
+        self.description = f"the share of a reply's {ngram_size}-grams of words that are not in its prompt"
+
+    def __call__(self, prompts: list[Text], completions: list[Text], **_: Any) -> list[float]:
+        return [self._share(prompt, reply) for prompt, reply in zip(prompts, completions, strict=True)]
+
+    def _share(self, prompt: Text, completion: Text) -> float:
+        given = {ngram for message in as_messages(prompt) for ngram in self._ngrams(message.get("content") or "")}
+        written = self._ngrams(final_reply(completion))
+        return sum(ngram not in given for ngram in written) / len(written) if written else 1.0
+
+    def _ngrams(self, text: str) -> list[tuple[str, ...]]:
+        words = re.findall(r"\w+", text.casefold())
+        return [tuple(words[start : start + self._size]) for start in range(len(words) - self._size + 1)]
 
 
 def repetition(ngram_size: PositiveInt = 3, max_penalty: Annotated[float, Field(lt=0)] = -1.0) -> Callable[..., Any]:

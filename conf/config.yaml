@@ -13,7 +13,7 @@ defaults:
   - search: none
   - experiment: null
 
-scale: quick # the quickstart's sizes; full has those for real work
+scale: quick # sizes for a laptop; full has those for real work
 seed: 0
 name: null # ends the folder's name; null uses the algorithm's
 output_root: outputs

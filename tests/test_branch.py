@@ -59,6 +59,7 @@ def test_it_resumes_after_the_trunk_is_gone(run, branch, exp, tmp_path, monkeypa
     monkeypatch.setenv("INTERRUPT_AFTER", "3")
     assert exp("branch", MIDDLE, *changes, "run_dir=cut").status == 75
     monkeypatch.delenv("INTERRUPT_AFTER")
+    assert "is a branch from step 3" in exp("branch", "trunk", *changes, "run_dir=cut").err
     shutil.rmtree(tmp_path / "trunk")
     assert exp("resume", "cut").status == 0
     assert_same_run(tmp_path / "cut", whole)

@@ -100,6 +100,11 @@ def test_samples_are_chosen(samples, options, expected):
     ]
 
 
+def test_samples_without_a_reward_are_shown_too(samples, tmp_path):
+    write_rows(tmp_path / "run/samples.jsonl", [{"step": 1, "prompt": "ask", "completion": "lost", "rewards": {}}])
+    assert "Unscored 1" in samples("--search", "lost").out
+
+
 @pytest.mark.parametrize("options", [["--best", "1"], ["--group", "1"]])
 def test_a_whole_episode_is_shown_as_text(samples, options):
     out = samples(*options).out
@@ -108,7 +113,12 @@ def test_a_whole_episode_is_shown_as_text(samples, options):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [("--step 4", "last step with samples is 3"), ("--reward c", "It has: a, b"), ("--group 2", "No such group")],
+    [
+        ("--step 4", "last step with samples is 3"),
+        ("--step 3-1", "earlier step first"),
+        ("--reward c", "It has: a, b"),
+        ("--group 2", "No such group"),
+    ],
 )
 def test_what_is_not_there_is_named(samples, options, expected):
     result = samples(*options.split())

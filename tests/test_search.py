@@ -27,6 +27,7 @@ def test_rounds_narrow_down_to_two_that_run_to_the_end(settings, factor):
         ("", "Add -m"),
         ("-m seed=1,2", "two or more settings"),
         ("-m reward.custom.weight=1,2", "changes with reward.custom.weight"),
+        ("-m eval.temperature=0.5,1", "changes with eval.temperature"),
         ("-m trainer.beta=0,-1", "trainer.beta"),
         ("-m trainer.beta=0,1 hydra/sweeper=optuna", "Remove hydra/sweeper=optuna"),
     ],
@@ -45,6 +46,7 @@ def test_a_dry_run_says_the_rounds(cli, small):
 @pytest.mark.slow
 def test_a_search_stops_the_worst_resumes_itself_and_ends_as_a_plain_run(cli, exp, run, small, tmp_path, monkeypatch):
     settings = [*LEARNING, "reward.custom.function=user_rewards.good_until_stopped"]
+    assert cli("-m", *small, "search=halving", "reward.custom.weight=1,2", "run_dir=sweep").status == 2  # and forgotten
     monkeypatch.setenv("INTERRUPT_AFTER", "5")
     stopped = cli("-m", *small, *settings, "trainer.learning_rate=0,0.02,0.05", "search=halving", "run_dir=sweep")
     assert (stopped.status, "exp resume sweep" in stopped.err) == (75, True), stopped.err
@@ -60,3 +62,12 @@ def test_a_search_stops_the_worst_resumes_itself_and_ends_as_a_plain_run(cli, ex
     assert_same_weights(jobs[2], run(*settings, "trainer.learning_rate=0.05"))
     again = exp("resume", "sweep").out
     assert ("winner" in again, "Job " in again) == (True, False)
+    assert "other jobs, steps or factor" in exp("resume", "sweep", "trainer.max_steps=12").err
+    assert "trainer.beta" in exp("resume", "sweep", "trainer.beta=0.5").err
+
+
+def test_a_setting_that_misses_its_bound_ranks_last(cli, small, tmp_path):
+    bounded = ["reward=[custom,finished]", "reward.finished.at_most=-1,2", "trainer.max_steps=1"]
+    assert cli("-m", *small, *bounded, "search=halving", "run_dir=sweep").status == 0
+    search = read(tmp_path / "sweep/search.json")
+    assert (search["winner"], search["rounds"][0][1]["missed"]) == ("reward.finished.at_most=2", ["finished"])

@@ -105,6 +105,10 @@ def test_an_outage_stops_nothing_and_is_made_up_for(cli, small, tmp_path, monkey
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     subprocess.run([sys.executable, "-m", "exp", "track", "run"], check=True)
     assert from_mlflow(tmp_path / "run")["curves"] == curves(tmp_path / "run")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'shared.db'}")
+    subprocess.run([sys.executable, "-m", "exp", "track", "run"], check=True)
+    with closing(sqlite3.connect(tmp_path / "shared.db")) as store:
+        assert store.execute("select step from metrics where key = 'reward'").fetchall() == [(1,), (2,), (3,)]
 
 
 def test_a_missing_package_or_choice_is_refused(cli, small, monkeypatch):

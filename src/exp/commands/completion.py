@@ -25,6 +25,7 @@ _TAKE_SETTINGS = {"run": 1, "fetch": 1, "audit": 1, "resume": 2, "branch": 2}  #
 _RUN_OPTIONS = ("--multirun", "--config-dir", "--config-path", "--cfg", "--trust", "--help")
 # The argument classes' sources, which are read since importing them takes seconds.
 _TRAINERS = {"sft": "sft", "dpo": "dpo", "reward_model": "reward", "ric": "sft"}
+_OWN_TRAINERS = {"ppo": "algos/ppo/arguments.py", "rloo": "algos/rloo.py"}
 
 
 def completion(commands: dict[str, list[str]]) -> Exit:
@@ -33,9 +34,11 @@ def completion(commands: dict[str, list[str]]) -> Exit:
         print(_SCRIPT)
         return Exit.DONE
     line = os.environ["COMP_LINE"][: int(os.environ.get("COMP_POINT", 2**31))]
-    *words, typed = re.split(r"\s+", line)[1:] or [""]
+    *words, last = re.split(r"\s+", line.replace("--config-dir=", "--config-dir "))[1:] or [""]
+    words, typed = [word.strip("'\"") for word in words], last.lstrip("'\"")
+    is_split = "=" in typed and typed == last  # outside quotes, the shell takes "=" for the start of a word
     for match in sorted({each for each in _candidates(words, typed, commands) if each.startswith(typed)}):
-        print(match.partition("=")[2] if "=" in typed else match)  # the shell takes "=" for the start of a word
+        print(match.partition("=")[2] if is_split else match)
     return Exit.DONE
 
 
@@ -57,9 +60,9 @@ def _candidates(words: Sequence[str], typed: str, commands: dict[str, list[str]]
 
 
 def _keys(words: Sequence[str], folders: Sequence[Path]) -> Iterator[str]:
-    defaults = (entry for entry in _read(CONF_DIR / "config.yaml")["defaults"] if isinstance(entry, dict))
-    chosen = {group: name for entry in defaults for group, name in entry.items()}
-    chosen |= {key: value for key, _, value in (word.strip("'\"").partition("=") for word in words) if key in chosen}
+    typed = {key: value for key, _, value in (word.partition("=") for word in words)}
+    recipe = list(_with_bases(folders, "experiment", typed.get("experiment", "")))
+    chosen = _choices([CONF_DIR / "config.yaml", *recipe]) | typed
     yield from (key for key in schema_keys() if not re.search(r"NAME|_target_|^format_version|^trainer$", key))
     for group in ("dataset", "reward", "env", "algo"):
         for name in re.findall(r"[\w.]+", chosen[group]):
@@ -68,8 +71,22 @@ def _keys(words: Sequence[str], folders: Sequence[Path]) -> Iterator[str]:
     yield from (f"trainer.{name}" for name in _trainer_fields(chosen["algo"]) if name not in OWNED)
 
 
-def _keys_of_choice(group: str, name: str, folders: Sequence[Path]) -> Iterator[str]:
+def _with_bases(folders: Sequence[Path], group: str, name: str) -> Iterator[Path]:
+    """A choice's file, after those of its group that it builds on."""
     for file in filter(Path.exists, (folder / group / f"{name}.yaml" for folder in folders)):
+        for base in _read(file).get("defaults") or ():
+            if isinstance(base, str) and base != name:
+                yield from _with_bases(folders, group, base)
+        yield file
+
+
+def _choices(files: Sequence[Path]) -> dict[str, str]:
+    entries = (entry for file in files for entry in _read(file).get("defaults") or () if isinstance(entry, dict))
+    return {key.removeprefix("override ").lstrip("/"): str(name) for entry in entries for key, name in entry.items()}
+
+
+def _keys_of_choice(group: str, name: str, folders: Sequence[Path]) -> Iterator[str]:
+    for file in _with_bases(folders, group, name):
         values = {key: value for key, value in _read(file).items() if key != "defaults"}
         is_global = file.read_text(encoding="utf-8").startswith("# @package _global_")
         yield from (key for key in flattened(values if is_global else {group: values}) if "_target_" not in key)
@@ -79,7 +96,7 @@ def _keys_of_choice(group: str, name: str, folders: Sequence[Path]) -> Iterator[
 
 def _trainer_fields(algo: str) -> Iterator[str]:
     files = [("transformers", "training_args.py"), ("trl", f"trainer/{_TRAINERS.get(algo, 'grpo')}_config.py")]
-    for package, name in files + ([("exp", "algos/ppo/arguments.py")] if algo == "ppo" else []):
+    for package, name in files + ([("exp", _OWN_TRAINERS[algo])] if algo in _OWN_TRAINERS else []):
         if (spec := find_spec(package)) and spec.origin:
             source = Path(spec.origin).parent.joinpath(name).read_text(encoding="utf-8")
             yield from re.findall(r"^    ([a-z]\w*): [^=\n]+ = .*(?<!,)$", source, re.MULTILINE)

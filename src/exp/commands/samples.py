@@ -51,12 +51,15 @@ def samples(
     best, worst = (_USUAL, _USUAL) if best is None and worst is None else (best or 0, worst or 0)
     if min(best, worst) < 0:
         raise UserError("--best and --worst take a count of samples.")
-    top, bottom, count = sampled.extremes(selection.rows(folder), reward, best, worst)
+    unscored = deque[Row](maxlen=max(best, worst))
+    top, bottom, count = sampled.extremes(selection.rows(folder), reward, best, worst, unscored.append)
+    if reward:  # the other sources of a mix have no score by it
+        unscored.clear()
     if json:
-        _print_json([*top, *bottom])
+        _print_json([*top, *bottom, *unscored])
         return Exit.DONE
     console.print(inert(f"{count:,} scored samples of {_describe(selection)}, ranked by {reward or 'total reward'}."))
-    for title, rows in (("Best", top), ("Worst", bottom)):
+    for title, rows in (("Best", top), ("Worst", bottom), ("Unscored", unscored)):
         for place, row in enumerate(rows, 1):
             console.print(inert(f"\n{title} {place}: {sampled.describe_scores(row)}"), style="bold")
             console.print(inert(sampled.describe_place(row)), style="dim")
@@ -90,6 +93,8 @@ def _steps(folder: RunFolder, text: str | None) -> tuple[int, int]:
         return 1 if text else last, last
     if not (found := re.fullmatch(r"(\d+)(-(\d*))?", str(text))):
         raise UserError(f"--step {text}: give a step, a range such as 10-20 or 10-, or all.")
+    if found[3] and int(found[3]) < int(found[1]):
+        raise UserError(f"--step {text}: give the earlier step first.")
     if int(found[1]) > last:
         raise UserError(f"--step {text}: the last step with samples is {last}.")
     return int(found[1]), min(last, int(found[3] or last) if found[2] else int(found[1]))

@@ -33,7 +33,7 @@ _ASKS_TO_REASON = re.compile(rf"{THINK}(?!\s*{THOUGHT_END})|step[ -]by[ -]step",
 
 
 def warn_of_quick_sizes(config: RunConfig, model: nn.Module, quick: Mapping[str, Any]) -> list[Line]:
-    """`quick` has those of the trainer's defaults that suit only the quickstart."""
+    """`quick` has those of the trainer's defaults that suit only a laptop."""
     left = {name: value for name, value in quick.items() if config.trainer.get(name) == value}
     if config.scale != "quick" or not left or not (setting := _serious_setting(config, model)):
         return []
@@ -43,9 +43,7 @@ def warn_of_quick_sizes(config: RunConfig, model: nn.Module, quick: Mapping[str,
         "learning_rate": f"learning rate {format_rate(left.get('learning_rate', 0))}",
     }
     sizes = ", ".join(phrase for name, phrase in phrases.items() if name in left)
-    return [
-        ("warning", f"this run has the quickstart's sizes ({sizes}), but {setting}. For real work, add scale=full.")
-    ]
+    return [("warning", f"this run has sizes for a laptop ({sizes}), but {setting}. For real work, add scale=full.")]
 
 
 def _serious_setting(config: RunConfig, model: nn.Module) -> str:

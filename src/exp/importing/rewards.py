@@ -38,7 +38,7 @@ def translate_rewards(old: Mapping[str, Any], experiment: Experiment) -> None:
     if "reward" in experiment.values:
         experiment.groups["reward"] = []
     else:
-        experiment.groups["reward"] = "???"  # or the quickstart's would stand in
+        experiment.groups["reward"] = "???"  # or the default would stand in
         experiment.notes.append("The file names no reward that exp has. Choose one, such as reward=accuracy.")
 
 

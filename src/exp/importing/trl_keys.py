@@ -192,7 +192,7 @@ def from_trl(old: Mapping[str, Any], algo: str | None) -> Experiment:
     is_online = algo in ("grpo", "ppo", "rloo")
     translate({key: value for key, value in old.items() if not (is_online and key in REWARD_KEYS)}, experiment)
     if "path" not in experiment.values["model"]:
-        experiment.set("model.path", "???")  # or the quickstart's would stand in
+        experiment.set("model.path", "???")  # or the default would stand in
         experiment.notes.append("The file names no model. Set model.path.")
     if is_online:
         translate_rewards(old, experiment)

@@ -11,7 +11,7 @@ from exp.config.flat import flattened, is_under
 from exp.config.peak import peak_settings
 from exp.config.schema import RunConfig
 from exp.errors import UserError
-from exp.run_paths import is_run
+from exp.run_paths import SWEEP_FILE, is_run
 from exp.runs import checkpoints, continuity
 from exp.runs.branch import Branch
 from exp.runs.checkpoints import Checkpoint
@@ -42,6 +42,8 @@ def branch_point(path: Path) -> tuple[RunFolder, Checkpoint]:
     """Of a checkpoint's folder, or of a run's, which stands for its latest."""
     path = path.expanduser().absolute()
     trunk = RunFolder((path if is_run(path) else path.parent.parent).resolve())
+    if (path / SWEEP_FILE).exists():
+        raise UserError(f"{path} is a sweep. Give one of its jobs, such as {path / '0'}.")
     if not is_run(trunk.path):
         raise UserError(f"{path} is neither a run's folder nor one of its checkpoints. `exp ls` lists the runs.")
     usable = [

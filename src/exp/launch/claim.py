@@ -68,6 +68,8 @@ def _branch(folder: RunFolder, config: RunConfig, start: Path, trust: bool) -> N
     if folder.config_file.exists():
         if not ((branch := Branch.of(folder)) and start.expanduser().absolute().is_relative_to(branch.trunk)):
             raise UserError(f"{folder} holds a run that is no branch of that one. Give another run_dir.")
+        if start.name.startswith("checkpoint-") and start.name != f"checkpoint-{branch.step}":
+            raise UserError(f"{folder} is a branch from step {branch.step}. Use exp resume, or give another run_dir.")
         return
     if not trust:
         check_own(branch_point(start)[0].path)

@@ -73,7 +73,9 @@ class Command:
 
         job = self._searched[0]
         if not job.config.dry_run:
-            return Halving(job.folder.path.parent, self._searched).run()
+            search = Halving(job.folder.path.parent, self._searched)
+            self._sweep.accept()
+            return search.run()
         try:
             Halving(job.folder.path.parent, self._searched).describe()
         finally:

@@ -65,6 +65,12 @@ class Sweep:
             write_json(self.folder / SWEEP_FILE, {**command, "all_started": all_started})
             adopt(self.folder)
 
+    def accept(self) -> None:
+        """From now on `exp resume` repeats this command, and not an earlier one."""
+        if self._arguments and not self._owns_record:
+            self._owns_record = True
+            self._record(all_started=False)
+
     def run(self, make_config: Callable[[], RunConfig], path: Path, invocation: Invocation) -> float | str:
         """Run one job, and return its held-out reward for the sweeper. One that fails doesn't end the sweep."""
         folder, self.folder = RunFolder(path), path.parent
@@ -74,9 +80,8 @@ class Sweep:
         except UserError as error:
             outcome = _refuse(folder, error, invocation)
         refused = outcome is not None and outcome.exit == Exit.BAD_INPUT
-        if self._arguments and not refused and not self._owns_record:
-            self._owns_record = True
-            self._record(all_started=False)
+        if not refused:
+            self.accept()
         if outcome is None:
             return no_result(path.name)
         self._exits.append(outcome.exit)

@@ -6,7 +6,7 @@ from pathlib import Path
 from exp.config.flat import is_under
 from exp.runs.folder import RunFolder
 
-_OF_THE_EVALUATION = (
+OF_THE_EVALUATION = (
     *("reward", "preference", "env", "trainer.chat_template_kwargs", "trainer.generation_kwargs"),
     *(f"eval.{name}" for name in ("samples", "temperature", "max_new_tokens", "seed", "sets", "measure")),
     *("algo.teacher", "algo.beta"),
@@ -35,7 +35,7 @@ class Branch:
     @property
     def evaluates_anew(self) -> bool:
         """Whether the trunk's evaluations can't be compared with its own."""
-        return self.changes(*_OF_THE_EVALUATION)
+        return self.changes(*OF_THE_EVALUATION)
 
     def describe(self) -> str:
         changes = f"with other {', '.join(self.changed)}" if self.changed else "with the same settings"

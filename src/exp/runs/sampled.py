@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from exp.runs.files import Row, decode, last_row, lines_from
@@ -54,7 +54,9 @@ def score_of(row: Row, reward: str | None) -> float | None:
     return score
 
 
-def extremes(rows: Iterable[Row], reward: str | None, best: int, worst: int) -> tuple[list[Row], list[Row], int]:
+def extremes(
+    rows: Iterable[Row], reward: str | None, best: int, worst: int, if_unscored: Callable[[Row], None] | None = None
+) -> tuple[list[Row], list[Row], int]:
     """The best and the worst, each from the most extreme on, and how many had a score. No row is in both."""
     highest: list[tuple[float, int, Row]] = []
     lowest: list[tuple[float, int, Row]] = []
@@ -64,6 +66,8 @@ def extremes(rows: Iterable[Row], reward: str | None, best: int, worst: int) -> 
             count += 1
             for heap, size, entry in ((highest, best, (score, -count, row)), (lowest, worst, (-score, count, row))):
                 (heapq.heappush if len(heap) < size else heapq.heappushpop)(heap, entry)
+        elif if_unscored:
+            if_unscored(row)
     top, bottom = ([row for _, _, row in sorted(heap, reverse=True)] for heap in (highest, lowest))
     return top, [row for row in bottom if not any(row is other for other in top)], count
 

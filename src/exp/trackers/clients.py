@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from exp.config.flat import flattened
 from exp.config.schema import TrackerConfig
@@ -27,12 +27,17 @@ class TrackedRun:
 
 
 class Client(Protocol):
+    destination_variables: ClassVar[tuple[str, ...]]  # of the environment, which say where the steps go
+    last_step: int | None  # that has really arrived, where `log` returns before that and the server can tell
+
     def __init__(self, run: TrackedRun, settings: TrackerConfig) -> None: ...
     def log(self, step: int, scalars: Scalars, samples: Sequence[Row]) -> None: ...
     def close(self, is_finished: bool) -> None: ...
 
 
 class WandB:
+    destination_variables: ClassVar[tuple[str, ...]] = ("WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")
+
     def __init__(self, run: TrackedRun, settings: TrackerConfig) -> None:
         os.environ |= {f"WANDB_{kind}_DIR": str(run.files) for kind in ("CACHE", "DATA", "ARTIFACT")}
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -53,6 +58,7 @@ class WandB:
             settings=wandb.Settings(**options),
         )
         self._table = wandb.Table
+        self.last_step = None if self._run.offline else self._run.step - 1
 
     def log(self, step: int, scalars: Scalars, samples: Sequence[Row]) -> None:
         table = {"samples": self._table(columns=list(_COLUMNS), data=_cells(samples))} if samples else {}
@@ -63,6 +69,9 @@ class WandB:
 
 
 class MLflow:
+    destination_variables: ClassVar[tuple[str, ...]] = ("MLFLOW_TRACKING_URI",)
+    last_step: int | None = None
+
     def __init__(self, run: TrackedRun, settings: TrackerConfig) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # we try again ourselves, and say so
@@ -95,6 +104,9 @@ class MLflow:
 
 
 class Trackio:
+    destination_variables: ClassVar[tuple[str, ...]] = ("TRACKIO_DIR", "TRACKIO_SPACE_ID")
+    last_step: int | None = None
+
     def __init__(self, run: TrackedRun, settings: TrackerConfig) -> None:
         os.environ.setdefault("TRACKIO_DIR", str(run.files))
         os.environ["TRACKIO_RECORD_PROVENANCE"] = "0"  # which would be this process's, and not the run's

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import os
 import uuid
 from collections.abc import Iterator
 from operator import itemgetter
@@ -20,13 +21,17 @@ class Mirror:
         self._folder, self._settings = folder, settings
         self._files = folder.tracker / str(settings.name)
         self._files.mkdir(parents=True, exist_ok=True)
-        self._state_file = self._files / f"sent-{digest([settings.project, settings.url])[:8]}.json"
+        destination = [settings.model_dump(), *map(os.environ.get, CLIENTS[str(settings.name)].destination_variables)]
+        self._state_file = self._files / f"sent-{digest(destination)[:8]}.json"
         self._state = read_json(self._state_file) or {"id": uuid.uuid4().hex, "step": -1}
         write_json(self._state_file, self._state)
         self._client: Client | None = None
 
     def catch_up(self) -> None:
-        self._client = self._client or CLIENTS[str(self._settings.name)](self._tracked_run(), self._settings)
+        if not self._client:
+            self._client = CLIENTS[str(self._settings.name)](self._tracked_run(), self._settings)
+            if self._client.last_step is not None:
+                self._state["step"] = self._client.last_step
         for step, rows in itertools.groupby(self._unsent(), itemgetter("step")):
             samples, scalars = [], {}
             for row in rows:

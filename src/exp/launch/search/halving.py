@@ -5,7 +5,9 @@ from pathlib import Path
 
 from exp.comparison.estimates import Scores, estimate, estimate_score, verdict
 from exp.comparison.runs import TOTAL, Run
+from exp.config.bounds import bounds_of
 from exp.errors import Exit, UserError
+from exp.launch.claim import LENGTH
 from exp.launch.search.plan import Round, SearchJob, by_setting, check_jobs, plan_rounds
 from exp.launch.search.rounds import has_diverged, has_reached, run_round
 from exp.run_paths import SEARCH_FILE
@@ -24,10 +26,14 @@ class Halving:
         self._sweep, self._jobs, self._settings = sweep, jobs, by_setting(jobs)
         self._rounds = plan_rounds(len(self._settings), factor := jobs[0].config.search.factor)
         names = {setting: [job.folder.path.name for job in own] for setting, own in self._settings.items()}
-        search = {"factor": factor, "jobs": names}
+        lengths = [[job.config.trainer.get(key.removeprefix("trainer.")) for key in LENGTH] for job in jobs]
+        search = {"factor": factor, "jobs": names, "lengths": lengths}
         self._state = read_json(sweep / SEARCH_FILE) or {**search, "rounds": []}
-        if any(self._state[key] != value for key, value in search.items()):
-            raise UserError(f"{RunFolder(sweep)} holds a search with other jobs or factor. Give another run_dir.")
+        if any(self._state.get(key) != value for key, value in search.items()):
+            raise UserError(
+                f"{RunFolder(sweep)} holds a search with other jobs, steps or factor. Give another run_dir, or train "
+                "one job for longer with exp resume on its own folder."
+            )
 
     def describe(self) -> None:
         rounds = ", then ".join(f"{each.settings} settings to {each.share:.0%}" for each in self._rounds)
@@ -70,7 +76,7 @@ class Halving:
         if behind := [job for job in jobs if job not in out and not has_reached(job.folder, planned.share)]:
             return Exit.FAILED if any(_has_failed(job.folder) for job in behind) else Exit.INTERRUPTED
         ranking = [self._standing(setting, out) for setting in self._contenders(number)]
-        ranking.sort(key=lambda row: -row["reward"]["mean"] if row["reward"] else float("inf"))
+        ranking.sort(key=lambda row: (0, bool(row["missed"]), -row["reward"]["mean"]) if row["reward"] else (1,))
         if number == 0:
             self._state["full_device_seconds"] = sum(_seconds_to_finish(job.folder) for job in jobs)
         self._state["rounds"].append(ranking)
@@ -81,11 +87,18 @@ class Halving:
         jobs = self._settings[setting]
         reward = None if any(job in out for job in jobs) else estimate_score(self._scores(setting))
         step = paused_step(jobs[0].folder) or jobs[0].folder.read_record().get("steps")
-        return {"setting": setting, "step": step, "reward": reward if reward and reward["n"] else None}
+        reward = reward if reward and reward["n"] else None
+        return {"setting": setting, "step": step, "reward": reward, "missed": self._missed(setting) if reward else []}
 
-    def _scores(self, setting: str) -> list[Scores]:
+    def _missed(self, setting: str) -> list[str]:
+        """Its bounds that are clearly missed, since a higher reward may then have come from gaming it."""
+        bounds = bounds_of(self._settings[setting][0].config)
+        means = {name: estimate_score(self._scores(setting, name)) for name in bounds}
+        return [name for name, mean in means.items() if bounds[name].verdict(mean["low"], mean["high"]) == "missed"]
+
+    def _scores(self, setting: str, name: str = TOTAL) -> list[Scores]:
         """Of each seed's latest evaluation."""
-        return [Run.read(job.folder, "").scores(TOTAL) for job in self._settings[setting]]
+        return [Run.read(job.folder, "").scores(name) for job in self._settings[setting]]
 
     def _conclude_round(self, number: int) -> None:
         is_last = number + 1 == len(self._rounds)
@@ -94,6 +107,7 @@ class Halving:
         for row in self._state["rounds"][number]:
             setting = row["setting"]
             fate = "failed" if not row["reward"] else "" if is_last else "goes on" if setting in going_on else "stops"
+            fate += f" (misses its bound on {', '.join(row['missed'])})" if row["missed"] else ""
             step = str(row["step"]) if row["reward"] else "-"
             table.append([",".join(self._state["jobs"][setting]), setting, step, format_summary(row["reward"]), fate])
             for job in self._settings[setting] if setting not in going_on else ():

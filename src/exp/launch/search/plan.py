@@ -9,13 +9,18 @@ from exp.config.flat import flattened, is_under
 from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.launch.checks import complete_config
+from exp.launch.claim import has_work_left
 from exp.launch.hardware import declared_machine
 from exp.launch.job import Invocation
+from exp.runs.branch import OF_THE_EVALUATION
 from exp.runs.folder import RunFolder
 
 _FINALISTS = 2  # so that the winner has a runner-up to be compared with
-_OF_THE_SCORE = ("reward", "preference", "dataset")
-_OF_THE_PROMPT = tuple(f"dataset.{name}" for name in ("system_prompt", "system_role", "template", "format"))
+_OF_THE_SCORE = (*OF_THE_EVALUATION, "dataset")
+_OF_THE_PROMPT = (
+    *(f"dataset.{name}" for name in ("system_prompt", "system_role", "template", "format")),
+    "trainer.chat_template_kwargs",
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,11 @@ def by_setting(jobs: Sequence[SearchJob]) -> dict[str, list[SearchJob]]:
 def check_jobs(jobs: Sequence[SearchJob]) -> None:
     if len({(job.config.search, job.config.launcher.name) for job in jobs}) > 1:
         raise UserError("All jobs of a search need the same search.* and launcher. Give each one value.")
-    first, *others = (flattened(_completed(job.config).model_dump(mode="json")) for job in jobs)
+    configs = [_completed(job.config) for job in jobs]
+    for job, config in zip(jobs, configs, strict=True):
+        if job.folder.config_file.exists():
+            has_work_left(job.folder, config)  # for its refusals, which a round that is over would never meet
+    first, *others = (flattened(config.model_dump(mode="json")) for config in configs)
     keys = (key for other in others for key in first | other if first.get(key) != other.get(key))
     for key in keys:
         if is_under(key, _OF_THE_SCORE) and not is_under(key, _OF_THE_PROMPT) and not key.endswith(BOUND_KEYS):

@@ -25,7 +25,7 @@ from harness import execute
         ("exp branch outputs/RUN model.lora.al", ["model.lora.alpha="]),
         ("exp run experiment=quickstart reward.rel", ["reward.relevance."]),
         ("exp run experiment=hh_ric_small reward.s", ["reward.sentiment."]),
-        ("exp run algo=dapo algo.dyn", ["algo.dynamic_sampling."]),
+        ("exp run algo=dapo algo.tok", ["algo.token_budget="]),
         ("exp run algo=rloo trainer.reward_c", ["trainer.reward_clip_range="]),
         ("exp run 'reward=[rm,rel", ["reward=[rm,relevance"]),
         ("exp branch out", []),

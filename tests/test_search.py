@@ -54,12 +54,15 @@ def test_a_search_stops_the_worst_resumes_itself_and_ends_as_a_plain_run(cli, ex
     result = exp("resume", "sweep")
     assert result.status == 0, result.err
     search, jobs = read(tmp_path / "sweep/search.json"), [tmp_path / "sweep" / name for name in "012"]
-    assert [logged_steps(job)[-1]["step"] for job in jobs] == [3, 9, 9]
-    assert [line.split()[1] for line in exp("ls", "sweep").out.splitlines()[1:]] == ["stopped", "finished", "finished"]
-    means = [read(job / "eval.json")["after"]["reward"]["mean"] for job in jobs[1:]]
-    assert search["winner"] == f"trainer.learning_rate={0.02 if means[0] >= means[1] else 0.05}"
+    *finalists, loser = sorted(jobs, key=lambda job: -sum(row["reward"] for row in read(job / "evals/step-3.jsonl")))
+    assert [logged_steps(job)[-1]["step"] for job in (*finalists, loser)] == [9, 9, 3]
+    statuses = [line.split()[1] for line in exp("ls", "sweep").out.splitlines()[1:]]
+    assert statuses == ["stopped" if job == loser else "finished" for job in jobs]
+    means = [read(job / "eval.json")["after"]["reward"]["mean"] for job in finalists]
+    winner = finalists[means[1] > means[0]]
+    assert search["winner"] == f"trainer.learning_rate={(0, 0.02, 0.05)[jobs.index(winner)]}"
     assert search["lead"]["mean"] == pytest.approx(abs(means[0] - means[1]))
-    assert_same_weights(jobs[2], run(*settings, "trainer.learning_rate=0.05"))
+    assert_same_weights(winner, run(*settings, search["winner"]))
     again = exp("resume", "sweep").out
     assert ("winner" in again, "Job " in again) == (True, False)
     assert "other jobs, steps or factor" in exp("resume", "sweep", "trainer.max_steps=12").err

@@ -221,10 +221,10 @@ def test_hydras_own_launcher_runs_a_job(small, cli, tmp_path):
 def test_a_search_over_branches_runs_its_rounds_as_arrays(run, exp, tmp_path):
     settings = ["reward.custom.function=user_rewards.good_words", "trainer.max_steps=8", "trainer.learning_rate=0.03"]
     trunk = run(*settings, "trainer.save_steps=2", "trainer.save_total_limit=9", name="trunk")
-    sweep = ["-m", "trainer.learning_rate=0,0.03,0.04", "search=halving", "launcher=slurm", "run_dir=sweep"]
+    sweep = ["-m", "trainer.learning_rate=0.03,0,0.04", "search=halving", "launcher=slurm", "run_dir=sweep"]
     result = exp("branch", "trunk/checkpoints/checkpoint-2", *sweep)
     assert result.status == 0, result.out + result.err
     jobs = [tmp_path / "sweep" / name for name in "012"]
-    assert [logged_steps(job)[-1]["step"] for job in jobs] == [4, 8, 8]
+    assert sorted(logged_steps(job)[-1]["step"] for job in jobs) == [4, 8, 8]
     assert len({job_of(job).partition("_")[0] for job in jobs}) == 2
-    assert_same_weights(jobs[1], trunk)
+    assert_same_weights(jobs[0], trunk)

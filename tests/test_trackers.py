@@ -35,7 +35,7 @@ def from_wandb(folder):
     return {
         "runs": {(run.run_id, run.run_group) for run in runs},
         "curves": {name: [(row["_step"], row[name]) for row in rows if name in row] for name in NAMES},
-        "tables": len(list(folder.glob("tracker/wandb/wandb/*/files/media/table/samples_*"))),
+        "tables": len(list(folder.glob("tracker/wandb/wandb/offline-run-*/files/media/table/samples_*"))),
         "config": str(runs[0].config),
     }
 

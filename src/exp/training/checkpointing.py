@@ -138,6 +138,7 @@ class Checkpointing(TrainerCallback):
         if self._job.is_main:
             sign_checkpoint(path)
             forget_own_files(self._job.folder, self._job.config)
+        barrier()  # the ranks share out the folder's files, so all must see the same ones
         sums = dict(gather_object(list(self._flush_and_hash(path).items())))
         if self._job.is_main:
             data = self._stage.splits.whole_fingerprint

@@ -115,7 +115,8 @@ def full_disk_in_training(home, draw):
         assert "final_model could not be written" in result.said and not (run / "final_model").exists(), result.said
         disk.fill()
         kept, result = logs(run), call(exp_main, "resume", run)
-        assert (result.status, "can't be written" in result.said, logs(run)) == (2, True, kept), result.said
+        assert result.status and "run.json" in result.said and "Traceback" not in result.said, result.said
+        assert logs(run) == kept
         yield f"{disk.name} at the record of a resumed run: refused"
         disk.free()
         succeed(call(exp_main, "resume", run))

@@ -158,14 +158,17 @@ def flipped_bits(home, draw, name, overrides, patterns, run=call):
             flip_a_bit(copy / file.relative_to(whole), draw)
         return copy
 
+    def resume(copy):
+        return run(exp_main, "resume", copy, "--trust")  # a copy whose pickles have changed is no longer one's own
+
     for file in sorted(file for pattern in patterns for file in last.glob(pattern)):
-        said = succeed(run(exp_main, "resume", copy := damaged_copy(file)))
+        said = succeed(resume(copy := damaged_copy(file)))
         assert f"{last.name} is damaged" in said or file.name == "complete.json", said  # its spaces may become tabs
         assert_same_run(copy, whole)
         yield f"{name}, a flipped bit in {file.name}: identical"
     if run is call:
         copy = damaged_copy(*(draw.choice(sorted(path.glob("*.p*"))) for path in (before, last)))
-        kept, results = logs(copy), [run(exp_main, "resume", copy) for _ in range(2)]
+        kept, results = logs(copy), [resume(copy) for _ in range(2)]
         assert all(result.status == 2 and "Every checkpoint" in result.said for result in results), results
         assert logs(copy) == kept
         yield f"{name}, a flipped bit in every checkpoint: refused"

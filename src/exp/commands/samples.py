@@ -59,7 +59,7 @@ def samples(
         _print_json([*top, *bottom, *unscored])
         return Exit.DONE
     console.print(inert(f"{count:,} scored samples of {_describe(selection)}, ranked by {reward or 'total reward'}."))
-    for title, rows in (("Best", top), ("Worst", bottom), ("Unscored", unscored)):
+    for title, rows in (("Best", top), ("Worst", bottom), ("Unscored", [*unscored])):
         for place, row in enumerate(rows, 1):
             console.print(inert(f"\n{title} {place}: {sampled.describe_scores(row)}"), style="bold")
             console.print(inert(sampled.describe_place(row)), style="dim")

@@ -310,3 +310,11 @@ def test_slurm_returns_a_queued_run_or_waits(small, exp):
         assert exp("cancel", run.path).status == 0
         assert api.train(*small, "launcher=slurm", "launcher.wait=true", f"run_dir={run.path}") == run
         assert run.status == "finished"
+
+
+def test_a_process_that_has_made_only_a_partial_state_can_train(small):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    PartialState(cpu=True)
+    assert api.train(*small, "trainer.max_steps=1").status == "finished"
+    assert not AcceleratorState._shared_state
+    PartialState._reset_state()

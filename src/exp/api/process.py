@@ -77,7 +77,17 @@ def _accelerate_states() -> list[dict[str, Any]]:
     from accelerate.state import AcceleratorState, GradientState, PartialState
 
     kinds = (AcceleratorState, GradientState, PartialState)
-    return [vars(kind()) for kind in kinds if kind.initialized.fget(kind)]
+    return [_shared_attributes(kind) for kind in kinds if kind.initialized.fget(kind)]
+
+
+def _shared_attributes(kind: Any) -> dict[str, Any]:
+    """AcceleratorState also claims to be set up when only PartialState is, and then fails halfway through."""
+    instance = kind.__new__(kind)
+    try:
+        instance.__init__()
+    except ValueError:
+        vars(instance).clear()  # as they were
+    return vars(instance)
 
 
 @contextmanager

@@ -39,10 +39,8 @@ def assert_holds(actual, expected, place="results"):
         for index, value in enumerate(expected):
             assert_holds(actual[index], value, f"{place}[{index}]")
     elif isinstance(expected, float):
-        if place.endswith(("low", "high")) and actual in (
-            0,
-            1,
-        ):  # the release let the interval of a share run past them
+        # The release let the interval of a share run past 0 and 1.
+        if place.endswith(("low", "high")) and actual in (0, 1):
             expected = min(max(expected, 0), 1)
         assert actual == pytest.approx(expected, rel=2e-4, abs=2e-5, nan_ok=True), place
     else:

@@ -85,20 +85,14 @@ class Halving:
 
     def _standing(self, setting: str, out: Sequence[SearchJob]) -> Row:
         jobs = self._settings[setting]
-        reward = None if any(job in out for job in jobs) else estimate_score(self._scores(setting))
+        runs = [] if any(job in out for job in jobs) else self._runs(setting)
+        reward = estimate_score(_scores(runs)) if runs else None
         step = paused_step(jobs[0].folder) or jobs[0].folder.read_record().get("steps")
         reward = reward if reward and reward["n"] else None
-        return {"setting": setting, "step": step, "reward": reward, "missed": self._missed(setting) if reward else []}
+        return {"setting": setting, "step": step, "reward": reward, "missed": _missed(jobs[0], runs) if reward else []}
 
-    def _missed(self, setting: str) -> list[str]:
-        """Its bounds that are clearly missed, since a higher reward may then have come from gaming it."""
-        bounds = bounds_of(self._settings[setting][0].config)
-        means = {name: estimate_score(self._scores(setting, name)) for name in bounds}
-        return [name for name, mean in means.items() if bounds[name].verdict(mean["low"], mean["high"]) == "missed"]
-
-    def _scores(self, setting: str, name: str = TOTAL) -> list[Scores]:
-        """Of each seed's latest evaluation."""
-        return [Run.read(job.folder, "").scores(name) for job in self._settings[setting]]
+    def _runs(self, setting: str) -> list[Run]:
+        return [Run.read(job.folder, "") for job in self._settings[setting]]
 
     def _conclude_round(self, number: int) -> None:
         is_last = number + 1 == len(self._rounds)
@@ -121,7 +115,7 @@ class Halving:
             print_error("The search has no winner, since no setting ran to its end.")
             return Exit.FAILED
         winner = finalists[0]
-        lead = estimate(self._scores(winner), self._scores(finalists[1])) if finalists[1:] else None
+        lead = estimate(_scores(self._runs(winner)), _scores(self._runs(finalists[1]))) if finalists[1:] else None
         spent = sum(device_seconds(job.folder).get(str(job.folder.path), 0) for job in self._jobs)
         self._state |= {"winner": winner, "lead": lead, "device_seconds": spent}
         self._save()
@@ -133,6 +127,18 @@ class Halving:
         print_labelled(new_console(), lines)
         print(inert(f"Next:\n  {command_for('report', RunFolder(self._sweep))}"))
         return Exit.DONE
+
+
+def _scores(runs: Sequence[Run], name: str = TOTAL) -> list[Scores]:
+    """Of each seed's latest evaluation."""
+    return [run.scores(name) for run in runs]
+
+
+def _missed(job: SearchJob, runs: Sequence[Run]) -> list[str]:
+    """The bounds that are clearly missed, since a higher reward may then have come from gaming it."""
+    bounds = bounds_of(job.config)
+    means = {name: estimate_score(_scores(runs, name)) for name in bounds}
+    return [name for name, mean in means.items() if bounds[name].verdict(mean["low"], mean["high"]) == "missed"]
 
 
 def _has_failed(folder: RunFolder) -> bool:

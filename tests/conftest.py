@@ -7,6 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # every model is built here
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"  # no bfloat16, so that `auto` is float32 on every CPU
 
 import datasets
 import pytest

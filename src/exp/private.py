@@ -35,9 +35,11 @@ def set_attention_kernel(config: Any, kernel: str | None) -> None:
     config._attn_implementation = kernel
 
 
-def has_flash_attention(model: Any) -> bool:
-    """The public way to ask is to load the model with that kernel, on a GPU."""
-    return bool(model._supports_flash_attn)
+def onednn_linear(rows: Any, weight: Any) -> Any:
+    """`rows @ weight.T`. torch's public way to oneDNN in float32 needs tensors in a layout of its own."""
+    import torch
+
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
 
 
 def flash_kernels(model: Any) -> list[str] | None:
@@ -71,9 +73,3 @@ class SupervisedHooks:
     def unlogged(self) -> dict[str, list[float]]:
         """TRL's metrics since the last log, which it doesn't save, and a resumed run needs."""
         return self._metrics["train"]  # type: ignore[attr-defined]
-
-    def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, *rest: Any) -> Any:
-        """Our records are tokenized already, and only the SFT trainer has a setting that says so."""
-        if not getattr(args, "packing", False):
-            return dataset
-        return super()._prepare_dataset(self.packable(dataset), tokenizer, args, *rest)  # type: ignore[misc, attr-defined]

@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -191,3 +191,14 @@ def test_a_reply_that_its_teacher_didnt_finish_is_never_learnt_and_gets_no_end_t
     stage("dpo", "dry_run=true")
     assert "3 left out (replies that were cut when they were sampled)" in stage.last.out
     assert "good<end>'" in stage.last.out and "so bad'" in stage.last.out
+
+
+@pytest.mark.parametrize("settings", ["dpo", "dpo model.gradient_checkpointing=true", "sft model.lora.dropout=0.5"])
+def test_lean_passes_learn_what_trls_own_do(stage, monkeypatch, settings):
+    arguments = [*settings.split(), "trainer.max_steps=3", "trainer.learning_rate=0.01", "trainer.logging_steps=1"]
+    lean = logged_steps(stage(*arguments, name="lean"))
+    monkeypatch.setattr("exp.algos.offline.lean.lean_layers", nullcontext)
+    monkeypatch.setattr("exp.algos.offline.trainers.scoring_only_labels", nullcontext)
+    for ours, theirs in zip(lean, logged_steps(stage(*arguments, name="stock")), strict=True):
+        for name in ("loss", "grad_norm", "entropy", "mean_token_accuracy"):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=1e-4)

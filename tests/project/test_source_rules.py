@@ -172,5 +172,15 @@ def test_each_way_to_a_private_name_is_seen(code):
     assert reached_for(ast.parse(code)) == {"_x"}
 
 
-def test_overrides_and_inherited_attributes_are_seen():
-    assert {(PRIVATE, "_prepare_dataset"), (PRIVATE, "_metrics")} <= private_names()
+class Saving:
+    def _save(self): ...
+
+
+class Overriding(Saving):
+    def _save(self): ...
+
+
+def test_overrides_and_inherited_attributes_are_seen(monkeypatch):
+    assert (PRIVATE, "_metrics") in private_names()
+    monkeypatch.setitem(globals(), "is_ours", lambda owner: owner is Overriding)
+    assert [name for _, name in shared_with_libraries(Overriding)] == ["_save"]

@@ -21,6 +21,7 @@ from exp.data.splits import load_splits
 from exp.errors import UserError
 from exp.launch.hardware import resolve_hardware, this_machine
 from exp.models.classifier import ClassifierLoader
+from exp.models.onednn import onednn_products
 from exp.models.policy import PolicyLoader
 from exp.models.source import find_source
 from exp.models.tokenizer import declared_end_ids
@@ -33,6 +34,7 @@ from exp.runs.lineage import is_merged_in_float32
 from exp.runs.trust import check_code
 from exp.tasks.part import with_stops
 from exp.training.exporting import trained_filters
+from exp.worker.process import limit_kernel_caches
 
 _PROMPTS_AT_ONCE = 64
 _USUAL_LENGTH = 256
@@ -61,6 +63,10 @@ def load_final_model(folder: RunFolder, dtype: DType = "auto") -> transformers.P
     return model.to(device).eval()
 
 
+class _SamplingLoader(PolicyLoader):
+    merges = False
+
+
 class FinalModel:
     def __init__(
         self,
@@ -80,8 +86,8 @@ class FinalModel:
         saved = prompting_folder(saved, name)
         dataset = part.dataset.model_copy(update={"template": saved_template(saved)})
         hardware = resolve_hardware(HardwareConfig(), this_machine())
-        self._device = torch.device(hardware.device)
-        self._loader = PolicyLoader(config.model, hardware, self._device)
+        self._device, self._onednn = torch.device(hardware.device), hardware.onednn
+        self._loader = _SamplingLoader(config.model, hardware, self._device)
         self._encoder = PromptEncoder(self._loader.tokenizer, dataset, config.trainer.get("chat_template_kwargs"))
         self._prompting = Prompting.read(saved)
         self._steered: Callable[[Text], Text] = lambda prompt: prompt
@@ -112,7 +118,9 @@ class FinalModel:
         weights = self.load(max(len(self.encode(record, n)) for n, record in enumerate(records)))
         requests = (Request(self.encode(record, n), n, derive_seed(seed, n)) for n, record in enumerate(records))
         while batch := list(islice(requests, _PROMPTS_AT_ONCE)):
-            yield from self.sampler.sample(weights, batch, self.sampling)
+            with onednn_products(self._onednn):
+                rollouts = self.sampler.sample(weights, batch, self.sampling)
+            yield from rollouts
 
     def read(self, file: Path) -> Sequence[Record]:
         """The file's prompts, which stay on disk."""
@@ -138,6 +146,7 @@ class FinalModel:
         return tuple(ids)
 
     def load(self, longest_prompt: int) -> transformers.PreTrainedModel:
+        limit_kernel_caches()
         model = self._loader.load_for_sampling().to(self._device)
         self.sampler.check_fast_path(model, longest_prompt + self.sampling.max_new_tokens)
         return model

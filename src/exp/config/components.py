@@ -18,7 +18,7 @@ from exp.errors import UserError, first_line
 ComponentT = TypeVar("ComponentT", bound=Component)
 
 # A target that declares one of these parameters gets it from the run, not from the config.
-_PROVIDED = ("device", "setting", "count_tokens")
+_PROVIDED = ("device", "has_bf16", "setting", "count_tokens")
 INSTRUCTIONS = "exp.data.named.instructions.load_instructions"
 BOUND_KEYS = ("at_least", "at_most")
 

@@ -327,6 +327,7 @@ class HardwareConfig(Section):
     processes: Annotated[PositiveInt | None, Role.OPTIMIZER] = None
     threads: Annotated[PositiveInt | None, Role.INCIDENTAL] = None
     bf16: bool | None = None
+    onednn: Annotated[bool | None, Role.POOLED] = None
     cpus: Annotated[PositiveInt | None, Role.INCIDENTAL] = None  # of one node
     memory_gb: Annotated[PositiveFloat | None, Role.INCIDENTAL] = None  # of one node
     gpu_memory_gb: Annotated[PositiveFloat | None, Role.INCIDENTAL] = None

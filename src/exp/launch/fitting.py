@@ -4,6 +4,7 @@ The settings are checked, quickest first. Then the data and the model are read, 
 """
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from exp.config.components import build, checked
@@ -17,7 +18,7 @@ from exp.config.parts import refuse_parts, with_parts_checked
 from exp.config.scale import QUICK_COMPLETION_LENGTH, is_small, with_sizes
 from exp.config.schema import ACCURACY, SAMPLING_FIELDS, RewardConfig, RunConfig
 from exp.errors import UserError
-from exp.launch.hardware import Machine, declared_machine, resolve_hardware
+from exp.launch.hardware import Cpu, Machine, declared_machine, resolve_hardware
 from exp.launch.rehearsal import rehearsing
 from exp.launch.slurm.chain import awaited_run, config_to_check
 from exp.launch.slurm.script import check_launcher
@@ -131,7 +132,7 @@ def complete_config(config: RunConfig, machine: Machine, facts: "Facts | None" =
     check_launcher(config)
     check_tracker(config.tracker)
     config = with_preference_checked(with_bounds_checked(with_rules_as_begun(config)))
-    hardware = resolve_hardware(config.hardware, machine)
+    hardware = resolve_hardware(config.hardware, replace(machine, cpu=_cpu_of(config, machine.cpu)))
     hardware = hardware.model_copy(update={"deepspeed": with_file_read(hardware.deepspeed)})
     prepare_environment(hardware)
     with quick_imports():
@@ -142,6 +143,13 @@ def complete_config(config: RunConfig, machine: Machine, facts: "Facts | None" =
     config = _sized(with_merged_precision(config), facts)
     config = _with_rewards_checked(_with_overlong_sized(config), _overlong(config))
     return _checked_by_algorithm(with_parts_checked(config.model_copy(update={"algo": checked(config.algo, "algo")})))
+
+
+def _cpu_of(config: RunConfig, here: Cpu) -> Cpu:
+    """A run computes as it began to, on any CPU. A login node's says nothing of a cluster's bfloat16."""
+    if (run := begun_run(config)) and (saved := run.read_saved_config()["hardware"])["device"] == "cpu":
+        return Cpu(bool(saved.get("bf16")), bool(saved.get("onednn")))
+    return here if config.launcher.name == "local" else replace(here, bf16=False)
 
 
 def _with_rewards_checked(config: RunConfig, names: Collection[str]) -> RunConfig:

@@ -10,6 +10,15 @@ from exp.errors import UserError
 _CUDA_TARGET = re.compile(r"(?P<kind>sm|compute)_(?P<major>\d+)(?P<minor>\d)(?P<suffix>[af]?)")
 
 
+_ISA_WITH_BF16 = re.compile("ALL|DEFAULT|BF16|FP16|AMX|AVX10", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    bf16: bool = False  # in its own instructions: emulated, it is slower than float32
+    onednn: bool = False  # whether oneDNN has quick float32 kernels for it
+
+
 @dataclass(frozen=True)
 class Machine:
     gpus: int
@@ -17,6 +26,7 @@ class Machine:
     started_as: tuple[int, int] | None = None  # (nodes, processes on each), when the user's torchrun started us
     capabilities: tuple[tuple[int, int], ...] = ()  # of each GPU, where they can be looked at
     built_for: tuple[str, ...] = ()  # torch's kernels, such as sm_80
+    cpu: Cpu = Cpu()
 
     def has_bf16(self, processes: int) -> bool:
         return self.bf16 and all(major >= 8 for major, _ in self.capabilities[:processes])
@@ -52,7 +62,17 @@ def this_machine() -> Machine:
 
     capabilities = tuple(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
     bf16 = bool(capabilities) and capabilities[0][0] >= 8
-    return Machine(len(capabilities), bf16, _started_as(), capabilities, tuple(torch.cuda.get_arch_list()))
+    return Machine(len(capabilities), bf16, _started_as(), capabilities, tuple(torch.cuda.get_arch_list()), this_cpu())
+
+
+def this_cpu() -> Cpu:
+    """What oneDNN may use of it, which its own variable can limit."""
+    import torch
+
+    has, has_onednn = torch.cpu.get_capabilities().get, torch.backends.mkldnn.is_available()
+    allows_bf16 = _ISA_WITH_BF16.search(os.environ.get("ONEDNN_MAX_CPU_ISA") or "ALL")
+    bf16 = has_onednn and allows_bf16 and (has("avx512_bf16") or has("amx_bf16"))
+    return Cpu(bool(bf16), bool(has_onednn and has("avx2")))
 
 
 def _started_as() -> tuple[int, int] | None:
@@ -70,7 +90,9 @@ def declared_machine(hardware: HardwareConfig) -> Machine:
     if hardware.device == "cuda" and (hardware.processes is None or hardware.bf16 is None):
         raise UserError("The GPUs can't be looked at from here. Set hardware.processes and hardware.bf16.")
     processes = hardware.processes or 1
-    return Machine(processes * (hardware.device == "cuda"), bool(hardware.bf16), (hardware.nodes, processes))
+    if hardware.device == "cpu":
+        return Machine(0, False, (hardware.nodes, processes), cpu=this_cpu())
+    return Machine(processes, bool(hardware.bf16), (hardware.nodes, processes))
 
 
 def resolve_hardware(wanted: HardwareConfig, machine: Machine) -> HardwareConfig:
@@ -92,8 +114,11 @@ def resolve_hardware(wanted: HardwareConfig, machine: Machine) -> HardwareConfig
             f"hardware.nodes={nodes} needs launcher=slurm, or the command on every node: torchrun --nnodes={nodes} "
             "... -m exp.run (see launch/multi_node.sh). For this node alone, set hardware.nodes=1."
         )
-    bf16 = device == "cuda" and (machine.has_bf16(processes) if wanted.bf16 is None else wanted.bf16)
-    return wanted.model_copy(update={"device": device, "nodes": nodes, "processes": processes, "bf16": bf16})
+    has_bf16 = machine.has_bf16(processes) if device == "cuda" else machine.cpu.bf16
+    bf16 = has_bf16 if wanted.bf16 is None else wanted.bf16
+    onednn = device == "cpu" and (machine.cpu.onednn if wanted.onednn is None else wanted.onednn)
+    settled = {"device": device, "nodes": nodes, "processes": processes, "bf16": bf16, "onednn": onednn}
+    return wanted.model_copy(update=settled)
 
 
 def _check_gpus(wanted: HardwareConfig, processes: int, machine: Machine) -> None:

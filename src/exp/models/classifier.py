@@ -23,6 +23,7 @@ from exp.config.schema import HardwareConfig, ModelConfig
 from exp.errors import UserError
 from exp.models.adapter import adapter_shapes, dequantized, merge_adapter, weight_shapes, with_adapter
 from exp.models.policy import PolicyLoader
+from exp.models.precision import frozen_dtype
 from exp.models.sharding import local_shard, unsharded
 from exp.models.source import ModelSource
 from exp.models.tokenizer import load_tokenizer
@@ -56,14 +57,12 @@ class ClassifierLoader:
             )
             raise UserError(f"{source.setting}.path={what} a {saved_as}: give a sequence classifier.")
 
-    def load(self, dtype: str) -> PreTrainedModel:
+    def load(self, dtype: str, has_bf16: bool = False) -> PreTrainedModel:
         source, device = self.source, self._device
         if device.type == "meta":
             return source.skeleton(self._class(), dtype if dtype == "auto" else getattr(torch, dtype), self.config)
-        if dtype == "auto":  # which, to transformers, means the checkpoint's own
-            has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            dtype = "auto" if has_bf16 else "float32"
-        options = {"config": self.config, "dtype": dtype, "ignore_mismatched_sizes": True}
+        chosen = frozen_dtype(dtype, device, has_bf16, self.config, bool(source.adapter))
+        options = {"config": self.config, "dtype": chosen, "ignore_mismatched_sizes": True}
         # Building a head draws random numbers, even one that is then overwritten.
         with source.explaining_errors(), torch.random.fork_rng([]):
             model, loading = self._class().from_pretrained(
@@ -72,6 +71,8 @@ class ClassifierLoader:
             self._check_trained(_not_loaded(loading))
             if source.adapter:
                 model = merge_adapter(with_adapter(dequantized(model), source.adapter, source.setting))
+        if dtype == "auto" and device.type == "cpu" and model.dtype != torch.float32:
+            _output_in_float32(model)
         return model.to(device).eval()
 
     def _name_labels(self, saved: Path | None, count: int) -> None:
@@ -93,6 +94,13 @@ class ClassifierLoader:
                 f"{source.setting}.path={(source.adapter or source.base).path} has no weights for {missing[0]}, so its "
                 f"scores would be random. {advice}"
             )
+
+
+def _output_in_float32(model: PreTrainedModel) -> None:
+    """In 16 bits, close scores would tie."""
+    for name, layer in model.named_modules():
+        if _OUTPUT_LAYER.fullmatch(f"{name}.weight") and isinstance(layer, torch.nn.Linear):
+            layer.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
 
 def classifier_class(config: PreTrainedConfig) -> Any:

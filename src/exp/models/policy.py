@@ -69,6 +69,7 @@ class PolicyLoader:
     auto_class: Any = AutoModelForCausalLM
     saves_adapters = True  # or else the final model has its adapter merged in
     writes_text = True  # so the final model gets a chat template and a generation config
+    merges = True  # `model.path`'s adapter into its base, which only `load_for_sampling` never does in 16 bits
     freezes_towers = True
     may_lack_head = False  # in its checkpoint
 
@@ -78,7 +79,8 @@ class PolicyLoader:
         self._whole_config = self.source.read_config()
         self.architecture = self._whole_config.get_text_config()
         self.tokenizer = self._read_tokenizer()
-        self.precision = choose_precision(config, hardware, self.architecture.dtype or self._whole_config.dtype)
+        released_in = self.architecture.dtype or self._whole_config.dtype
+        self.precision = choose_precision(config, hardware, released_in, self.merges and bool(self.source.adapter))
         self.rounding = Rounding()  # of the latest merge of `model.path`'s adapter
         self._hardware = hardware
         self._device = device

@@ -1,16 +1,18 @@
 """Choose number formats and the attention kernel from the hardware."""
 
 import importlib.util
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
 from exp.config.schema import HardwareConfig, ModelConfig
 from exp.config.suggest import did_you_mean
 from exp.errors import UserError
-from exp.private import flash_kernels, has_flash_attention
+from exp.private import flash_kernels
 
 _FLASH_HEAD = 256
 
@@ -32,8 +34,10 @@ def check_dtype(model: ModelConfig, hardware: HardwareConfig) -> None:
         raise UserError("model.dtype=float16 needs a GPU. Use model.dtype=auto.")
 
 
-def choose_precision(model: ModelConfig, hardware: HardwareConfig, released_in: torch.dtype | None) -> Precision:
-    """`released_in` is the dtype of the checkpoint."""
+def choose_precision(
+    model: ModelConfig, hardware: HardwareConfig, released_in: torch.dtype | None, merges_adapter: bool = False
+) -> Precision:
+    """`released_in` is the dtype of the checkpoint, and `merges_adapter` says that one is added to it."""
     check_dtype(model, hardware)
     # Activations of a model trained in bfloat16 can exceed float16's range, which ends at 65504.
     overflows_fp16 = released_in == torch.bfloat16
@@ -42,7 +46,8 @@ def choose_precision(model: ModelConfig, hardware: HardwareConfig, released_in: 
     if model.dtype != "auto":
         compute = getattr(torch, model.dtype)
     elif hardware.device == "cpu":
-        compute = torch.float32
+        rounds_weights = merges_adapter or model.quantization  # on a quantized base, those of the new adapter
+        compute = cpu_dtype(bool(hardware.bf16) and not rounds_weights, released_in)
     elif hardware.bf16:
         compute = torch.bfloat16
     else:
@@ -51,6 +56,20 @@ def choose_precision(model: ModelConfig, hardware: HardwareConfig, released_in: 
     # own, and adapters stay in float32 (on a quantized base, TRL follows QLoRA and casts them to bfloat16).
     needs_master_weights = model.lora is None and not hardware.deepspeed.is_on
     return Precision(torch.float32 if needs_master_weights else compute, compute)
+
+
+def cpu_dtype(has_bf16: bool, released_in: torch.dtype | None) -> torch.dtype:
+    """`auto` on a CPU rounds no weight. That also spares models like GPT-2, whose logits are too large for bfloat16."""
+    return torch.bfloat16 if has_bf16 and released_in == torch.bfloat16 else torch.float32
+
+
+def frozen_dtype(dtype: str, device: torch.device, has_bf16: bool, config: PreTrainedConfig, is_adapter: bool) -> Any:
+    """For `from_pretrained` of a reward's model, to which `auto` means the checkpoint's own."""
+    if dtype != "auto":
+        return dtype
+    if device.type == "cuda":
+        return "auto" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    return cpu_dtype(has_bf16 and not is_adapter, config.get_text_config().dtype or config.dtype)
 
 
 def computes_in_float32(model: PreTrainedModel) -> bool:
@@ -91,6 +110,16 @@ def choose_attention(model: ModelConfig, hardware: HardwareConfig, precision: Pr
     if recent_gpu and precision.compute != torch.float32 and is_flash_attn_2_available():
         return "flash_attention_2"
     return None
+
+
+def has_flash_attention(model: PreTrainedModel) -> bool:
+    """Whether its class has. transformers checks that before it looks for the package."""
+    try:
+        with suppress(ImportError):
+            model.get_correct_attn_implementation("flash_attention_2", is_init_check=True)
+    except ValueError:
+        return False
+    return True
 
 
 def takes_flash_attention(model: PreTrainedModel) -> bool:

@@ -58,10 +58,13 @@ class Rewards:
         device: torch.device,
         timeout: float | None = None,
         loaded: Mapping[str, Reward] | None = None,
+        has_bf16: bool = False,
     ) -> "Rewards":
         """Those in `loaded` are not loaded again."""
         with unsharded():
-            rewards = [(loaded or {}).get(n) or Reward.load(n, c, device, timeout) for n, c in configs.items()]
+            rewards = [
+                (loaded or {}).get(n) or Reward.load(n, c, device, timeout, has_bf16) for n, c in configs.items()
+            ]
             for reward in rewards:
                 reward.check_columns(columns)
             for function in (reward.function for reward in rewards):

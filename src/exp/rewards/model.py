@@ -101,6 +101,7 @@ class RewardModel(RewardFunction):
         trust_remote_code: bool = False,
         *,
         device: torch.device,
+        has_bf16: bool = False,
         setting: str = "reward.rm",
     ) -> None:
         self.source = find_source(setting, path, revision, trust_remote_code)
@@ -113,14 +114,14 @@ class RewardModel(RewardFunction):
         self.label = _label_index(config, usage.label if label is None else label, setting)
         self._score, self._at_last_token = score or usage.score, position == "last"
         self.range = (0, 1) if self._score == "probability" else None
-        self._batch_size, self._dtype = batch_size, dtype
+        self._batch_size, self._dtype, self._has_bf16 = batch_size, dtype, has_bf16
         self._metric_prefix = setting.replace("reward.", "rewards/")
         output = f" of {config.id2label[self.label]}" if config.num_labels > 1 else ""
         self.description = f"{path} reads {self.encoder.describe()}; {self._score}{output}"
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        model = self._loader.load(self._dtype)
+        model = self._loader.load(self._dtype, self._has_bf16)
         if self.source.adapter and (config := model.config.get_text_config()).pad_token_id is None:
             config.pad_token_id = self.tokenizer.pad_token_id  # an adapter saves only the tokenizer's
         return model

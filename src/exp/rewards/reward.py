@@ -79,7 +79,9 @@ class Reward:
         return Range(*self.function.range).mapped(1 / scale.std, -scale.mean / scale.std)
 
     @classmethod
-    def load(cls, name: str, config: RewardConfig, device: torch.device, timeout: float | None = None) -> "Reward":
+    def load(
+        cls, name: str, config: RewardConfig, device: torch.device, timeout: float | None = None, has_bf16: bool = False
+    ) -> "Reward":
         setting, settings = f"reward.{name}", OwnSettings()
         with loading(setting, settings):
             target = import_object(config.target, f"{setting}._target_")
@@ -87,7 +89,7 @@ class Reward:
         if lacks_device and not config.target.startswith("exp."):  # only ours are known to do without their weights
             return cls(name, config.weight, _NotLoaded(config.target), True, bound=bound_of(config))
         with loading(setting, settings):
-            function = as_reward_function(build(config, setting, device=device))
+            function = as_reward_function(build(config, setting, device=device, has_bf16=has_bf16))
         declared = _DECLARED_FOR.get(config.target, {}) | unclaimed_settings(config, DECLARING_KEYS)
         for attribute, value in declared.items():
             setattr(function, attribute, value)

@@ -65,7 +65,9 @@ def is_merged_in_float32(path: str) -> bool:
 
 
 def with_merged_precision(config: RunConfig) -> RunConfig:
-    """16 bits would round a small adapter away that was merged in float32. On a CPU, `auto` is float32 anyway."""
+    """16 bits would round a small adapter away that was merged in float32. On a CPU, `auto` rounds no weight."""
+    if config.model.dtype == "auto" and config.hardware.device == "cpu" and config.hardware.bf16:
+        return with_value(config, "export.merge_dtype", "float32")
     is_open = config.model.dtype == "auto" and config.hardware.device == "cuda"
     if not is_open or config.dataset.rules.rounds_merged_adapter or not is_merged_in_float32(config.model.path):
         return config

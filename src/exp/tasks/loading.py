@@ -141,7 +141,8 @@ def _with_rewards(task: Task) -> Task:
 
 def _load_rewards(part: Part, loaded: Mapping[str, Reward]) -> Rewards:
     job, settings, columns = part.job, part.settings, part.splits.train.column_names
-    rewards = Rewards.load(settings.reward, columns, job.device, job.config.timeout.reward, loaded)
+    has_bf16 = bool(job.config.hardware.bf16)
+    rewards = Rewards.load(settings.reward, columns, job.device, job.config.timeout.reward, loaded, has_bf16)
     prefix = f"{settings.name}." if settings.is_set else ""  # tells the files of a set's own rewards from the run's
     for new in (reward for reward in rewards.each if reward.name not in loaded):
         new.function.keep_answers_in(job.folder.verdicts, prefix + new.name, job.rank)

@@ -36,8 +36,15 @@ def prepare_environment(hardware: HardwareConfig) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if hardware.device == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
+        limit_kernel_caches()
     else:
         os.environ.pop("DS_ACCELERATOR", None)  # an earlier job of the sweep may have set it
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN, and torch for it, keep a kernel of about 1 MB for each of 1,024 shapes. A layer has a few dozen."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read at their first product
+        os.environ.setdefault(variable, "64")
 
 
 @contextmanager

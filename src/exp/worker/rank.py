@@ -102,6 +102,7 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
         from transformers import set_seed
 
         from exp.job import Job
+        from exp.models.onednn import onednn_products
         from exp.worker import devices
 
         algorithm = build(config.algo, "algo")
@@ -113,7 +114,7 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
     job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
     job.say(overruled_note(config.hardware.deepspeed))
     set_seed(config.seed)  # the same on every rank, so that all start from the same adapter
-    with _checking_inputs(folder, config, job.is_main) as pinned:
+    with _checking_inputs(folder, config, job.is_main) as pinned, onednn_products(config.hardware.onednn):
         origins = folder.read_record().origins
         algorithm.run(replace(job, config=pinned.model_copy(update={"origins": origins})))
     if job.is_main:

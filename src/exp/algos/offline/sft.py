@@ -108,7 +108,8 @@ class SFT(OfflineAlgorithm):
 
     def build_trainer(self, parts: Parts, model: PreTrainedModel, arguments: Any) -> SFTTrainer:
         parts.teach_ends(model)
-        return SFTTrainer(model, arguments, train_dataset=parts.splits.train, processing_class=parts.loader.tokenizer)
+        data = {"train_dataset": parts.splits.train, "processing_class": parts.loader.tokenizer}
+        return SFTTrainer(model, arguments, packs=arguments.packing, **data)
 
     def judge(self, record: Record, measures: dict[str, float]) -> tuple[float, dict[str, float]]:
         return -measures["loss"], measures

@@ -1,7 +1,8 @@
 """TRL's SFT, DPO and reward trainers, on records that we have already tokenized."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
 
 import torch
 import trl
@@ -10,10 +11,12 @@ from datasets import Dataset
 from torch import Tensor
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+from exp.algos.offline.lean import LeanLayers, scoring_only_labels
 from exp.data.rows import Record
 from exp.models.lora import without_reference_adapter
-from exp.private import SupervisedHooks
+from exp.private import SupervisedHooks, vocabulary_chunks
 from exp.progress import made_progress
+from exp.rollout.scorer import language_model
 from exp.training.resumable import Resumable
 
 Measures = dict[str, Tensor]  # each has a value for every record of a batch
@@ -21,18 +24,39 @@ Measures = dict[str, Tensor]  # each has a value for every record of a batch
 
 class OfflineTrainer(SupervisedHooks, Resumable):
     measure: Callable[[dict[str, Tensor]], Measures]
+    stand_in: ClassVar[Record]  # a row that TRL can prepare
+    scores_tokens = True
     _tokens = _earlier_tokens = 0  # TRL counts from where this process began
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(self, *arguments: Any, train_dataset: Dataset, packs: bool = False, **options: Any) -> None:
+        """TRL prepares whichever dataset it is given, and our records are tokenized already."""
+        given = _packable(train_dataset) if packs else Dataset.from_list([self.stand_in])
+        super().__init__(*arguments, train_dataset=given, **options)
+        if not packs:
+            self.train_dataset = train_dataset
         self.args.remove_unused_columns = False  # the collators take what they need, and `group_by_length` needs more
+        self._layers = LeanLayers(language_model(self.model), not self.args.torch_compile)
 
     def training_step(self, *arguments: Any) -> Tensor:
-        loss = super().training_step(*arguments)
+        with self._quick_heads(), self._layers:
+            loss = super().training_step(*arguments)
         made_progress()
         self._tokens = self._earlier_tokens + int(self.unlogged["num_tokens"][-1])
         self.unlogged["num_tokens"] = [self._tokens]
         return self.count_loss(loss)
+
+    def compute_loss(self, *arguments: Any, **options: Any) -> Any:
+        with self._layers.forward_passes():
+            return super().compute_loss(*arguments, **options)
+
+    @contextmanager
+    def _quick_heads(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.args.device.type == "cpu" and self.scores_tokens and not self.args.torch_compile:
+                stack.enter_context(vocabulary_chunks(1024))
+                for model in filter(None, (self.model, getattr(self, "ref_model", None))):
+                    stack.enter_context(scoring_only_labels(language_model(model)))
+            yield
 
     @torch.no_grad()
     def measure_all(self, records: Dataset) -> list[dict[str, float]]:
@@ -43,7 +67,7 @@ class OfflineTrainer(SupervisedHooks, Resumable):
             batch = send_to_device(
                 self.collate_unpacked([records[index] for index in indices or [0]]), self.args.device
             )
-            with self.accelerator.autocast():
+            with self.accelerator.autocast(), self._quick_heads():
                 measures = self.measure(batch)
             found += [(index, {k: v[row].item() for k, v in measures.items()}) for row, index in enumerate(indices)]
             made_progress()
@@ -73,6 +97,8 @@ class OfflineTrainer(SupervisedHooks, Resumable):
 
 
 class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
+    stand_in: ClassVar[Record] = {"input_ids": [0, 0], "labels": [0, 0]}
+
     def collate_unpacked(self, records: list[Record]) -> dict[str, Tensor]:
         return DataCollatorForLanguageModeling(self.processing_class.pad_token_id)(records)  # also when training packs
 
@@ -80,9 +106,10 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         output = self.model(**batch, use_cache=False, fused_lm_head=True)
         return {"loss": -output.log_probs.sum(1) / output.label_mask.sum(1)}
 
-    def packable(self, dataset: Dataset) -> Dataset:
-        """In Arrow's own types, which TRL's packing works on."""
-        return Dataset.from_list([{name: row[name] for name in ("input_ids", "labels")} for row in dataset])
+
+def _packable(dataset: Dataset) -> Dataset:
+    """In Arrow's own types, which TRL's packing works on."""
+    return Dataset.from_list([{name: row[name] for name in ("input_ids", "labels")} for row in dataset])
 
 
 class ScheduledSFTTrainer(SFTTrainer):
@@ -104,6 +131,8 @@ class ScheduledSFTTrainer(SFTTrainer):
 
 
 class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
+    stand_in: ClassVar[Record] = {"prompt": "", "chosen": "", "rejected": ""}
+
     def __init__(self, model: Any, *arguments: Any, **options: Any) -> None:
         with without_reference_adapter(model):
             super().__init__(model, *arguments, **options)
@@ -126,6 +155,9 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
 
 
 class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
+    stand_in: ClassVar[Record] = {"chosen_ids": [0], "rejected_ids": [0]}
+    scores_tokens = False
+
     def measure(self, batch: dict[str, Tensor]) -> Measures:
         chosen, rejected = self.model(**batch, use_cache=False).logits[:, 0].float().chunk(2)
         return {"chosen": chosen, "rejected": rejected}

@@ -9,6 +9,7 @@ from exp.config.parts import working_on
 from exp.config.schema import HardwareConfig, RunConfig
 from exp.errors import UserCodeError, UserError
 from exp.job import Job
+from exp.models.onednn import onednn_products
 from exp.models.policy import check_model
 from exp.report.audit.collecting import AuditSizes, collect, sampling_of
 from exp.report.audit.results import audit_results, print_audit
@@ -38,7 +39,8 @@ def run_audit(
         if config.eval.sets:
             job.note(f"eval.sets ({', '.join(config.eval.sets)}) are not trained on, and so not audited")
         try:
-            parts = _audit_parts(job, algorithm, sizes, run)
+            with onednn_products(hardware.onednn):
+                parts = _audit_parts(job, algorithm, sizes, run)
         except UserCodeError as error:
             raise UserError(f"On the policy's own replies, {error}") from error
         job.console.print()

@@ -19,6 +19,7 @@ from exp.errors import UserError
 from exp.models import dry_load
 from exp.models.adapter import dequantized, merge_adapter, with_adapter
 from exp.models.classifier import length_limit
+from exp.models.precision import frozen_dtype
 from exp.models.source import ModelSource
 from exp.models.tokenizer import declared_end_ids, read_tokenizer
 from exp.models.trunk import is_language_model, language_model_class
@@ -43,10 +44,11 @@ class LocalJudge:
         max_new_tokens: int,
         template_options: dict[str, Any],
         verdicts: Sequence[str] = (),
+        has_bf16: bool = False,
     ) -> None:
         self.source, self._device, self._dtype, self._batch_size = source, device, dtype, batch_size
         self._config, self.tokenizer = source.read_config(), read_tokenizer(source)
-        self._max_new_tokens, self._verdicts = max_new_tokens, verdicts
+        self._max_new_tokens, self._verdicts, self._has_bf16 = max_new_tokens, verdicts, has_bf16
         self._context = length_limit(self._config.get_text_config(), sys.maxsize)
         self._check_model()
         self._encoder = PromptEncoder(self.tokenizer, DatasetConfig.model_validate({"_target_": ""}), template_options)
@@ -92,8 +94,8 @@ class LocalJudge:
             dry_load.check_weights(source, skeleton, files, may_be_new=False)
         if self._device.type == "meta":
             return skeleton
-        has_bf16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        options = {"dtype": "float32" if dtype == "auto" and not has_bf16 else dtype, **source.options(source.base)}
+        chosen = frozen_dtype(dtype, self._device, self._has_bf16, self._config, bool(source.adapter))
+        options = {"dtype": chosen, **source.options(source.base)}
         with source.explaining_errors(), torch.random.fork_rng([]):
             model = model_class.from_pretrained(source.base.path, device_map={"": self._device}, **options)
             if source.adapter:
@@ -152,12 +154,22 @@ class LocalJudge:
         if len(ids) > self._context:  # a text may take more tokens than it was written in
             return Answer(written, problem=self._cut)
         inputs = torch.tensor([ids], device=self._device)
-        logits = self.model(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
+        with self.model.get_output_embeddings().register_forward_hook(self._unrounded_verdicts):
+            logits = self.model(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
         probabilities = logits.cpu().double().softmax(-1)[self._verdict_ids].tolist()
         made_progress()
         if not (math.isfinite(total := sum(probabilities)) and total):
             return Answer(written, problem="the verdicts' probabilities are not numbers above 0")
         return Answer(written, probabilities=probabilities)
+
+    def _unrounded_verdicts(self, head: Any, inputs: tuple[torch.Tensor], logits: torch.Tensor) -> torch.Tensor:
+        """Logits in bfloat16 go in steps of an eighth or so, and replies would tie."""
+        if not (self._dtype == "auto" and logits.is_cpu and logits.dtype != torch.float32):
+            return logits
+        ids, logits = self._verdict_ids, logits.float()
+        bias = None if head.bias is None else head.bias[ids].float()
+        logits[..., ids] = torch.nn.functional.linear(inputs[0].float(), head.weight[ids].float(), bias)
+        return logits
 
     def _encode(self, text: str) -> list[int]:
         return self._encoder.tokenize([text])[0]

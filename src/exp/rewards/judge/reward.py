@@ -90,6 +90,7 @@ class Judge(RewardFunction):
         retries: NonNegativeInt | None = None,
         *,
         device: torch.device,
+        has_bf16: bool = False,
         setting: str = "reward.judge",
     ) -> None:
         check_together(setting, locals())
@@ -102,7 +103,7 @@ class Judge(RewardFunction):
         if path:
             self.source, weighed = find_source(setting, path, revision, trust_remote_code), verdicts * probabilities
             options = chat_template_kwargs or {}
-            self._judge = LocalJudge(self.source, device, dtype, batch_size, max_new_tokens, options, weighed)
+            self._judge = LocalJudge(self.source, device, dtype, batch_size, max_new_tokens, options, weighed, has_bf16)
             self._fence = Fence(self._judge.tokenizer)
         else:
             fields: dict[str, Any] = {"model": served_model, "temperature": 0, "max_completion_tokens": max_new_tokens}

@@ -41,7 +41,7 @@ def estimate(task: Task, policy: nn.Module, training: TrainingSetup | None = Non
     reward_models = [reward.model for reward in task.reward_models]
     runtime = _RUNTIME[hardware.device] + (_DEEPSPEED_RUNTIME if deepspeed.is_on else 0)
     weights = _weight_bytes(policy, task)
-    in_float32 = hardware.device == "cpu" or not hardware.bf16
+    in_float32 = not hardware.bf16
     rewards = sum(p.numel() * 4 if in_float32 else p.nbytes for model in reward_models for p in model.parameters())
     resident = {"runtime": runtime, "reward models": rewards}
     if training is None:

@@ -41,7 +41,7 @@ test-slow: .venv/installed-trackers ## Run the tests that need several ranks, SL
 chaos: install ## Kill runs, fill their disk, hang them and more, and check that nothing is lost
 	OMP_NUM_THREADS=1 $(BIN)/python tests/support/chaos.py $(ARGS)
 
-bench: install ## Compare speed and memory with stock TRL (about two hours on 2 cores)
+bench: install ## Compare speed and memory with an earlier commit and stock TRL (over half an hour on 2 cores)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu-check: ## Check parity, learning, resuming, memory and speed on a GPU; installs and downloads nothing

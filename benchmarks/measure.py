@@ -20,14 +20,24 @@ class Trial:
     workload: str
     model: str
     device: str
-    folder: str  # holds `batches.jsonl`, which exp writes and TRL replays
+    folder: str  # holds the replies of its first run of exp, which the later runs replay
     steps: int
     prompts: int = 2
     settings: dict[str, Any] = field(default_factory=dict)
+    source: str | None = None  # holds another `exp` to import
+    python: str = sys.executable
 
     @property
     def record(self) -> Path:
         return Path(self.folder) / "batches.jsonl"
+
+    @property
+    def draws(self) -> Path:
+        return Path(self.folder) / "draws.json"
+
+    def forget_replies(self) -> None:
+        self.record.unlink()
+        self.draws.unlink(missing_ok=True)
 
     @property
     def reward_model(self) -> Path:
@@ -44,16 +54,17 @@ class Result:
     reward: float
     reply_tokens: float  # a step
     peak_gb: float
+    other_replies: float = 0  # the share of its steps whose replies were not the recorded ones
 
     @property
     def update(self) -> float:
         return self.step - self.sampling - self.reward
 
 
-def measure(trial: Trial, python: str = sys.executable, source: Path | None = None) -> Result | None:
-    """None if the trial ran out of memory. `source` holds another `exp` to import."""
-    command = [python, "-m", "benchmarks.measure", json.dumps(asdict(trial))]
-    environment = {**os.environ, "PYTHONPATH": str(source)} if source else None
+def measure(trial: Trial) -> Result | None:
+    """None if the trial ran out of memory."""
+    command = [trial.python, "-m", "benchmarks.measure", json.dumps(asdict(trial))]
+    environment = {**os.environ, "PYTHONPATH": trial.source} if trial.source else None
     process = subprocess.run(command, capture_output=True, text=True, env=environment)
     if process.returncode == -9 or "OutOfMemoryError" in process.stderr:
         return None

@@ -1,33 +1,20 @@
-"""SFT and DPO against TRL's bare trainers. All rows have one length, so every batch costs the same."""
+"""SFT and DPO, by exp or by TRL's bare trainers. All rows have one length, so every batch costs the same."""
 
 import json
 import os
 import random
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-from benchmarks.measure import Result, Trial
-from benchmarks.table import required
+from benchmarks.measure import Trial
 from benchmarks.workloads import LORA
 
-_BATCH, _PROMPT_WORDS, _REPLY_WORDS, _HELD_OUT = 4, 40, 48, 2
+BATCH, _PROMPT_WORDS, _REPLY_WORDS, _HELD_OUT = 4, 40, 48, 2
 _WORDS = "the day was good and we like it very much so you".split()  # one token each
-_TURNS = ("exp", "TRL", "TRL", "exp", "exp", "TRL")  # the two are closer than a shared machine is steady
+ROW_TOKENS = {"sft": 120, "dpo": 240}  # about, with the chat template's own
 _UNTIMED = {"sampling": 0.0, "reward": 0.0}
-
-
-def compare(trial: Trial) -> None:
-    print(f"\n{trial.workload}")
-    results: dict[str, list[Result]] = {side: [] for side in _TURNS}
-    for side in _TURNS:
-        results[side].append(required(replace(trial, runner="offline", settings={"side": side}), side))
-    step = {side: fmean(result.step for result in runs) for side, runs in results.items()}
-    peak = {side: fmean(result.peak_gb for result in runs) for side, runs in results.items()}
-    print(f"=> {step['exp'] / step['TRL']:.2f}x TRL's step time, {peak['exp'] / peak['TRL']:.2f}x its peak memory")
 
 
 def run(trial: Trial) -> list[dict[str, float]]:
@@ -39,10 +26,10 @@ def run(trial: Trial) -> list[dict[str, float]]:
 
     rows = [
         {"prompt": turn("user", _PROMPT_WORDS), **{side: turn("assistant", _REPLY_WORDS) for side in sides}}
-        for _ in range(_BATCH * trial.steps + _HELD_OUT)
+        for _ in range(BATCH * trial.steps + _HELD_OUT)
     ]
-    seconds = (_exp if trial.settings["side"] == "exp" else _trl)(trial, rows)
-    return [{"step": step, "reply_tokens": _BATCH * len(sides) * _REPLY_WORDS, **_UNTIMED} for step in seconds]
+    seconds = (_trl if "micro_batch" in trial.settings else _exp)(trial, rows)
+    return [{"step": step, "reply_tokens": BATCH * len(sides) * _REPLY_WORDS, **_UNTIMED} for step in seconds]
 
 
 def _exp(trial: Trial, rows: list[dict[str, Any]]) -> list[float]:
@@ -70,14 +57,16 @@ def _trl(trial: Trial, rows: list[dict[str, Any]]) -> list[float]:
 
     from benchmarks.replay import Timers
 
-    on_gpu, timers, name = trial.device == "cuda", Timers(), trial.workload.upper()
+    timers, name = Timers(), trial.workload.upper()
+    dtype, micro_batch = trial.settings["dtype"], trial.settings["micro_batch"]
+    batch = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": BATCH // micro_batch}
     arguments = getattr(trl, f"{name}Config")(
         output_dir=trial.folder,
-        use_cpu=not on_gpu,
-        bf16=on_gpu,
-        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
+        use_cpu=trial.device == "cpu",
+        bf16=dtype == "bfloat16",
+        model_init_kwargs={"dtype": dtype},
         activation_checkpointing=False,
-        **_shared(trial),
+        **_shared(trial) | batch,
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)
     parts = {"train_dataset": Dataset.from_list(rows), "peft_config": LoraConfig(task_type="CAUSAL_LM", **LORA)}
@@ -86,5 +75,5 @@ def _trl(trial: Trial, rows: list[dict[str, Any]]) -> list[float]:
 
 
 def _shared(trial: Trial) -> dict[str, Any]:
-    sizes = {"per_device_train_batch_size": _BATCH, "max_steps": trial.steps, "pad_to_multiple_of": None}
+    sizes = {"per_device_train_batch_size": BATCH, "max_steps": trial.steps, "pad_to_multiple_of": None}
     return {**sizes, "save_strategy": "no"}

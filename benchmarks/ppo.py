@@ -1,4 +1,4 @@
-"""PPO: exp against the last TRL that had a PPOTrainer, on the same tokens."""
+"""What PPO's trials need: a reward model, and the last TRL that had a PPOTrainer."""
 
 import site
 import subprocess
@@ -10,8 +10,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.measure import Trial
-from benchmarks.table import HEADER, compare_in_turns, required
-from benchmarks.workloads import PPO_EPISODES, PPO_EPOCHS, WORKLOADS
+from benchmarks.workloads import PPO_EPISODES
 
 _OLD_TRL = "1.12.0"
 
@@ -21,24 +20,7 @@ def our_side(trial: Trial) -> Trial:
     return replace(trial, prompts=PPO_EPISODES, settings={"algo": "ppo"})
 
 
-def compare(trial: Trial) -> None:
-    ours, shape = our_side(trial), WORKLOADS[trial.workload]
-    length = f"{shape.prompt_tokens} +/- {shape.spread}" if shape.spread else shape.prompt_tokens
-    print(f"\nppo: {PPO_EPISODES} prompts of {length} tokens, at most {shape.new_tokens} new, ", end="")
-    print(f"{PPO_EPOCHS} epochs, a separate critic\n{HEADER}")
-    python = _old_trl(Path(trial.folder) / "venv")
-    required(ours, "exp, for TRL to replay")
-    probes = []
-    for micro_batch, checkpointing in [(1, True), (1, False), (2 if trial.device == "cpu" else PPO_EPISODES, False)]:
-        settings = {"micro_batch": micro_batch, "checkpointing": checkpointing}
-        label = f"TRL {_OLD_TRL}: batch {micro_batch}{', ckpt' if checkpointing else ''}"
-        theirs = replace(ours, runner="run_trl_ppo", settings=settings)
-        probes.append((theirs, required(theirs, label, python)))
-    best, _ = min(probes, key=lambda probe: probe[1].step)
-    compare_in_turns(ours, best, min(result.peak_gb for _, result in probes), python)
-
-
-def _old_trl(folder: Path) -> str:
+def old_trl(folder: Path) -> str:
     """A venv with its own TRL, which takes every other package from ours so that only the trainers differ."""
     venv.create(folder, with_pip=True)
     python = str(folder / "bin" / "python")

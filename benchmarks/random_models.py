@@ -14,6 +14,7 @@ _SIZES = (
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 )
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "random-tiny": ("llama", (2048, 32, 64, 2, 4, 2), {}),  # for trying the benchmark itself
     "random-qwen": ("qwen2", (151_936, 896, 4864, 24, 14, 2), {}),  # Qwen2.5-0.5B
     # Gemma 3 270M, but for its window of 512, which the workloads would not fill.
     "random-gemma": ("gemma3_text", (262_144, 640, 2048, 18, 4, 1), {"head_dim": 256, "sliding_window": 128}),

@@ -49,23 +49,19 @@ def run(trial: Trial) -> list[dict[str, float]]:
 
 
 def _trainer(trial: Trial) -> PPOTrainer:
-    on_gpu, micro_batch = trial.device == "cuda", trial.settings["micro_batch"]
-    dtype = "bfloat16" if on_gpu else "float32"
+    dtype, micro_batch = trial.settings["dtype"], trial.settings["micro_batch"]
     tokenizer = AutoTokenizer.from_pretrained(trial.model, padding_side="left")
     tokenizer.pad_token_id = 0  # it finds padding by its id, so that must not be the end token's
     policy = AutoModelForCausalLM.from_pretrained(trial.model, dtype=dtype)
     reward, critic = (AutoModelForSequenceClassification.from_pretrained(trial.reward_model, dtype=dtype) for _ in "ab")
     get_peft_model(critic.base_model, LoraConfig(**LORA))  # in place; exp's critic has the same adapter
-    if trial.settings["checkpointing"]:
-        policy.activation_checkpointing_enable()
-        critic.activation_checkpointing_enable()
     arguments = PPOConfig(
         output_dir=trial.folder,
-        use_cpu=not on_gpu,
-        bf16=on_gpu,
+        use_cpu=trial.device == "cpu",
+        bf16=dtype == "bfloat16",
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=trial.prompts // micro_batch,
-        local_rollout_forward_batch_size=1 if trial.settings["checkpointing"] else trial.prompts,
+        local_rollout_forward_batch_size=trial.prompts,
         total_episodes=trial.prompts * trial.steps,
         num_ppo_epochs=PPO_EPOCHS,
         response_length=WORKLOADS[trial.workload].new_tokens,

@@ -1,6 +1,7 @@
 """Every private name of another library that we rely on, with the reason. Check these when a pin moves."""
 
 import atexit
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,19 @@ def use_one_gpu(arguments: Any) -> None:
     arguments._n_gpu = min(arguments.n_gpu, 1)
 
 
-def vocabulary_chunks(size: int) -> AbstractContextManager[None]:
-    """TRL's fused head has no argument for how many logits it computes at once."""
+def fused_head_kernel(function: Any) -> AbstractContextManager[None]:
+    """TRL's fused head has no argument for the function that scores the tokens, or for the size of its chunks."""
     from trl.trainer import utils
 
-    return replaced(utils, "_CHUNKED_LOGPROB_CHUNK_SIZE", size)
+    return replaced(utils, "_ChunkedLogProbFunction", function)
+
+
+def packed_linear(weight: Any, bias: Any) -> Callable[[Any], Any]:
+    """oneDNN's product on a copy of the weight in its own blocks. The public way converts every input and output."""
+    import torch
+
+    product, packed = torch.ops.mkldnn._linear_pointwise.default, torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+    return lambda x: product(x, packed, bias, "none", [], "")
 
 
 def own_attention_kernel(config: Any) -> Any:

@@ -20,7 +20,7 @@ from exp.models.lora import copied_bytes
 from exp.models.policy import PolicyLoader
 from exp.models.precision import takes_flash_attention
 from exp.models.source import find_source
-from exp.rollout.fast_layers import merged_linears
+from exp.rollout.fast_layers import folded_experts
 from harness import TORCHRUN, complete, execute, final_weights, logged_steps
 from loading import write
 
@@ -137,7 +137,7 @@ def trained_experts(path):
 def test_the_sampler_folds_the_experts_adapter_in_once_and_takes_it_out_again(saved, family, monkeypatch):
     adapted = trained_experts(saved[family])
     expected, before = logits(adapted), copy.deepcopy(adapted.state_dict())
-    with torch.no_grad(), merged_linears(adapted):
+    with torch.no_grad(), folded_experts(adapted):
         monkeypatch.setattr(torch, "baddbmm", None)  # with which peft would add it again
         torch.testing.assert_close(logits(adapted), expected, atol=5e-5, rtol=0)
     torch.testing.assert_close(adapted.state_dict(), before, rtol=0, atol=0)

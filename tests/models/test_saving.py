@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 import tiny
 from as_trained import assert_saved_as_trained, loader, logits, recording
 from exp.models.tokenizer import declared_end_ids
-from exp.rollout.fast_layers import merged_linears
+from exp.rollout.fast_layers import replaced_forwards
+from exp.rollout.fused_linears import fused_linears
 from harness import read
 from loading import write
 
@@ -95,7 +96,7 @@ def test_an_adapter_from_elsewhere_is_trained_on_from_as_it_is(stage, tied, tmp_
 def test_the_sampler_does_not_fold_an_output_layers_adapter_into_the_embeddings(tied, tmp_path):
     adapted = foreign_adapter(tied, tmp_path, target_modules=["lm_head", "q_proj"])
     expected = logits(adapted)
-    with torch.no_grad(), merged_linears(adapted):
+    with torch.no_grad(), replaced_forwards(fused_linears(adapted, torch.float32)):
         torch.testing.assert_close(logits(adapted), expected, atol=1e-5, rtol=0)
 
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import families
 import tiny
 from exp.rollout import cache as caches
-from exp.rollout import decode, pace, sampler
+from exp.rollout import decode, fused_linears, pace, sampler
 from exp.rollout.cache_size import AttentionProbe
 from exp.rollout.pace import GPU_STEPS, Pace
 from exp.rollout.sampler import Sampler, Speed
@@ -38,7 +38,7 @@ def traced(step):
 
 
 def sample(model, chosen, sampling, pace=None, max_rows=64):
-    return decode.decode(model, TOKENIZER, chosen, sampling, max_rows, 64, pace or Pace())
+    return decode.decode(model, TOKENIZER, chosen, sampling, decode.Limits(max_rows, 64, 1000), pace or Pace())
 
 
 def assert_same(actual, expected):
@@ -82,7 +82,8 @@ def test_no_row_passes_the_last_position():
 
 
 @pytest.mark.parametrize("kind", ["llama", *(pytest.param(kind, marks=pytest.mark.slow) for kind in VARIANTS)])
-def test_a_step_compiles_with_no_graph_break(kind):
+def test_a_step_compiles_with_no_graph_break(kind, monkeypatch):
+    monkeypatch.setattr(fused_linears, "packs_weights", lambda _: False)  # as on a GPU
     model = lively(lora=True).to(torch.bfloat16) if kind == "llama" else VARIANTS[kind]()
     fitted, sampling = Sampler(TOKENIZER, Speed(True, 64, 64), model.dtype), Sampling(4, NEVER, **FILTERED)
     if kind == "gpt_oss":
@@ -106,8 +107,8 @@ class Counting(TorchFunctionMode):
         name, options = getattr(function, "__name__", ""), options or {}
         is_upload = name == "new_tensor" or (name in ("tensor", "as_tensor") and "device" in options)
         self.waits += name in self.READS or is_upload
-        if name == "scaled_dot_product_attention":
-            self.shapes.add((arguments[0].shape, arguments[1].shape))
+        if name == "scaled_dot_product_attention" or (name == "softmax" and arguments[0].dim() == 4):
+            self.shapes.add(arguments[0].shape)
         return function(*arguments, **options)
 
 
@@ -155,7 +156,7 @@ def test_rows_fill_the_free_memory(model, monkeypatch):
     fitted.check_fast_path(model, 100)
     with model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel())):
         fitted.sample(model, requests([PROMPTS[3]], 12), Sampling(10, NEVER))
-    assert Counter(fed) == {40: 3, 4: 27}  # and no second probe
+    assert Counter(fed) == {40: 1, 1: 2, 4: 27}  # the prompt is kept, and there is no second probe
     gpu = torch.device("cuda")
     assert [Speed.on(gpu, True, rows, None).fills_memory for rows in (None, 8)] == [True, False]
 
@@ -191,7 +192,9 @@ def test_no_path_samples_with_cudnns_attention(model):
         assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_full_weights_are_cast_once_for_all_tokens(model):
+def test_full_weights_are_cast_once_for_all_tokens(model, monkeypatch):
+    monkeypatch.setattr(fused_linears, "_is_small", lambda *_: False)
+
     class Casts(TorchDispatchMode):
         count = 0
 
@@ -206,9 +209,10 @@ def test_full_weights_are_cast_once_for_all_tokens(model):
     assert casts.count == 1
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
-def test_an_adapter_of_one_small_step_is_sampled_from_in_bfloat16(kind):
+@pytest.mark.parametrize(("kind", "is_small"), [("llama", True), ("llama", False), ("qwen3_5_text", True)])
+def test_an_adapter_of_one_small_step_is_sampled_from_in_bfloat16(kind, is_small, monkeypatch):
     """Folded into bfloat16 weights, under half of this step at learning rate 1e-5 would be left."""
+    monkeypatch.setattr(fused_linears, "_is_small", lambda *_: is_small)
     shape = {"hidden_size": 256, "intermediate_size": 512, **(families.FAMILIES[kind][1] if kind != "llama" else {})}
     base = tiny.causal_lm(kind, **{**shape, "initializer_range": 0.05}).to(torch.bfloat16)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=256, target_modules="all-linear"))

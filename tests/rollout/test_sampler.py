@@ -13,7 +13,11 @@ from trl.trainer.utils import add_fused_lm_head
 
 import families
 import tiny
+from exp.rollout.burst import next_tokens
+from exp.rollout.cache_size import AttentionProbe
 from exp.rollout.own_cache import decode_on_own_cache
+from exp.rollout.pace import Pace
+from exp.rollout.prefix_cache import PrefixCache
 from exp.rollout.record import Request
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.scorer import packed, score_packed
@@ -131,7 +135,82 @@ def test_each_prompt_is_computed_once_and_finished_rows_are_dropped():
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
     rollouts = fitted.sample(model, requests(each=4), Sampling(30, ENDS))
     assert len({len(rollout.completion_ids) for rollout in rollouts}) > 3
-    assert sum(fed) == sum(map(len, PROMPTS)) + sum(len(rollout.completion_ids) - 1 for rollout in rollouts)
+    assert sum(fed) == len(prefixes_of(PROMPTS)) + sum(len(rollout.completion_ids) - 1 for rollout in rollouts)
+
+
+def prefixes_of(sequences):
+    return {sequence[:length] for sequence in sequences for length in range(1, len(sequence) + 1)}
+
+
+def play(sample, turns=8):
+    """Episodes under one system prompt, each of which reads its replies again with a few more tokens."""
+    histories, played = [PROMPTS[3] + (5 + n // 2,) * 3 for n in range(6)], []
+    for turn in range(turns):
+        played += sample([Request(ids, 0, derive_seed(turn, n), continues=True) for n, ids in enumerate(histories)])
+        histories = [r.prompt_ids + r.completion_ids + (7, 8, 9, 10) for r in played[-6:]]
+    return played
+
+
+@pytest.mark.parametrize("pace", [Pace(), Pace(4)])
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 20})])
+def test_a_history_is_computed_once_and_gives_the_same_replies(kind, changes, pace):
+    model, fed, sampling = lively(kind, lora=True, **changes), [], Sampling(8, ENDS)
+    fitted = sampler(model, max_rows=4)
+    fitted.pace = pace
+    with (
+        model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel())),
+        fitted.serving(model, sampling) as sample,
+    ):
+        kept = play(sample)
+    assert kept == play(lambda asked: [fitted.sample(model, [request], sampling)[0] for request in asked])
+    for rollout in kept[-6:]:
+        expected = log_probs_by_transformers(model, rollout)
+        torch.testing.assert_close(expected.new_tensor(rollout.log_probs), expected, atol=1e-3, rtol=0)
+    if pace.steps == 1:  # a burst goes on past a reply's end
+        assert sum(fed) <= 1.2 * len(prefixes_of(r.prompt_ids + r.completion_ids for r in kept))
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_prefixes_are_kept_within_their_memory(tokens, monkeypatch):
+    model, sampling, sizes = lively(), Sampling(8, ENDS), []
+    fitted, write = sampler(model), PrefixCache.write
+    with fitted.serving(model, sampling) as sample:
+        expected = play(sample, turns=4)
+    monkeypatch.setattr(AttentionProbe, "prefix_tokens_in", lambda *_: tokens)
+    monkeypatch.setattr(PrefixCache, "write", lambda cache, *more: sizes.append(len(cache)) or write(cache, *more))
+    with fitted.serving(model, sampling) as sample:
+        assert play(sample, turns=4) == expected
+    assert max(sizes) <= tokens + 6 * len(expected[-1].prompt_ids)
+
+
+def test_new_weights_are_never_sampled_through_old_prefixes():
+    model, sampling = lively(lora=True), Sampling(6, ENDS)
+    fitted = sampler(model)
+    before = fitted.sample(model, requests(), sampling)
+    for weight in model.parameters():
+        weight.data *= 1.5
+    assert before != fitted.sample(model, requests(), sampling) == sampler(model).sample(model, requests(), sampling)
+
+
+def test_each_reply_is_reported_as_it_ends():
+    model, ended = lively(), []
+    with sampler(model).serving(model, Sampling(30, ENDS)) as sample:
+        rollouts = sample(requests(), lambda *reported: ended.append(reported))
+    assert dict(ended) == dict(enumerate(rollouts)) and len(ended) == len(rollouts)
+    lengths = [len(rollout.completion_ids) for _, rollout in ended]
+    assert lengths == sorted(lengths)
+
+
+@given(st.integers(1, 700), st.integers(0, 2**32))
+def test_a_draw_picks_the_token_at_that_point_of_the_distribution(vocabulary, seed):
+    generator = torch.Generator().manual_seed(seed)
+    logits = 3 * torch.randn(6, vocabulary, generator=generator)
+    logits[:, 1:][torch.rand(6, vocabulary - 1, generator=generator) < 0.5] = -math.inf
+    draws = torch.tensor([0, 1 - 2**-53, *torch.rand(4, generator=generator)], dtype=torch.float64)[:, None]
+    tokens, log_probs = next_tokens(logits, draws, None, Sampling(1, ENDS))
+    above = logits.double().softmax(-1).cumsum(-1).gather(1, tokens)
+    assert log_probs.isfinite().all()
+    assert ((above - log_probs.exp() - 1e-6 <= draws) & (draws <= above + 1e-6)).all()
 
 
 def test_sampling_skips_the_adapter_and_leaves_weights_and_random_state_alone():

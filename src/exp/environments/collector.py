@@ -25,15 +25,13 @@ from exp.environments.protocol import Environment, EpisodeFailed, Step
 from exp.environments.tools import Tools
 from exp.errors import UserCodeError, UserError
 from exp.progress import made_progress
-from exp.rollout.record import Episode, Request, Rollout
+from exp.rollout.record import Episode, Request, Rollout, SampleFunction
 from exp.rollout.settings import derive_seed
 from exp.user_code.calls import Timeout, call, copied
 from exp.user_code.isolation import OwnSettings, loading, own_random_numbers
 from exp.user_code.timeouts import TimedOut
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-SampleFunction = Callable[[Sequence[Request]], list[Rollout]]
 
 
 @dataclass(frozen=True)
@@ -166,7 +164,7 @@ class _LiveEpisode:
             )
 
     def request(self) -> Request:
-        return Request((*self._prompt, *self._ids), self._draw.group, self.turn_seed)
+        return Request((*self._prompt, *self._ids), self._draw.group, self.turn_seed, self._max_turns > 1)
 
     def step(self, reply: Rollout) -> Step:
         self._replies.append(reply)

@@ -59,26 +59,40 @@ def without_cudnn() -> AbstractContextManager[None]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
+def is_fused(value: Tensor, variant: Variant) -> bool:
+    """Whether torch's kernel is used. On a CPU in bfloat16 it takes two to three times as long as plain products."""
+    return not variant.changes_scores and not (value.is_cpu and value.dtype == torch.bfloat16)
+
+
 def attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling: float | None, variant: Variant
 ) -> Tensor:
-    """On [batch, heads, tokens, dim]; causal if there is no bias. The bias holds the window already."""
+    """On [batch, heads, tokens, dim]. The bias holds the window already. Only a fused kernel does without: causally."""
     sharers = query.shape[1] // key.shape[1]
-    # On a GPU, the only fused kernel that takes any mask and dtype takes no shared heads.
-    if sharers > 1 and (query.is_cuda or variant.changes_scores):
+    if not is_fused(value, variant):
+        assert bias is not None
+        return plain_attention(query, key, value, bias, scaling, variant)
+    if sharers > 1 and query.is_cuda:  # there, the only kernel that takes any mask and dtype takes no shared heads
         key, value, sharers = key.repeat_interleave(sharers, 1), value.repeat_interleave(sharers, 1), 1
-    if not variant.changes_scores:
-        options: dict[str, Any] = {"is_causal": bias is None, "scale": scaling, "enable_gqa": sharers > 1}
-        return scaled_dot_product_attention(query, key, value, bias, **options)
-    assert bias is not None
-    scores = (query @ key.mT).float() * (scaling or query.shape[-1] ** -0.5)
+    options: dict[str, Any] = {"is_causal": bias is None, "scale": scaling, "enable_gqa": sharers > 1}
+    return scaled_dot_product_attention(query, key, value, bias, **options)
+
+
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scaling: float | None, variant: Variant
+) -> Tensor:
+    """Heads that share their keys go into one product."""
+    (batch, heads, tokens, dim), (_, key_heads, keys, _) = query.shape, key.shape
+    scores = ((query * (scaling or dim**-0.5)).reshape(batch, key_heads, -1, dim) @ key.mT).view(batch, heads, -1, keys)
     if variant.softcap is not None:
-        scores = variant.softcap * torch.tanh(scores / variant.softcap)
+        scores = variant.softcap * torch.tanh(scores.float() / variant.softcap)
     scores = scores + bias
-    if variant.sinks is not None:  # a head's may differ from query to query
-        sinks = variant.sinks.view(1, scores.shape[1], -1, 1).expand(*scores.shape[:-1], 1)
-        scores = torch.cat([scores, sinks.float()], -1)
-    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
+    if variant.sinks is None:
+        weights = scores.softmax(-1)
+    else:  # a head's may differ from query to query
+        sinks = variant.sinks.view(1, heads, -1, 1).expand(batch, heads, tokens, 1)
+        weights = torch.cat([scores.float(), sinks.float()], -1).softmax(-1)[..., :keys]
+    return (weights.to(value.dtype).reshape(batch, key_heads, -1, keys) @ value).view(batch, heads, tokens, -1)
 
 
 def bias_from(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from exp.progress import made_progress
@@ -15,6 +16,8 @@ from exp.rollout.cache import Seat
 from exp.rollout.packing import by_prompt
 from exp.rollout.record import Request
 from exp.rollout.settings import Sampling, Stopper
+
+_BLOCK = 128  # tokens of the vocabulary
 
 
 @dataclass(eq=False)
@@ -26,6 +29,7 @@ class ActiveSequence:
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     is_over: bool = False
+    continues: bool = False  # as its request says
     seat: Seat | None = None  # in our cache, if that is the one used
 
     @property
@@ -38,7 +42,7 @@ Group = list[ActiveSequence]  # with one prompt
 
 
 def start_sequences(requests: Sequence[Request]) -> list[ActiveSequence]:
-    return [ActiveSequence(request.prompt_ids, random.Random(request.seed)) for request in requests]
+    return [ActiveSequence(r.prompt_ids, random.Random(r.seed), continues=r.continues) for r in requests]
 
 
 def prompt_groups(rows: Sequence[ActiveSequence], largest: int) -> list[Group]:
@@ -115,12 +119,30 @@ def next_tokens(logits: Tensor, draws: Tensor, history: Tensor | None, sampling:
         tokens = scores.argmax(-1, keepdim=True)
         return tokens, log_probs_of(tokens, logits, 0)
     probabilities = _filtered(scores, sampling).softmax(-1)
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
-    tokens = tokens.clamp(max=logits.shape[1] - 1)  # which NaN would exceed
+    tokens = _inverse_cdf(probabilities, draws)
     if sampling.is_unfiltered:
         return tokens, probabilities.gather(1, tokens).log()
     return tokens, log_probs_of(tokens, logits, sampling.temperature)
+
+
+def _inverse_cdf(probabilities: Tensor, draws: Tensor) -> Tensor:
+    """First the block of the vocabulary, then the token in it. One running sum over all of it is far slower."""
+    vocabulary = probabilities.shape[1]
+    blocks = (pad(probabilities, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else probabilities).unflatten(
+        1, (-1, _BLOCK)
+    )
+    block, rest = _locate(blocks.sum(-1), draws)
+    place, _ = _locate(blocks.take_along_dim(block[..., None], 1)[:, 0], rest)
+    return (block * _BLOCK + place).clamp(max=vocabulary - 1)
+
+
+def _locate(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each draw falls among the weights, and how far into that one, as a draw again."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    targets = draws * cumulative[:, -1:]
+    places = torch.searchsorted(cumulative, targets, right=True).clamp(max=weights.shape[1] - 1)  # NaN would exceed it
+    beyond = (cumulative.gather(1, places) - targets) / weights.gather(1, places)
+    return places, (1 - beyond).clamp(0, 1 - 1e-12)
 
 
 def penalised(logits: Tensor, history: Tensor, penalty: float) -> Tensor:

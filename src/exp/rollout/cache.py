@@ -7,14 +7,17 @@ A slot holds one prompt and, after it, the tokens of up to `places` completions 
 so that those completions read one copy of the prompt. A bias hides each one's tokens from the others.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from exp.rollout.attention import Variant, attention, bias_from, on_device
+from exp.rollout.attention import Variant, attention, bias_from, on_device, plain_attention
+from exp.rollout.prefix_cache import PrefixCache
 from exp.rollout.tiles import TiledLayout
+from exp.rollout.tree import PrefixTree
 
 _FEWEST_COLUMNS = 256
 _ALIGNMENT = 16  # of a bias's rows, which a GPU's kernel would otherwise copy
@@ -42,6 +45,10 @@ class Seat:
         """Its number among the places of all slots."""
         return self.slot.index * places + self.place
 
+    def column(self, position: int, places: int) -> int:
+        prompt = self.slot.prompt
+        return position if position < prompt else prompt + (position - prompt) * places + self.place
+
 
 class KVCache:
     """It has at most `slots` and `columns`, and allocates what is needed, in a few sizes."""
@@ -65,14 +72,24 @@ class KVCache:
         self._resize(self._most_slots, self._columns_for(prompt_length))
         return seats
 
-    def reserve(self, steps: int, may_shrink: bool = False) -> tuple[int, int]:
-        """Make room for as many more tokens of each completion. Returns the slots and columns that are then in use."""
+    def reserve(self, steps: int, may_shrink: bool = False) -> None:
+        """Make room for as many more tokens of each completion."""
         for slot in self.slots:
             slot.used = min(slot.used + steps * self.places, self._most_columns)
-        slots, columns = len(self.slots), max(slot.used for slot in self.slots)
         sizes = [-(-self._most_slots // 2**times) for times in range(_HALVINGS + 1 if may_shrink else 1)]
-        self._resize(min(size for size in sizes if size >= slots), self._columns_for(columns))
-        return slots, columns
+        columns = self._columns_for(max(slot.used for slot in self.slots))
+        self._resize(min(size for size in sizes if size >= len(self.slots)), columns)
+
+    def copy_to(self, prefixes: PrefixCache, sequences: Sequence[tuple[Seat, tuple[int, ...]]]) -> None:
+        """Keep these tokens, which each seat holds from its first column on, for later prompts."""
+        sources = []
+        for seat, tokens in sequences:
+            cells, held = prefixes.add(tokens)
+            sources += [(cells[n], seat.slot.index, seat.column(n, self.places)) for n in range(held, len(tokens))]
+        if sources:
+            targets, slots, columns = on_device(sources, self.device).T
+            for layer, (keys, values) in self._layers.items():
+                prefixes.write(layer, targets, keys[slots, :, columns], values[slots, :, columns])
 
     def release(self, seats: Sequence[Seat]) -> None:
         """Free the slots that these completions leave empty, by moving the last slot into each gap."""
@@ -115,24 +132,41 @@ class KVCache:
 
 
 class PrefillLayout:
-    """Prompts laid end to end. Each is computed once, and stored in all of its slots."""
+    """Prompts as a prefix tree, of which only what `prefixes` lacks is computed. Each is then copied to its slots."""
 
-    def __init__(self, cache: KVCache, seats_by_prompt: Sequence[Sequence[Seat]]) -> None:
-        self._cache = cache
-        lengths = [seats[0].slot.prompt for seats in seats_by_prompt]
-        self._tiles = TiledLayout(lengths, [[]] * len(lengths), cache.device)
-        writes, start = [], 0
-        for seats, length in zip(seats_by_prompt, lengths, strict=True):
-            columns = torch.arange(length)
-            slots = [torch.full([length], seat.slot.index) for seat in seats if seat.place == 0]
-            writes += [torch.stack([start + columns, slot, columns]) for slot in slots]
-            start += length
-        self._tokens, self._slots, self._columns = on_device(torch.cat(writes, 1), cache.device)
+    def __init__(self, cache: KVCache, prefixes: PrefixCache, seats: Mapping[tuple[int, ...], Sequence[Seat]]) -> None:
+        self._cache, self._prefixes, device = cache, prefixes, cache.device
+        tree = PrefixTree.of(list(seats))
+        cells: dict[int, int] = {}  # by node
+        lasts = [path[-1] for path in tree.paths]
+        computed = set(lasts)  # even if they are held, for their logits
+        for prompt, path in zip(seats, tree.paths, strict=True):
+            own, held = prefixes.add(prompt)
+            cells |= dict(zip(path, own, strict=True))
+            computed.update(path[held:])
+        nodes = sorted(computed)
+        self.ids, self.positions, self._new_cells = (
+            on_device([values[node] for node in nodes], device) for values in (tree.ids, tree.positions, cells)
+        )
+        self.last_tokens = on_device([bisect_left(nodes, last) for last in lasts], device)
+        self._cells = on_device([cells[node] for node in range(len(tree))], device)
+        self._tiles = TiledLayout(tree, device, nodes)
+        copies = [
+            torch.stack([torch.tensor(path), torch.full([len(path)], seat.slot.index), torch.arange(len(path))])
+            for path, group in zip(tree.paths, seats.values(), strict=True)
+            for seat in group
+            if seat.place == 0
+        ]
+        self._nodes, self._slots, self._columns = on_device(torch.cat(copies, 1), device)
 
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None, variant: Variant
     ) -> Tensor:
-        self._cache.write(layer, key[self._tokens], value[self._tokens], self._slots, self._columns)
+        key, value = (
+            held.index_select(0, self._cells) for held in self._prefixes.write(layer, self._new_cells, key, value)
+        )
+        copies = key.index_select(0, self._nodes), value.index_select(0, self._nodes)
+        self._cache.write(layer, *copies, self._slots, self._columns)
         return self._tiles.attend(layer, query, key, value, scaling, variant)
 
 
@@ -142,7 +176,7 @@ class NextTokenLayout:
     def __init__(
         self, cache: KVCache, shape: tuple[int, int], cells: Tensor, prompts: Tensor, positions: Tensor
     ) -> None:
-        """`shape` is the slots and columns to attend to; the rest is [rows]."""
+        """`shape` is the slots to attend to and the cache's columns; the rest is [rows]."""
         self._cache, self._shape, self._cell_of_row = cache, shape, cells
         places, rows = cache.places, torch.arange(len(cells), device=cells.device)
         self._slots, self._columns = cells // places, prompts + (positions - prompts) * places + cells % places
@@ -157,16 +191,17 @@ class NextTokenLayout:
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scaling: float | None, variant: Variant
     ) -> Tensor:
         keys, values = self._cache.write(layer, key, value, self._slots, self._columns)
-        (slots, columns), places = self._shape, self._cache.places
+        slots, places = self._shape[0], self._cache.places
         heads, sharers = key.shape[1], query.shape[1] // key.shape[1]
         # All queries that read the same keys, whichever completion or head they are from, go in as one sequence.
         queries = query.index_select(0, self._row_of_cell).view(slots, places, heads, sharers, -1)
         if variant.sinks is not None:
             variant = replace(variant, sinks=variant.sinks.view(heads, sharers).repeat(1, places))
-        output = attention(
+        # For so few queries, a CPU's fused kernel is the slower in float32 too.
+        output = (plain_attention if query.is_cpu else attention)(
             queries.transpose(1, 2).flatten(2, 3),
-            keys[:slots, :, :columns],
-            values[:slots, :, :columns],
+            keys[:slots],
+            values[:slots],
             self._bias(sharers, variant.window, values.dtype),
             scaling,
             variant,

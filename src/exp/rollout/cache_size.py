@@ -1,8 +1,10 @@
 """How much memory keys and values take, by a model's config or by a pass through it, and how many rows then fit."""
 
 import math
+import os
 from dataclasses import dataclass, field
 
+import psutil
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -10,8 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from exp.rollout.attention import Variant, layout_attention
 
 _MOST_ROWS = 1024
-BYTES_FOR_A_LOGIT = 40  # with the copies that filtering, the softmax and its float64 sums make
+BYTES_FOR_A_LOGIT = 40  # with the copies that filtering and the softmax make
 _SHARE_OF_FREE_MEMORY = 0.7
+_SHARE_FOR_PREFIXES = 0.2
 
 
 def cache_bytes_per_token(model: PreTrainedConfig, dtype: torch.dtype, gpus: int = 1) -> int:
@@ -46,9 +49,19 @@ class AttentionProbe:
     def rows_in(self, free_bytes: float, tokens: int, vocabulary: int) -> int:
         """A power of two, so that a resumed run, with a little more or less memory free, samples the same batches."""
         rows = int(_SHARE_OF_FREE_MEMORY * free_bytes / (tokens * self.token_bytes + vocabulary * BYTES_FOR_A_LOGIT))
-        return min(_MOST_ROWS, 1 << (max(rows, 1).bit_length() - 1))
+        return min(_MOST_ROWS, _power_of_two(rows))
+
+    def prefix_tokens_in(self, free_bytes: float) -> int:
+        return _power_of_two(int(_SHARE_FOR_PREFIXES * free_bytes / self.token_bytes))
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << (max(most, 1).bit_length() - 1)
 
 
 def free_memory(device: torch.device) -> int:
+    """On a CPU, this rank's share of all the memory, since what is free there changes from minute to minute."""
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + reusable)

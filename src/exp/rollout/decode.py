@@ -1,12 +1,13 @@
-"""The fast sampler: each prompt is computed once, and a finished completion gives its place to a waiting one."""
+"""The fast sampler: each prefix is computed once, and a finished completion gives its place to a waiting one."""
 
 import math
 import random
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,11 +19,19 @@ from exp.rollout.attention import AttentionLayout, layout_attention, on_device
 from exp.rollout.burst import ActiveSequence, Burst, Group, prompt_groups, start_sequences
 from exp.rollout.cache import KVCache, NextTokenLayout, PrefillLayout, Seat
 from exp.rollout.pace import STEP_BY_STEP, DecodingStep, Pace
-from exp.rollout.packing import fill_bins
-from exp.rollout.record import Request, Rollout
+from exp.rollout.prefix_cache import PrefixCache
+from exp.rollout.record import OnFinish, Request, Rollout
 from exp.rollout.settings import Sampling, Stopper
+from exp.rollout.tree import shared_length
 
 _MOST_PLACES = 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int  # in flight
+    pass_tokens: int  # of prompts, in one pass
+    prefix_tokens: int  # that are kept for later prompts
 
 
 def decode(
@@ -30,39 +39,42 @@ def decode(
     tokenizer: PreTrainedTokenizerBase,
     requests: Sequence[Request],
     sampling: Sampling,
-    max_rows: int,
-    token_budget: int,
+    limits: Limits,
     pace: Pace = STEP_BY_STEP,
+    prefixes: PrefixCache | None = None,
+    on_finish: OnFinish | None = None,
 ) -> list[Rollout]:
-    stopper = Stopper(tokenizer, sampling)
-    rows = start_sequences(requests)
-    cache, waiting = _plan(rows, sampling.max_new_tokens, max_rows, model.device)
+    """`prefixes` holds what earlier calls computed with these weights, and gains what this one does."""
+    stopper, rows = Stopper(tokenizer, sampling), start_sequences(requests)
+    cache, waiting = _plan(rows, sampling.max_new_tokens, limits.rows, model.device)
+    index_of = {row: index for index, row in enumerate(rows)}
+    rollouts: dict[int, Rollout] = {}
+
+    def without_finished(live: list[ActiveSequence]) -> list[ActiveSequence]:
+        decoder.release(finished := [row for row in live if row.is_over])
+        for row in finished:
+            rollouts[index_of[row]] = rollout = stopper.finish(requests[index_of[row]], row.tokens, row.log_probs)
+            if on_finish:
+                on_finish(index_of[row], rollout)
+        return [row for row in live if not row.is_over]
+
     live: list[ActiveSequence] = []
-    with without_gradients(model.device), layout_attention(model):
-        decoder = _Decoder(model, cache, sampling, stopper, pace)
+    with without_gradients(model), layout_attention(model):
+        decoder = _Decoder(
+            model, cache, PrefixCache() if prefixes is None else prefixes, limits, sampling, stopper, pace
+        )
         while live or waiting:
             if groups := _admit(waiting, cache):
-                live += _unfinished(decoder.first_tokens(groups, token_budget), cache)
+                live += without_finished(decoder.first_tokens(groups))
             if live:
-                live = _unfinished(decoder.next_burst(live, may_shrink=not waiting), cache)
-    return [stopper.finish(request, row.tokens, row.log_probs) for request, row in zip(requests, rows, strict=True)]
+                live = without_finished(decoder.next_burst(live, may_shrink=not waiting))
+    return [rollouts[index] for index in range(len(rows))]
 
 
-def without_gradients(device: torch.device) -> AbstractContextManager[Any]:
+def without_gradients(model: PreTrainedModel) -> AbstractContextManager[Any]:
     """Inference mode is quicker, but there autocast would cast every float32 weight again for every token."""
-    return torch.no_grad() if torch.is_autocast_enabled(device.type) else torch.inference_mode()
-
-
-def prefill(model: PreTrainedModel, cache: KVCache, groups: Sequence[Group]) -> Tensor:
-    """Store each group's prompt, and return the logits of every row's first token."""
-    prompts, device = [group[0].prompt for group in groups], model.device
-    ids = on_device([token for prompt in prompts for token in prompt], device)
-    positions = on_device([position for prompt in prompts for position in range(len(prompt))], device)
-    last_tokens = on_device([end - 1 for end in accumulate(map(len, prompts))], device)
-    layout = PrefillLayout(cache, [_seats(group) for group in groups])
-    logits = layout_logits(model, ids, positions, layout, keep=last_tokens)
-    made_progress()
-    return logits[on_device([index for index, group in enumerate(groups) for _ in group], device)]
+    casts_weights = torch.is_autocast_enabled(model.device.type) and model.dtype == torch.float32
+    return torch.no_grad() if casts_weights else torch.inference_mode()
 
 
 def layout_logits(
@@ -83,30 +95,69 @@ def take_step(model: PreTrainedModel, cache: KVCache, shape: tuple[int, int], se
 
 class _Decoder:
     def __init__(
-        self, model: PreTrainedModel, cache: KVCache, sampling: Sampling, stopper: Stopper, pace: Pace
+        self,
+        model: PreTrainedModel,
+        cache: KVCache,
+        prefixes: PrefixCache,
+        limits: Limits,
+        sampling: Sampling,
+        stopper: Stopper,
+        pace: Pace,
     ) -> None:
-        self._model, self._cache, self._stopper, self._pace = model, cache, stopper, pace
-        self._burst_of = partial(Burst, sampling=sampling, ends=on_device(sorted(sampling.end_ids), model.device))
+        self._model, self._cache, self._prefixes, self._limits = model, cache, prefixes, limits
+        self._stopper, self._pace = stopper, pace
+        self._burst_of = partial(Burst, sampling=sampling, ends=on_device(sorted(sampling.end_ids), cache.device))
         self._recorded: dict[tuple[int, int], tuple[DecodingStep, Tensor, Burst]] = {}  # for the cache's present shape
 
-    def first_tokens(self, groups: Sequence[Group], token_budget: int) -> list[ActiveSequence]:
-        packs = fill_bins([len(group[0].prompt) for group in groups], token_budget)
-        rows = [row for pack in packs for index in pack for row in groups[index]]
+    def first_tokens(self, groups: Sequence[Group]) -> list[ActiveSequence]:
+        waiting = deque(sorted(groups, key=lambda group: group[0].prompt))  # those that share the most are neighbours
+        rows, logits = [row for group in waiting for row in group], []
+        while waiting:
+            logits.append(self._prefill(self._next_pass(waiting)))
         burst = self._burst_of(rows, 1)
-        burst.advance(torch.cat([prefill(self._model, self._cache, [groups[n] for n in pack]) for pack in packs]))
+        burst.advance(torch.cat(logits))
         burst.append_to(rows, self._stopper)
         return rows
 
     def next_burst(self, rows: list[ActiveSequence], may_shrink: bool) -> list[ActiveSequence]:
-        in_use = self._cache.reserve(self._pace.steps, may_shrink)
-        burst = self._replayed(rows) if self._pace.record else self._launched(rows, in_use)
+        self._cache.reserve(self._pace.steps, may_shrink)
+        burst = self._replayed(rows) if self._pace.record else self._launched(rows)
         burst.append_to(rows, self._stopper)
         return rows
 
-    def _launched(self, rows: list[ActiveSequence], shape: tuple[int, int]) -> Burst:
-        seats, burst = on_device(self._seat_table(rows), self._model.device), self._burst_of(rows, self._pace.steps)
+    def release(self, finished: Sequence[ActiveSequence]) -> None:
+        """A reply's last token was never read, and the rest of its burst may have overwritten the one before."""
+        kept = [(row.seat, (*row.prompt, *row.tokens[:-2])) for row in finished if row.continues and row.seat]
+        self._cache.copy_to(self._prefixes, kept)
+        self._prefixes.trim(self._limits.prefix_tokens)
+        self._cache.release(_seats(finished))
+
+    def _next_pass(self, waiting: deque[Group]) -> list[ActiveSequence]:
+        """As many rows as have at most a pass's tokens left to compute."""
+        rows: list[ActiveSequence] = []
+        tokens = 0
+        while waiting:
+            prompt = waiting[0][0].prompt
+            shared = shared_length(rows[-1].prompt if rows else (), prompt)
+            tokens += len(prompt) - max(shared, len(self._prefixes.find(prompt)))
+            if rows and tokens > self._limits.pass_tokens:
+                break
+            rows += waiting.popleft()
+        return rows
+
+    def _prefill(self, rows: Sequence[ActiveSequence]) -> Tensor:
+        """Store the prompts, and return the logits of every row's first token. Equal prompts are neighbours."""
+        seats = {prompt: _seats(list(group)) for prompt, group in groupby(rows, key=lambda row: row.prompt)}
+        layout = PrefillLayout(self._cache, self._prefixes, seats)
+        logits = layout_logits(self._model, layout.ids, layout.positions, layout, keep=layout.last_tokens)
+        self._prefixes.trim(self._limits.prefix_tokens)
+        made_progress()
+        return logits[on_device([n for n, group in enumerate(seats.values()) for _ in group], self._cache.device)]
+
+    def _launched(self, rows: list[ActiveSequence]) -> Burst:
+        seats, burst = on_device(self._seat_table(rows), self._cache.device), self._burst_of(rows, self._pace.steps)
         for _ in range(burst.steps):
-            take_step(self._model, self._cache, shape, seats, burst)
+            take_step(self._model, self._cache, (len(self._cache.slots), self._cache.shape[1]), seats, burst)
         return burst
 
     def _replayed(self, rows: list[ActiveSequence]) -> Burst:
@@ -161,11 +212,6 @@ def _admit(waiting: deque[Group], cache: KVCache) -> list[Group]:
         for row, seat in zip(group, cache.admit(len(group[0].prompt), len(group)), strict=True):
             row.seat = seat
     return groups
-
-
-def _unfinished(rows: Sequence[ActiveSequence], cache: KVCache) -> list[ActiveSequence]:
-    cache.release(_seats([row for row in rows if row.is_over]))
-    return [row for row in rows if not row.is_over]
 
 
 def _seats(rows: Sequence[ActiveSequence]) -> list[Seat]:

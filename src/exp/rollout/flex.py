@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 
 from exp.errors import first_line
 from exp.rollout.attention import Variant
-from exp.rollout.tiles import TiledLayout, Visibility
+from exp.rollout.tiles import TiledLayout
+from exp.rollout.tree import PrefixTree, Visibility
 
 BLOCK = 128
 
@@ -23,13 +24,12 @@ def kernel() -> Callable[..., Any]:
 
 
 class FlexLayout:
-    """Takes what `TiledLayout` takes. A layer for which the kernel fails its check is attended in tiles."""
+    """A layer for which the kernel fails its check is attended in tiles."""
 
-    def __init__(self, prefixes: Sequence[int], branches: Sequence[Sequence[int]], device: torch.device) -> None:
-        self.prefix_tokens, self._shape = sum(prefixes), (prefixes, branches, device)
-        tokens = sum(prefixes) + sum(map(sum, branches))
-        self._padding = max(-tokens % BLOCK, 2 * BLOCK - tokens)  # a single block would be compiled for by itself
-        self._visibility = Visibility.of([*prefixes, 0], [*branches, [self._padding]], device)
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self._tree, self._device = tree, device
+        self._padding = max(-len(tree) % BLOCK, 2 * BLOCK - len(tree))  # a single block would be compiled for by itself
+        self.visibility = Visibility.of(tree, device, self._padding)
         self._masks: dict[int | None, BlockMask] = {}  # by window
 
     def attend(
@@ -42,11 +42,11 @@ class FlexLayout:
 
     @cached_property
     def _tiles(self) -> TiledLayout:
-        return TiledLayout(*self._shape)
+        return TiledLayout(self._tree, self._device)
 
     def fused(self, query: Tensor, key: Tensor, value: Tensor, scaling: float | None, variant: Variant) -> Tensor:
         if variant.window not in self._masks:
-            self._masks[variant.window] = block_mask(self._visibility.within(variant.window))
+            self._masks[variant.window] = block_mask(self.visibility, variant.window)
         # Strides, autocast and which inputs have gradients are made alike, or each combination would be compiled.
         inputs = [pad(part.to(value.dtype), (0, 0, 0, 0, 0, self._padding)) for part in (query, key, value)]
         inputs = [part.contiguous()[None].transpose(1, 2).requires_grad_(torch.is_grad_enabled()) for part in inputs]
@@ -64,24 +64,25 @@ class FlexLayout:
         return output[0].transpose(0, 1)[: len(query)]
 
 
-def block_mask(visibility: Visibility) -> BlockMask:
-    """From each token's ranges. `create_block_mask` would look at every pair of tokens."""
-    tokens = len(visibility.own_start)
-    queries = torch.arange(tokens, device=visibility.device)
-    firsts = queries[::BLOCK]
-    ranges = (visibility.prefix_start, visibility.prefix_stop), (visibility.own_start, queries + 1)
-    overlaps = sum(
-        (torch.minimum(stop[:, None], firsts + BLOCK) - torch.maximum(start[:, None], firsts)).clamp(min=0)
-        for start, stop in ranges
-    )
-    seen = torch.as_tensor(overlaps).unflatten(0, (-1, BLOCK)).sum(1)[None, None]  # pairs in each square of blocks
-    is_full = seen == BLOCK**2
-    prefix_start, prefix_stop, own_start = visibility.prefix_start, visibility.prefix_stop, visibility.own_start
+def block_mask(visibility: Visibility, window: int | None) -> BlockMask:
+    """From the range of queries that sees each key. `create_block_mask` would look at every pair of tokens."""
+    positions, ends, tokens = visibility.positions, visibility.ends, len(visibility.ends)
+    keys = torch.arange(tokens, device=ends.device)
+    firsts = keys[::BLOCK, None]
+    overlaps = (torch.minimum(ends, firsts + BLOCK) - torch.maximum(keys, firsts)).clamp(min=0)
+    seen = overlaps.unflatten(1, (-1, BLOCK)).sum(2)[None, None]  # pairs in each square of blocks
+    is_read, is_full = seen > 0, seen == BLOCK**2
+    if window is not None:
+        lowest, highest = positions.view(-1, BLOCK).aminmax(dim=1)
+        is_read &= lowest[:, None] - highest < window
+        is_full &= highest[:, None] - lowest < window
+    # A tensor, so that layers with any window or none share one compiled kernel.
+    reach = positions + (window or tokens)
 
     def sees(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return Visibility(prefix_start, prefix_stop, own_start).sees(query, key)
+        return (key <= query) & (query < ends[key]) & (positions[query] < reach[key])
 
-    lists = *_listed((seen > 0) & ~is_full), *_listed(is_full)
+    lists = *_listed(is_read & ~is_full), *_listed(is_full)
     return BlockMask.from_kv_blocks(*lists, BLOCK, sees, seq_lengths=(tokens, tokens))
 
 
@@ -120,7 +121,8 @@ def error_against_tiles(
     has_sinks: bool,
 ) -> float:
     """The largest relative error of the output and of the gradients, on a made-up pack."""
-    pack, tokens = ([300, 40], [[90, 150], [7]], device), 587
+    tree = PrefixTree.of([(0,) * 300 + (1,) * 90, (0,) * 300 + (2,) * 150, (3,) * 47])
+    pack, tokens = (tree, device), len(tree)
     generator = torch.Generator().manual_seed(0)
     parts = [torch.randn(tokens, *shape, generator=generator) for shape in (*shapes, (shapes[0][0], shapes[2][1]))]
     parts[0] /= (scaling or shapes[0][1] ** -0.5) * shapes[0][1] ** 0.5  # so that the scores are about 1

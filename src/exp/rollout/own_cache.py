@@ -31,7 +31,7 @@ def decode_on_own_cache(
     """`steps` is the length of a burst."""
     stopper = Stopper(tokenizer, sampling)
     rows = start_sequences(requests)
-    with without_gradients(model.device):
+    with without_gradients(model):
         for groups in _batches(rows, max_rows, may_pad):
             _complete(model, groups, sampling, stopper, steps)
     return [stopper.finish(request, row.tokens, row.log_probs) for request, row in zip(requests, rows, strict=True)]

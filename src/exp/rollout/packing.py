@@ -1,9 +1,10 @@
-"""Lay sequences end to end with no padding, each prompt once, in packs of a bounded size."""
+"""Lay sequences end to end with no padding, each distinct prefix once, in packs of a bounded size."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from exp.rollout.attention import on_device
 from exp.rollout.flex import FlexLayout
 from exp.rollout.record import Candidates
 from exp.rollout.tiles import TiledLayout
+from exp.rollout.tree import PrefixTree, shared_length
 
 UNSCORED = -100  # the label that transformers and TRL skip
 
@@ -34,10 +36,50 @@ def by_prompt(prompts: Iterable[tuple[int, ...]]) -> list[list[int]]:
 
 
 def plan_packs(rows: Sequence[Tokens], budget: int) -> list[list[int]]:
-    """Indices of the rows in each pack. A group stays whole if it fits, since each piece repeats its prompt."""
-    pieces = [piece for group in by_prompt(row.prompt_ids for row in rows) for piece in _split(group, rows, budget)]
-    sizes = [len(rows[piece[0]].prompt_ids) - 1 + sum(len(rows[i].completion_ids) for i in piece) for piece in pieces]
-    return [[i for piece in pack for i in pieces[piece]] for pack in fill_bins(sizes, budget)]
+    """Indices of the rows in each pack. In the order of their tokens, the rows that share the most are neighbours."""
+    order = sorted(range(len(rows)), key=lambda index: _read_tokens(rows[index]))
+    pieces = [_Piece()]
+    for _, members in groupby(order, key=lambda index: rows[index].prompt_ids):
+        group = list(members)
+        # Each piece repeats the prompt, so a group stays whole if it can.
+        if not pieces[-1].extended(rows, group).fits(budget) and _Piece().extended(rows, group).fits(budget):
+            pieces.append(_Piece())
+        for index in group:
+            if not (longer := pieces[-1].extended(rows, [index])).fits(budget):
+                pieces.append(longer := _Piece().extended(rows, [index]))
+            pieces[-1] = longer
+    pieces = [piece for piece in pieces if piece.members]
+    packs = fill_bins([piece.tokens for piece in pieces], budget)
+    return [[index for piece in pack for index in pieces[piece].members] for pack in packs]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Neighbouring rows, which go into one pack."""
+
+    members: tuple[int, ...] = ()
+    tokens: int = 0  # distinct ones
+    longest_prompt: int = 0
+    longest_row: int = 0
+    last: tuple[int, ...] = ()
+
+    def extended(self, rows: Sequence[Tokens], indices: Sequence[int]) -> "_Piece":
+        piece = self
+        for index in indices:
+            read = _read_tokens(rows[index])
+            tokens = piece.tokens + len(read) - shared_length(piece.last, read)
+            longest = max(piece.longest_prompt, len(rows[index].prompt_ids)), max(piece.longest_row, len(read))
+            piece = _Piece((*piece.members, index), tokens, *longest, read)
+        return piece
+
+    def fits(self, budget: int) -> bool:
+        """A prompt that nearly fills the budget may overdraw it, or it would be repeated for every completion."""
+        return self.tokens <= max(budget, self.longest_prompt + budget // 4, self.longest_row)
+
+
+def _read_tokens(row: Tokens) -> tuple[int, ...]:
+    """The last token predicts nothing."""
+    return (row.prompt_ids + row.completion_ids)[:-1]
 
 
 def fill_bins(sizes: Sequence[int], capacity: int) -> list[list[int]]:
@@ -54,41 +96,33 @@ def fill_bins(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     return bins
 
 
-def _split(group: list[int], rows: Sequence[Tokens], budget: int) -> list[list[int]]:
-    # A prompt that nearly fills the budget may overdraw it, or it would be repeated for every completion.
-    room = max(budget - (len(rows[group[0]].prompt_ids) - 1), budget // 4)
-    return [[group[i] for i in piece] for piece in fill_bins([len(rows[i].completion_ids) for i in group], room)]
+@dataclass(frozen=True)
+class PackLayout:
+    attend: Callable[..., Tensor]
+    scored: Tensor  # the node that predicts each completion token, row after row. Rows may share one.
 
 
 class Pack:
-    """The prompts without their last tokens, then one branch for each completion.
-
-    A branch is the prompt's last token and the completion without its own last. So each of its positions
-    predicts exactly one completion token, and no position before the branches predicts any.
+    """The rows as one prefix tree, so that what several begin with is computed once.
 
     `whole` keeps each completion's last token too. It predicts nothing, but the experts' balancing loss counts it.
     """
 
     def __init__(self, rows: Sequence[Tokens], device: torch.device, whole: bool = False) -> None:
-        groups = by_prompt(row.prompt_ids for row in rows)
-        self.order = [index for group in groups for index in group]  # of the branches
-        prefixes = [rows[group[0]].prompt_ids[:-1] for group in groups]
-        ids = [token for prefix in prefixes for token in prefix]
-        positions = [position for prefix in prefixes for position in range(len(prefix))]
-        labels: list[int] = []
-        lengths = [len(row.completion_ids) + int(whole) for row in rows]
-        for row, length in ((rows[index], lengths[index]) for index in self.order):
-            ids += (row.prompt_ids[-1], *row.completion_ids)[:length]
-            positions += range(len(row.prompt_ids) - 1, len(row.prompt_ids) - 1 + length)
-            labels += (*row.completion_ids, UNSCORED)[:length]
-        uses = [len(group) for group, prefix in zip(groups, prefixes, strict=True) for _ in prefix] + [1] * len(labels)
-        # `uses` says how many rows each token stands for.
-        self.input_ids, self.position_ids, self.labels, self.uses = (
-            torch.tensor([values], device=device) for values in (ids, positions, labels, uses)
+        tree = PrefixTree.of([row.prompt_ids + row.completion_ids if whole else _read_tokens(row) for row in rows])
+        scored = [
+            node
+            for row, path in zip(rows, tree.paths, strict=True)
+            for node in path[len(row.prompt_ids) - 1 :][: len(row.completion_ids)]
+        ]
+        labels = [token for row in rows for token in row.completion_ids]
+        self.input_ids, self.position_ids, self.labels = (
+            on_device([values], device) for values in (tree.ids, tree.positions, labels)
         )
-        branches = [[lengths[index] for index in group] for group in groups]
-        layout = FlexLayout if device.type == "cuda" else TiledLayout
-        self.layout = layout([len(prefix) for prefix in prefixes], branches, device)
+        # How many rows each token stands for.
+        self.uses = on_device(torch.tensor([*chain(*tree.paths)]).bincount()[None], device) if whole else None
+        layout = (FlexLayout if device.type == "cuda" else TiledLayout)(tree, device)
+        self.layout = PackLayout(layout.attend, on_device(scored, device))
 
 
 def plan_padded(rows: Sequence[Tokens], budget: int) -> list[list[int]]:

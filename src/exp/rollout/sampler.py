@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -12,15 +12,19 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from exp.rollout.attention import without_cudnn
 from exp.rollout.cache_size import AttentionProbe, free_memory
-from exp.rollout.decode import decode
-from exp.rollout.fast_layers import merged_linears
+from exp.rollout.decode import Limits, decode
+from exp.rollout.fast_layers import Forwards, folded_experts, replaced_forwards
+from exp.rollout.fused_linears import fused_linears
 from exp.rollout.generate import generate
 from exp.rollout.own_cache import decode_on_own_cache
 from exp.rollout.pace import STEP_BY_STEP, paces_on
-from exp.rollout.record import Request, Rollout
+from exp.rollout.prefix_cache import PrefixCache
+from exp.rollout.record import OnFinish, Request, Rollout, SampleFunction
 from exp.rollout.scorer import language_model
 from exp.rollout.self_check import check_decoding, check_layers, check_left_padding
 from exp.rollout.settings import Sampling
+
+_PROMPTS_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,16 @@ class Speed:
     def on(cls, device: torch.device, fast: bool, max_rows: int | None, token_budget: int | None) -> "Speed":
         usual_rows, usual_budget = (32, 512) if device.type == "cpu" else (64, 4096)
         return cls(fast, max_rows or usual_rows, token_budget or usual_budget, device.type == "cuda" and not max_rows)
+
+
+@dataclass
+class _Kept:
+    """What is worth keeping from one call to the next, while the weights stay the same."""
+
+    model: PreTrainedModel
+    forwards: Forwards | None = None
+    prefixes: PrefixCache = field(default_factory=PrefixCache)
+    free_bytes: int = 0  # before any prefix was kept
 
 
 class Sampler:
@@ -59,26 +73,44 @@ class Sampler:
                 reason = check_layers(inner, longest_sequence) or self._choose_pace(inner)
             self.fast = self.speed.fast and reason is None
             self._may_pad = self.fast or check_left_padding(inner) is None
-            self.on_own_cache = bool(reason) and not check_decoding(inner, partial(self._decode_on_own_cache, inner))
+            self.on_own_cache = bool(reason) and not check_decoding(
+                inner, partial(self._decode_on_own_cache, _Kept(inner))
+            )
         return reason
 
     def sample(
         self, model: nn.Module, requests: Sequence[Request], sampling: Sampling, sharded: bool = False
     ) -> list[Rollout]:
         """One rollout for each request, in order. Leaves the model and the global random state as they were."""
-        if not requests:
-            return []
-        with self.inference(model) as inner:
-            if sampling.extra or sharded or not (self.fast or self.on_own_cache):
-                rows = self.speed.max_rows
-                return generate(inner, self.tokenizer, requests, sampling, rows, self._may_pad, synced=sharded)
-            return (self._decode if self.fast else self._decode_on_own_cache)(inner, requests, sampling)
+        with self.serving(model, sampling, sharded) as sample:
+            return sample(requests)
+
+    @contextmanager
+    def serving(self, model: nn.Module, sampling: Sampling, sharded: bool = False) -> Iterator[SampleFunction]:
+        """Calls inside share what has been computed, so the weights must not change meanwhile."""
+        kept = _Kept(language_model(model))
+
+        def sample(requests: Sequence[Request], on_finish: OnFinish | None = None) -> list[Rollout]:
+            if not requests:
+                return []
+            with self.inference(model) as inner:
+                if sampling.extra or sharded or not (self.fast or self.on_own_cache):
+                    rows = self.speed.max_rows
+                    return generate(inner, self.tokenizer, requests, sampling, rows, self._may_pad, synced=sharded)
+                if self.fast:
+                    return self._decode(kept, requests, sampling, on_finish)
+                return self._decode_on_own_cache(kept, requests, sampling)
+
+        try:
+            yield sample
+        finally:  # the update needs the memory, whoever still holds `sample`
+            kept.forwards, kept.prefixes = None, PrefixCache()
 
     def _choose_pace(self, model: PreTrainedModel) -> str | None:
         problems: list[str] = []
         for pace in paces_on(model.device):
             self.pace = pace
-            if problem := check_decoding(model, partial(self._decode, model), pace.steps):
+            if problem := check_decoding(model, partial(self._decode, _Kept(model)), pace.steps):
                 problems.append(problem)
                 continue
             if problems:
@@ -86,22 +118,37 @@ class Sampler:
             return None
         return problems[-1]
 
-    def _decode(self, model: PreTrainedModel, requests: Sequence[Request], sampling: Sampling) -> list[Rollout]:
-        rows = self.speed.max_rows
-        if self.speed.fills_memory:
-            tokens = max(len(request.prompt_ids) for request in requests) + sampling.max_new_tokens
-            vocabulary = model.config.get_text_config().vocab_size
-            self._probe = self._probe or AttentionProbe.of(model)
-            rows = self._probe.rows_in(free_memory(model.device), tokens, vocabulary)
-        with merged_linears(model):
-            return decode(model, self.tokenizer, requests, sampling, rows, self.speed.token_budget, self.pace)
-
-    def _decode_on_own_cache(
-        self, model: PreTrainedModel, requests: Sequence[Request], sampling: Sampling
+    def _decode(
+        self, kept: _Kept, requests: Sequence[Request], sampling: Sampling, on_finish: OnFinish | None = None
     ) -> list[Rollout]:
-        rows, steps = self.speed.max_rows, paces_on(model.device)[0].steps
-        with merged_linears(model):
+        with self._fused(kept) as model:
+            limits = self._limits(kept, requests, sampling)
+            return decode(model, self.tokenizer, requests, sampling, limits, self.pace, kept.prefixes, on_finish)
+
+    def _limits(self, kept: _Kept, requests: Sequence[Request], sampling: Sampling) -> Limits:
+        model, speed, longest = kept.model, self.speed, max(len(request.prompt_ids) for request in requests)
+        self._probe = probe = self._probe or AttentionProbe.of(model)
+        kept.free_bytes = free = kept.free_bytes or free_memory(model.device)
+        vocabulary = model.config.get_text_config().vocab_size
+        rows = probe.rows_in(free, longest + sampling.max_new_tokens, vocabulary) if speed.fills_memory else None
+        prefix_tokens = probe.prefix_tokens_in(free)
+        if not any(request.continues for request in requests):  # only openings recur, such as a few system prompts
+            prefix_tokens = min(prefix_tokens, _PROMPTS_KEPT * longest + speed.token_budget)
+        return Limits(rows or speed.max_rows, speed.token_budget, prefix_tokens)
+
+    def _decode_on_own_cache(self, kept: _Kept, requests: Sequence[Request], sampling: Sampling) -> list[Rollout]:
+        with self._fused(kept) as model:
+            rows, steps = self.speed.max_rows, paces_on(model.device)[0].steps
             return decode_on_own_cache(model, self.tokenizer, requests, sampling, rows, steps, self._may_pad)
+
+    @contextmanager
+    def _fused(self, kept: _Kept) -> Iterator[PreTrainedModel]:
+        model = kept.model
+        if kept.forwards is None:
+            is_mixed = self.compute_dtype != torch.float32
+            kept.forwards = fused_linears(model, self.compute_dtype if is_mixed else model.dtype)
+        with replaced_forwards(kept.forwards), folded_experts(model):
+            yield model
 
     @contextmanager
     def inference(self, model: nn.Module) -> Iterator[PreTrainedModel]:

@@ -45,13 +45,14 @@ def _transformers(model: nn.Module) -> Iterator[PreTrainedModel]:
 def packed(model: nn.Module) -> Iterator[None]:
     """Make `model` ready for `score_packed`, and for the backward pass that follows it."""
 
-    def keep_branches(_: nn.Module, __: Any, inputs: dict[str, Any], output: Any) -> Any:
-        output.last_hidden_state = output.last_hidden_state[:, inputs["layout"].prefix_tokens :]
+    def keep_scored(_: nn.Module, __: Any, inputs: dict[str, Any], output: Any) -> Any:
+        # Of the ways to pick rows, only this one sums the gradients of a repeated row in a fixed order on any device.
+        output.last_hidden_state = nn.functional.embedding(inputs["layout"].scored, output.last_hidden_state[0])[None]
         return output
 
     with ExitStack() as stack:
         for inner in _transformers(model):  # the policy, and a critic with a trunk of its own
-            stack.enter_context(inner.base_model.register_forward_hook(keep_branches, with_kwargs=True))
+            stack.enter_context(inner.base_model.register_forward_hook(keep_scored, with_kwargs=True))
             stack.enter_context(layout_attention(inner))
             stack.enter_context(lean_layers(inner))
         yield
@@ -66,7 +67,6 @@ def score_packed(
     wrappers on, since they reduce the gradients.
     """
     pack = Pack(rows, device, whole=balances_experts)
-    ordered = [rows[row] for row in pack.order]
     # The layout's attention takes no mask, so this one reaches only the balancing loss, which weighs tokens by it.
     balancing = {"output_router_logits": True, "attention_mask": pack.uses} if balances_experts else {}
     output = model(
@@ -75,12 +75,10 @@ def score_packed(
         layout=pack.layout,
         shift_labels=pack.labels,
         fused_lm_head=True,
-        **_support(ordered, pack.labels),
+        **_support(rows, pack.labels),
         **balancing,
     )
-    scored = pack.labels != UNSCORED if balances_experts else 0
-    scores = dict(zip(pack.order, _by_row(output, scored, ordered, balances_experts), strict=True))
-    return [scores[row] for row in range(len(rows))]
+    return _by_row(output, 0, rows, balances_experts)
 
 
 def score_padded(

@@ -185,13 +185,14 @@ def _unpadded(examples: list[Tokens], model: PreTrainedModel) -> list[Tensor]:
 
 
 def _examples(vocabulary: int) -> list[Tokens]:
-    """Two prompts of different lengths, with two completions each."""
+    """Two prompts that begin alike and differ in length, with two completions each."""
     draw = random.Random(0)
 
     def ids(count: int) -> tuple[int, ...]:
         return tuple(draw.choices(range(min(vocabulary, 1000)), k=count))
 
-    return [Tokens(prompt, ids(_STEPS)) for prompt in (ids(4), ids(9)) for _ in range(2)]
+    opening = ids(2)
+    return [Tokens(prompt, ids(_STEPS)) for prompt in (opening + ids(2), opening + ids(7)) for _ in range(2)]
 
 
 def _completion_log_probs(logits: Tensor, examples: list[Tokens]) -> Tensor:

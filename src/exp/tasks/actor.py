@@ -2,17 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from transformers import PreTrainedModel, TrainerState
 
 from exp.data.rows import Record
-from exp.environments.collector import Draw, SampleFunction
+from exp.environments.collector import Draw
 from exp.progress import made_progress
 from exp.rewards.combined import Rewards, score_whole_groups
-from exp.rollout.record import Rollout
+from exp.rollout.record import Rollout, SampleFunction
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.files import Row
@@ -57,7 +57,7 @@ class Actor:
     def of(cls, part: Playable, policy: Policy, sampling: Sampling) -> "Actor":
         if isinstance(policy, ServedPolicy):
             return cls(part, lambda: policy.serving(sampling))
-        return cls(part, lambda: nullcontext(lambda requests: part.sampler.sample(policy, requests, sampling)))
+        return cls(part, lambda: part.sampler.serving(policy, sampling))
 
     def roll_out(self, draws: Sequence[Draw], state: TrainerState | None = None, **options: Any) -> ScoredRollouts:
         records, rollouts = self.sample(draws)

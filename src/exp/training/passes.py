@@ -13,14 +13,14 @@ from transformers import PreTrainedModel
 from trl import GRPOConfig
 
 from exp.models.sharding import accumulating
-from exp.private import attention_kernel, vocabulary_chunks
+from exp.private import attention_kernel
 from exp.progress import made_progress
+from exp.rollout.cpu_head import quick_head
 from exp.rollout.packing import Tokens, plan_packs, plan_padded
 from exp.rollout.scorer import TokenScores, packed, score_packed, score_padded
 
 ScoredRows = dict[int, TokenScores]  # by index
 
-_CPU_VOCABULARY_CHUNK = 1024
 _FILLER = Tokens((0, 0), (0,))  # scored in place of a pack that only other ranks have
 
 
@@ -88,10 +88,8 @@ class Passes:
     def forward(self, model: nn.Module, rows: Sequence[Tokens]) -> list[TokenScores]:
         made_progress()
         device = self.accelerator.device
-        # TRL's head makes several temporaries of each chunk of logits. On a CPU, small ones stay in the cache.
-        chunks = vocabulary_chunks(_CPU_VOCABULARY_CHUNK) if device.type == "cpu" else nullcontext()
         call = partial(self.call_model, model) if self.call_model else model
-        with self.accelerator.autocast(), chunks:
+        with self.accelerator.autocast(), quick_head(device):
             if self.packs:
                 return score_packed(call, rows or [_FILLER], device, self.balances_experts)
             head = self.plain_head_temperature

@@ -27,6 +27,7 @@ from released.recording import (
     update,
     weights_file,
 )
+from rig import serving_by
 
 SLOW = {"grpo-zero3"}
 
@@ -144,7 +145,7 @@ def test_a_finished_run_serves_as_a_model(cli, tmp_path, finished, name):
 
 @pytest.mark.parametrize("name", cases.LOSSES)
 def test_losses_and_gradients_are_the_releases(cli, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(Sampler, "sample", fixed_rollouts)
+    monkeypatch.setattr(Sampler, "serving", serving_by(fixed_rollouts))
     succeed(cli("run_dir=run", *cases.LOSSES[name]))
     assert_as_released(tmp_path / "run", name)
 

@@ -1,6 +1,8 @@
 """A trainer built as a run builds it, for tests that look inside."""
 
 import os
+from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
@@ -15,6 +17,13 @@ from exp.runs.folder import RunFolder
 from harness import complete
 
 
+def serving_by(sample):
+    """In place of `Sampler.serving`."""
+    return lambda sampler, model, sampling, sharded=False: nullcontext(
+        lambda requests, on_finish=None: sample(sampler, model, requests, sampling)
+    )
+
+
 def build_trainer(folder, *overrides, completions=None, machine=None):
     """`completions(prompt_ids, row)` stands in for sampling."""
     config = complete(*overrides, machine=machine)
@@ -25,12 +34,12 @@ def build_trainer(folder, *overrides, completions=None, machine=None):
     trainer = build(config.algo, "algo").build_trainer(job)
     trainer.remove_callback(PrinterCallback)
 
-    def sample(model, requests, sampling, sharded):
+    def sample(sampler, model, requests, sampling):
         stopper, rows = Stopper(trainer.processing_class, sampling), enumerate(requests, rank * len(requests))
         return [stopper.finish(request, completions(request.prompt_ids, row)) for row, request in rows]
 
     if completions:
-        trainer.task.sampler.sample = sample
+        trainer.task.sampler.serving = partial(serving_by(sample), trainer.task.sampler)
     return trainer
 
 

@@ -7,6 +7,7 @@ from datasets import Dataset
 
 from exp.rollout.sampler import Sampler
 from harness import logged_steps, read
+from rig import serving_by
 
 GAP = "sampling/sampling_logp_difference"
 PAGES = "trainer.transformers_continuous_batching_config"
@@ -29,12 +30,13 @@ def test_every_run_logs_that_the_sampler_agrees_with_the_trainer(run, overrides)
 
 
 def test_a_large_gap_is_warned_of_once(cli, small, tmp_path, monkeypatch):
-    sample = Sampler.sample
+    serving = Sampler.serving
 
-    def off(*arguments):
-        return [replace(r, log_probs=tuple(p - 0.25 for p in r.log_probs)) for r in sample(*arguments)]
+    def off(sampler, model, requests, sampling):
+        with serving(sampler, model, sampling) as sample:
+            return [replace(r, log_probs=tuple(p - 0.25 for p in r.log_probs)) for r in sample(requests)]
 
-    monkeypatch.setattr(Sampler, "sample", off)
+    monkeypatch.setattr(Sampler, "serving", serving_by(off))
     result = cli(*small, "run_dir=run")
     assert result.out.count("the sampler's log-probabilities are 0.25 a token") == 1
     assert logged_steps(tmp_path / "run")[0][f"{GAP}/mean"] == pytest.approx(0.25, abs=1e-4)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, cast
 
 import psutil
+import torch
 from peft.tuners import lora
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from exp.models.sharding import has_sharded_weights
 
 _GATED_MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "GemmaMLP", "Gemma3MLP", "SmolLM3MLP", "Olmo2MLP")
+_PLAIN_NORMS = tuple(f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3"))
 
 Forwards = dict[nn.Module, Callable[..., Tensor]]
 
@@ -84,7 +86,7 @@ def lean_layers(model: nn.Module) -> AbstractContextManager[None]:
         return replaced_forwards({})
     adapters = {layer: partial(lora_forward, parts) for layer, parts in lora_linears(model).items()}
     mlps = {layer: partial(_gated_mlp, layer) for layer in model.modules() if type(layer).__name__ in _GATED_MLPS}
-    return replaced_forwards({**adapters, **mlps})
+    return replaced_forwards({**adapters, **mlps, **fused_norms(model)})
 
 
 def lora_forward(parts: LoraLinear, x: Tensor) -> Tensor:
@@ -94,6 +96,18 @@ def lora_forward(parts: LoraLinear, x: Tensor) -> Tensor:
     low_rank = linear(rows, parts.down.to(dtype))
     output = linear(low_rank if parts.scale == 1 else low_rank * parts.scale, parts.up.to(dtype), parts.bias)
     return output.addmm_(rows, parts.weight.T).unflatten(0, x.shape[:-1])
+
+
+def fused_norms(model: nn.Module) -> Forwards:
+    """transformers writes a norm as eight operations, and torch has it as one."""
+    norms = [
+        layer for layer in model.modules() if type(layer).__name__ in _PLAIN_NORMS and "forward" not in vars(layer)
+    ]
+    return {layer: partial(_rms_norm, layer.weight, layer.variance_epsilon) for layer in norms}
+
+
+def _rms_norm(weight: Any, epsilon: Any, x: Tensor) -> Tensor:
+    return torch.rms_norm(x, weight.shape, weight if weight.dtype == x.dtype else weight.to(x.dtype), epsilon)
 
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:

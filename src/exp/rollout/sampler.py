@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from exp.rollout.attention import without_cudnn
 from exp.rollout.cache_size import AttentionProbe, free_memory
 from exp.rollout.decode import Limits, decode
-from exp.rollout.fast_layers import Forwards, folded_experts, replaced_forwards
+from exp.rollout.fast_layers import Forwards, folded_experts, fused_norms, replaced_forwards
 from exp.rollout.fused_linears import fused_linears
 from exp.rollout.generate import generate
 from exp.rollout.own_cache import decode_on_own_cache
@@ -146,7 +146,7 @@ class Sampler:
         model = kept.model
         if kept.forwards is None:
             is_mixed = self.compute_dtype != torch.float32
-            kept.forwards = fused_linears(model, self.compute_dtype if is_mixed else model.dtype)
+            kept.forwards = fused_linears(model, self.compute_dtype if is_mixed else model.dtype) | fused_norms(model)
         with replaced_forwards(kept.forwards), folded_experts(model):
             yield model
 

@@ -10,8 +10,7 @@ from transformers import PreTrainedModel
 
 from exp.patching import replaced
 from exp.rollout.fast_layers import lean_layers
-
-_UNSCORED = -100
+from exp.rollout.packing import UNSCORED
 
 
 class LeanLayers(ExitStack):
@@ -43,7 +42,7 @@ def scoring_only_labels(model: PreTrainedModel) -> Iterator[None]:
     def compact(*arguments: Any, labels: Tensor | None = None, **inputs: Any) -> Any:
         if labels is None or not inputs.get("fused_lm_head") or "shift_labels" in inputs:
             return forward(*arguments, labels=labels, **inputs)
-        scored = labels[:, 1:] != _UNSCORED
+        scored = labels[:, 1:] != UNSCORED
         if not scored.any():
             return forward(*arguments, labels=labels, **inputs)
 

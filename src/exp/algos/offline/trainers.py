@@ -14,8 +14,9 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from exp.algos.offline.lean import LeanLayers, scoring_only_labels
 from exp.data.rows import Record
 from exp.models.lora import without_reference_adapter
-from exp.private import SupervisedHooks, vocabulary_chunks
+from exp.private import SupervisedHooks
 from exp.progress import made_progress
+from exp.rollout.cpu_head import quick_head
 from exp.rollout.scorer import language_model
 from exp.training.resumable import Resumable
 
@@ -53,7 +54,7 @@ class OfflineTrainer(SupervisedHooks, Resumable):
     def _quick_heads(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.args.device.type == "cpu" and self.scores_tokens and not self.args.torch_compile:
-                stack.enter_context(vocabulary_chunks(1024))
+                stack.enter_context(quick_head(self.args.device))
                 for model in filter(None, (self.model, getattr(self, "ref_model", None))):
                     stack.enter_context(scoring_only_labels(language_model(model)))
             yield

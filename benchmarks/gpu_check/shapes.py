@@ -29,7 +29,7 @@ def saved_model(check: Check, shape: str = "0.5b", mean_reply_length: int | None
     if not folder.exists():
         partial = check.folder / "model"
         _random_model(check, shape, mean_reply_length).save_pretrained(partial)
-        _tokenizer().save_pretrained(partial)
+        byte_tokenizer().save_pretrained(partial)
         shutil.move(partial, folder)
         if check.device == "cuda":
             torch.cuda.empty_cache()
@@ -63,7 +63,7 @@ def _separate_even_tokens(embeddings: torch.Tensor) -> None:
     embeddings[1::2] -= direction
 
 
-def _tokenizer() -> PreTrainedTokenizerFast:
+def byte_tokenizer() -> PreTrainedTokenizerFast:
     """A token for each byte. The ids beyond those decode to nothing."""
     tokens = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges=[]))

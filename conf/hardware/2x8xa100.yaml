@@ -1,6 +1,6 @@
 # Two nodes of eight A100s. Needs launcher=slurm, or torchrun on each node (launch/multi_node.sh).
 defaults:
-  - deepspeed: zero3
+  - deepspeed: auto
   - _self_
 
 device: cuda

@@ -1,6 +1,6 @@
-# One node of eight H100s, with weights, gradients and optimizer sharded.
+# One node of eight H100s, which shard as much as the model needs.
 defaults:
-  - deepspeed: zero3
+  - deepspeed: auto
   - _self_
 
 device: cuda

@@ -1,6 +1,7 @@
 """Every private name of another library that we rely on, with the reason. Check these when a pin moves."""
 
 import atexit
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,13 @@ def without_deepspeed_config() -> AbstractContextManager[None]:
     from transformers.integrations import deepspeed
 
     return replaced(deepspeed, "_hf_deepspeed_config_weak_ref", None)
+
+
+def specializing_floats(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """With `dynamic=True`, torch.compile makes symbols of Python's floats too, and has no argument against it."""
+    from torch._dynamo import config
+
+    return config.patch(specialize_float=True)(compiled)
 
 
 def sbatch_script(python: str, logs: Path, parameters: dict[str, Any]) -> str:

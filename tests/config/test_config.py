@@ -63,8 +63,8 @@ def test_a_shipped_file_is_read_as_hydra_composes_it(group):
             assert {group: Groups([]).read(group, choice)} == plain(hydra.compose(f"{group}/{choice}")), choice
 
 
-def test_8xa100_defaults_to_zero3_and_can_be_changed():
-    assert compose("hardware=8xa100").hardware.deepspeed.stage == 3
+def test_8xa100_leaves_the_stage_open_and_can_be_changed():
+    assert compose("hardware=8xa100").hardware.deepspeed.stage == "auto"
     assert compose("hardware=8xa100", "hardware/deepspeed=zero1").hardware.deepspeed.stage == 1
 
 
@@ -88,7 +88,7 @@ def test_8xa100_defaults_to_zero3_and_can_be_changed():
         ("launcher.time=soon", "should be minutes"),
         ("algo=gpro", "Did you mean algo=grpo?"),
         ("hardware=4090", "Did you mean hardware=1x4090?"),
-        ("hardware/deepspeed=zero4", "Choices: file, none, zero1"),
+        ("hardware/deepspeed=zero4", "Choices: auto, file, none, zero1"),
         ("model=Qwen/Qwen3-8B", "Did you mean model.path=Qwen/Qwen3-8B?"),
         ("hardware.deepspeed=zero3", "hardware/deepspeed=zero3"),
         ("reward=[rm,rm]", "lists rm twice"),

@@ -1,6 +1,7 @@
 """What is chosen or refused for a GPU, from what torch would say of one."""
 
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ def machine(monkeypatch):
     def with_gpus(built_for, *capabilities):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
         monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
         monkeypatch.setattr(torch.cuda, "get_arch_list", built_for.split)
         return this_machine()
 

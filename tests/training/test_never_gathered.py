@@ -32,7 +32,7 @@ SHARDED, VLLM = "trainer.ds3_gather_for_generation=false", "trainer.use_vllm=tru
 SERVER = f"{VLLM} trainer.vllm_mode=server"
 EXPERTS = "model.path=mixture model.lora.tokens=['<end>']"
 SCENARIOS = {
-    "default": MEASURED,
+    "default": f"{MEASURED} trainer.beta=0 algo.token_budget=1",  # several packs
     "sharded": f"{MEASURED} {SHARDED} algo.max_rows=1",  # so that the ranks have different numbers of batches
     "sharded-turns": f"{TURNS} {SHARDED} model.lora=null",
     "sharded-experts": f"{MEASURED} {SHARDED} {EXPERTS}",
@@ -73,8 +73,17 @@ def test_by_default_every_phase_gathers_the_whole_model(on_two_ranks):
 
 
 @pytest.mark.parametrize("name", list(SCENARIOS)[1:])
-def test_otherwise_none_gathers_as_much_as_a_layer(on_two_ranks, name):
-    assert 0 < max(shares(on_two_ranks / name)) < 1 / LAYERS
+def test_otherwise_none_gathers_more_than_a_layer_and_the_embeddings(on_two_ranks, name):
+    model = tiny.causal_lm("gpt_oss", num_local_experts=4) if "experts" in name else tiny.causal_lm()
+    layer = sum(weight.numel() for weight in model.model.layers[0].parameters())
+    rest = sum(weight.numel() for key, weight in model.named_parameters() if ".layers." not in key)
+    assert 0 < max(shares(on_two_ranks / name)) < (1.5 * layer + rest) / (LAYERS * layer + rest)
+
+
+def test_a_layer_is_gathered_at_once_by_a_trace_that_outlasts_sampling(on_two_ranks):
+    first, second = read(on_two_ranks / "traces-0.json")["default"]
+    assert (first["is_complete"], second["is_complete"]) == (False, True)
+    assert second["hooked"].count("LlamaDecoderLayer") == LAYERS and "LlamaMLP" not in second["hooked"]
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -90,7 +99,7 @@ def test_the_replies_are_the_policys(on_two_ranks, name):
 def main(scenarios):
     from gathered import most_gathered, whole_bytes
 
-    peaks, patch = {}, pytest.MonkeyPatch()
+    peaks, traces, patch = {}, {}, pytest.MonkeyPatch()
 
     def measured(phase, method):
         def call(owner, *arguments, **options):
@@ -99,6 +108,11 @@ def main(scenarios):
                 result = method(owner, *arguments, **options)
             of_run = peaks.setdefault(trainer.task.job.folder.path.name, {})
             of_run[phase] = max(of_run.get(phase, 0), peak.bytes / whole_bytes(model))
+            if phase == "sampling":
+                zero = trainer.engine._wrapped.optimizer.parameter_offload
+                hooked = [type(module).__name__ for module in model.modules() if module._forward_pre_hooks]
+                trace = {"is_complete": zero.param_coordinator.is_complete_trace(), "hooked": hooked}
+                traces.setdefault(trainer.task.job.folder.path.name, []).append(trace)
             return result
 
         return call
@@ -109,6 +123,7 @@ def main(scenarios):
     with fake_vllm.server("policy") as served:  # each rank starts one, and only rank 0's is used
         ranked_runs.main({name: given + (served if "server" in name else []) for name, given in scenarios.items()})
     Path(f"gathered-{os.environ['RANK']}.json").write_text(json.dumps(peaks))
+    Path(f"traces-{os.environ['RANK']}.json").write_text(json.dumps(traces))
 
 
 if __name__ == "__main__":

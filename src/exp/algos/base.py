@@ -15,6 +15,7 @@ from exp.rollout.sampler import Speed
 from exp.tasks.loading import load_task, read_task
 from exp.tasks.task import Task
 from exp.training.estimates.facts import Facts, facts_of, parameters_of, shared_system_message
+from exp.training.estimates.memory import rough_need
 from exp.training.estimates.needs import Needs
 from exp.training.estimates.sizes import with_evaluation_size, with_reply_limit
 
@@ -47,6 +48,10 @@ class Algorithm(ABC):
     def rehearse(self, job: Job, trial: Trial) -> Needs:
         """Check what can be checked without training, and say the plan. On the job's `meta` device no weights load."""
         return Needs()
+
+    def least_memory(self, job: Job, facts: Facts) -> float:
+        """Bytes on each device, by which `hardware/deepspeed=auto` chooses a stage. The job's device is `meta`."""
+        return rough_need(job.config, facts.parameters)
 
 
 def with_eval_sampling(config: RunConfig) -> RunConfig:

@@ -1,6 +1,7 @@
 """What GRPO, RLOO and PPO have in common, from checking their settings to loading the policy."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import nn
@@ -109,13 +110,28 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         check_same_data(job.config, task.splits)
         policy = self.load_policy(task)
         has_reference = arguments.beta != 0 or self.objective.reads_reference
-        critic, balances = self.critic_trunk(policy, task), bool(balancing_coefficient(policy, arguments))
+        critic, balances = (
+            self.critic_trunk(policy, task),
+            bool(balancing_coefficient(policy, arguments.router_aux_loss_coef)),
+        )
         teacher = self.frozen_teacher(task)
         training = TrainingSetup(batch, has_reference and not job.config.model.lora, critic, balances, teacher)
         show_sample(task, trial)
         needs = estimate(task, policy, training)
         try_trainer(job, self.argument_class, lambda arguments: OnPolicyTrainer(policy, arguments, task))
         return needs
+
+    def least_memory(self, job: Job, facts: Facts) -> float:
+        """Without the cache, which takes what is left. It makes no trainer's arguments, which would join the ranks."""
+        config, task = job.config, self.load_task(job)
+        policy, batch = self.load_policy(task), plan_batch(config.trainer, config.hardware.world_size)
+        penalty = "kl_coef" if hasattr(self.argument_class, "kl_coef") else "beta"
+        has_penalty = config.trainer.get(penalty, getattr(self.argument_class, penalty)) != 0
+        has_reference = (has_penalty or self.objective.reads_reference) and not config.model.lora
+        balances = bool(balancing_coefficient(policy, config.trainer.get("router_aux_loss_coef")))
+        others = self.critic_trunk(policy, task), balances, self.frozen_teacher(task)
+        needs = estimate(task, policy, TrainingSetup(batch, has_reference, *others))
+        return replace(needs, sampling=needs.sampling | {"cache": 0}).peak
 
     def critic_trunk(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
         """For a rehearsal: the part of a critic that is a model of its own."""

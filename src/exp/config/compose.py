@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from exp.config.choices import Groups, Inherited, inherit_nothing, plain, with_choices
+from exp.config.deepspeed import STAGE
 from exp.config.flat import value_of
 from exp.config.open_settings import AUTO
 from exp.config.overrides import as_typed
@@ -75,6 +76,8 @@ def drop_derived(values: dict[str, Any], derived: Collection[str]) -> None:
             settings.pop(name, None)
     if "trainer.steps_per_generation" in derived:
         values["trainer"]["steps_per_generation"] = AUTO
+    if STAGE in derived and isinstance(deepspeed := value_of(values, "hardware.deepspeed"), dict):
+        deepspeed["stage"] = AUTO
 
 
 def register_saved(values: dict[str, Any], chosen_groups: set[str], derived: Collection[str]) -> str:

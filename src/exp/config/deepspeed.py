@@ -4,9 +4,10 @@ import json
 from typing import Any
 
 from exp.config.parse import parse
-from exp.config.schema import DeepSpeedConfig
+from exp.config.schema import DeepSpeedConfig, HardwareConfig, ModelConfig
 from exp.errors import UserError
 
+STAGE = "hardware.deepspeed.stage"
 # transformers fills each "auto" from the trainer's arguments, so that batch sizes and precision are stated once.
 _FROM_THE_RUN = {
     "train_batch_size": "auto",
@@ -21,6 +22,8 @@ _FROM_THE_TRAINER = ("optimizer", "scheduler", "bfloat16", "amp")
 def deepspeed_json(config: DeepSpeedConfig) -> dict[str, Any] | None:
     if config.stage == 0:
         return None
+    unfilled = {key for key, value in config.zero_optimization.items() if value == "auto" and key.startswith("stage3_")}
+    zero = {key: value for key, value in config.zero_optimization.items() if config.stage == 3 or key not in unfilled}
     return {
         "zero_allow_untested_optimizer": True,
         # DeepSpeed's own CPU Adam would replace trainer.optim, and needs a compiler on every node.
@@ -30,11 +33,18 @@ def deepspeed_json(config: DeepSpeedConfig) -> dict[str, Any] | None:
         **{name: {**config.other.get(name, {}), "enabled": "auto"} for name in _PRECISIONS},
         "zero_optimization": {
             "reduce_bucket_size": "auto",
-            **config.zero_optimization,
+            **zero,
             "stage3_gather_16bit_weights_on_model_save": True,
             "stage": config.stage,
         },
     }
+
+
+def possible_stages(model: ModelConfig, hardware: HardwareConfig) -> tuple[int, ...]:
+    """Those that `auto` chooses from, lowest first."""
+    if hardware.world_size == 1 and not hardware.deepspeed.has_own_settings:
+        return (0,)
+    return (0, 2) if model.quantization else (0, 2, 3)
 
 
 def overruled_note(config: DeepSpeedConfig) -> list[tuple[str, str]]:

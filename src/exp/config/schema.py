@@ -304,17 +304,21 @@ class TimeoutConfig(Section):
 
 
 class DeepSpeedConfig(Section):
-    stage: Annotated[NonNegativeInt, Field(le=3)] = 0
+    stage: Literal[0, 1, 2, 3, "auto"] = 0  # a run is saved with a number
     zero_optimization: dict[str, Any] = {}
     other: dict[str, Any] = {}  # DeepSpeed's other top-level keys
     path: ExistingPath | None = None  # a JSON file, which is read into the three above before the run is saved
 
     @property
     def is_on(self) -> bool:
-        return self.stage > 0
+        return self.stage != 0
+
+    @property
+    def has_own_settings(self) -> bool:
+        return bool(self.other) or any(value != "auto" for value in self.zero_optimization.values())
 
     def shards(self, what: Literal["optimizer", "gradients", "weights"]) -> bool:
-        return self.stage >= {"optimizer": 1, "gradients": 2, "weights": 3}[what]
+        return self.stage == "auto" or self.stage >= {"optimizer": 1, "gradients": 2, "weights": 3}[what]
 
     def offloads(self, what: Literal["optimizer", "param"]) -> bool:
         return (self.zero_optimization.get(f"offload_{what}") or {}).get("device", "none") != "none"

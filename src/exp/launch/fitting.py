@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from exp.config.components import build, checked
-from exp.config.deepspeed import with_file_read
-from exp.config.flat import merged, value_of
+from exp.config.deepspeed import possible_stages, with_file_read
+from exp.config.flat import merged, value_of, with_value
 from exp.config.limits import check_limits
 from exp.config.measures import refuse_bounds_and_best_step, with_bounds_checked, with_preference_checked
 from exp.config.once import once
@@ -22,6 +22,7 @@ from exp.launch.rehearsal import rehearsing
 from exp.launch.slurm.chain import awaited_run, config_to_check
 from exp.launch.slurm.script import check_launcher
 from exp.launch.stored_runs import SHARED_BY_ROWS, begun_run, with_rules_as_begun, with_sizes_as_begun
+from exp.launch.zero_stage import with_stage_as_begun, with_stage_chosen
 from exp.runs.lineage import with_merged_precision
 from exp.runs.trackers.sender import check_tracker
 from exp.worker.process import prepare_environment, quick_imports
@@ -40,7 +41,7 @@ def fitted_config(given: RunConfig, machine: Machine | None = None) -> RunConfig
     """The config that the workers will get. With no `machine`, it is for the one that `hardware` describes."""
     machine = machine or declared_machine(given.hardware)
     if run := begun_run(given):
-        given, facts = with_sizes_as_begun(given, run), None
+        given, facts = with_stage_as_begun(with_sizes_as_begun(given, run), run), None
     else:
         config = complete_config(given, machine)  # whose checks answer before any data is read
         facts = None if config.dataset.rules.keeps_saved_defaults else _survey(config)
@@ -48,7 +49,8 @@ def fitted_config(given: RunConfig, machine: Machine | None = None) -> RunConfig
     config = complete_config(given, machine, facts)
     if not config.reward and build(config.algo, "algo").needs_reward:
         raise _no_reward("The data has", "Choose one")
-    return config
+    staged = with_stage_chosen(given, config, machine, facts)  # which needs the sizes, and which the checks depend on
+    return config if staged is given else complete_config(staged, machine, facts)
 
 
 def _survey(config: RunConfig) -> "Facts | None":
@@ -133,6 +135,8 @@ def complete_config(config: RunConfig, machine: Machine, facts: "Facts | None" =
     config = with_preference_checked(with_bounds_checked(with_rules_as_begun(config)))
     hardware = resolve_hardware(config.hardware, machine)
     hardware = hardware.model_copy(update={"deepspeed": with_file_read(hardware.deepspeed)})
+    if hardware.deepspeed.stage == AUTO:  # until `fitted_config` has an estimate
+        hardware = with_value(hardware, "deepspeed.stage", possible_stages(config.model, hardware)[-1])
     prepare_environment(hardware)
     with quick_imports():
         update = {"hardware": hardware, "dataset": checked(config.dataset, "dataset")}

@@ -17,6 +17,7 @@ class Machine:
     started_as: tuple[int, int] | None = None  # (nodes, processes on each), when the user's torchrun started us
     capabilities: tuple[tuple[int, int], ...] = ()  # of each GPU, where they can be looked at
     built_for: tuple[str, ...] = ()  # torch's kernels, such as sm_80
+    gpu_bytes: int | None = None  # of the smallest GPU, where they can be looked at
 
     def has_bf16(self, processes: int) -> bool:
         return self.bf16 and all(major >= 8 for major, _ in self.capabilities[:processes])
@@ -52,7 +53,9 @@ def this_machine() -> Machine:
 
     capabilities = tuple(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
     bf16 = bool(capabilities) and capabilities[0][0] >= 8
-    return Machine(len(capabilities), bf16, _started_as(), capabilities, tuple(torch.cuda.get_arch_list()))
+    sizes = (torch.cuda.get_device_properties(index).total_memory for index in range(len(capabilities)))
+    built_for = tuple(torch.cuda.get_arch_list())
+    return Machine(len(capabilities), bf16, _started_as(), capabilities, built_for, min(sizes, default=None))
 
 
 def _started_as() -> tuple[int, int] | None:

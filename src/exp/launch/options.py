@@ -50,7 +50,7 @@ Examples:
   python -m exp.run dataset=file dataset.path=sums.csv
   python -m exp.run reward=custom reward.custom.function=my_module.fn
   python -m exp.run experiment=ppo_small               PPO, sized for a laptop
-  python -m exp.run model=qwen3_4b dataset=gsm8k hardware=8xa100    torchrun, 8 processes, ZeRO-3
+  python -m exp.run model=qwen3_4b dataset=gsm8k hardware=8xa100    torchrun, 8 processes, sharded as needed
   python -m exp.run dataset=gsm8k hardware=8xa100 launcher=slurm launcher.partition=gpu
   python -m exp.run -m trainer.learning_rate=1e-5,1e-4 seed=1,2,3
   python -m exp.run -m search=halving trainer.learning_rate=1e-5,3e-5,1e-4,3e-4    stop the losers early

@@ -1,7 +1,7 @@
 """How weights are sharded. Only this module works with DeepSpeed; `config/deepspeed.py` has its settings.
 
 Under ZeRO-3 a rank holds a flat shard of each weight, and the weight itself is empty until it is gathered. DeepSpeed
-gathers a layer's weights while the layer is called. Gathering is a collective, so all ranks must make the same calls.
+gathers a decoder layer's weights while it is called. Gathering is a collective, so all ranks must make the same calls.
 On whole weights every function here does the plain thing, so callers need not ask first.
 
 DeepSpeed is imported only where it is used, since importing it probes for compilers.
@@ -17,6 +17,7 @@ import torch
 from accelerate import Accelerator, DistributedType, PartialState
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from exp.private import without_deepspeed_config
 
@@ -68,6 +69,8 @@ def start_deepspeed(on_cpu: bool, timeout: timedelta) -> None:
     if on_cpu:
         # Its shared-memory collectives take minutes to compile, and a killed build leaves a lock that hangs others.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Without this, ZeRO-3 runs numactl for every bucket of gradients, to count the devices.
+        os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
     else:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.init_distributed("gloo" if on_cpu else "nccl", auto_mpi_discovery=False, timeout=timeout)
@@ -97,7 +100,8 @@ def prepare_frozen(model: nn.Module, accelerator: Accelerator, autocast: bool = 
     if _uses_deepspeed(accelerator):
         from trl.models import prepare_deepspeed
 
-        return prepare_deepspeed(model, accelerator)
+        gather_by_layer(wrapped := prepare_deepspeed(model, accelerator))
+        return wrapped
     return accelerator.prepare_model(model, evaluation_mode=True) if autocast else model.to(accelerator.device)
 
 
@@ -113,18 +117,55 @@ def gathered(weights: Sequence[Tensor], modifier_rank: int | None = None) -> Abs
     return deepspeed.zero.GatheredParameters(list(dict.fromkeys(weights)), modifier_rank)
 
 
+def gather_by_layer(wrapped: Any) -> None:
+    """Have DeepSpeed's engine gather a decoder layer at once. Hooks on each of its parts would keep a GPU waiting.
+
+    This is not left to the engine's `leaf_module` setting, which also reduces a layer's gradients when its input's
+    gradient is known. That is too early if the input needs none, as in the first layer with LoRA.
+    """
+    if not _partitioner(wrapped):
+        return
+    from deepspeed.utils import set_z3_leaf_modules
+    from trl.models.utils import add_hooks, remove_hooks
+
+    remove_hooks(wrapped)
+    set_z3_leaf_modules(wrapped.module, [GradientCheckpointingLayer], raise_if_not_found=False)
+    add_hooks(wrapped)
+
+
 @contextmanager
 def gathered_model(model: nn.Module, wrapped: nn.Module) -> Iterator[None]:
     """Inside, `model` is whole, and each rank may call it as often as it likes. `wrapped` is DeepSpeed's engine."""
-    if not has_sharded_weights(model):
+    weights = list(model.parameters())
+    if any(map(_is_in_use, weights)):
+        release_gathered(wrapped)
+    with gathered(weights), _unhooked(wrapped):
         yield
-        return
-    from trl.models.utils import add_hooks, remove_hooks
 
-    with gathered(list(model.parameters())):
-        remove_hooks(wrapped)
+
+def _is_in_use(weight: Any) -> bool:
+    """As after a pass with no backward. `gathered` skips a weight that is on its way, and can't free a held one."""
+    return is_sharded(weight) and (weight.ds_status.name == "INFLIGHT" or bool(weight.ds_active_sub_modules))
+
+
+@contextmanager
+def _unhooked(wrapped: nn.Module) -> Iterator[None]:
+    """The same hooks go back afterwards. With new ones, DeepSpeed would trace the order of the layers again."""
+    zero = _partitioner(wrapped)
+    handles = [zero.fwd_pre_hook, *zero.forward_hooks, *zero.backward_hooks] if zero else []
+    hooks = [handle.hooks_dict_ref().pop(handle.id) for handle in handles]
+    try:
         yield
-        add_hooks(wrapped)
+    finally:
+        for handle, hook in zip(handles, hooks, strict=True):
+            handle.hooks_dict_ref()[handle.id] = hook
+
+
+def _partitioner(wrapped: Any) -> Any:
+    """The part of a ZeRO-3 engine that gathers and releases. A frozen model's engine has it in an optimizer's place."""
+    optimizer = getattr(wrapped, "optimizer", None)
+    zero = getattr(optimizer, "parameter_offload", optimizer)
+    return zero if hasattr(zero, "param_coordinator") else None
 
 
 def whole_weight(weight: Tensor) -> Tensor:
@@ -147,8 +188,8 @@ def gather_throughout(model: nn.Module, layer: nn.Module) -> None:
 
 def release_gathered(wrapped: Any) -> None:
     """After passes outside the update. DeepSpeed holds on to layers that it expects to see again."""
-    if has_sharded_weights(wrapped):
-        wrapped.empty_partition_cache()
+    if zero := _partitioner(wrapped):
+        zero.empty_partition_cache()
 
 
 def mark_as_whole(layer: nn.Module, method: str) -> None:

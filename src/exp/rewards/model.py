@@ -25,6 +25,7 @@ from exp.models.tokenizer import read_tokenizer
 from exp.progress import made_progress
 from exp.rewards.model_inputs import RENDERED, Encoding, Form, InputEncoder, Score, usage_of, usual_form
 from exp.rewards.protocol import RewardFunction, with_prefill_moved
+from exp.rollout.attention import without_cudnn
 
 
 class BatchedClassifier:
@@ -74,7 +75,9 @@ class BatchedClassifier:
             last_tokens = {encoding["input_ids"][-1] for encoding in encodings}
             config.pad_token_id = next(token for token in itertools.count() if token not in last_tokens)
         try:
-            return self._model(**right_padded(encodings, width, config.pad_token_id, self._model.device)).logits.float()
+            inputs = right_padded(encodings, width, config.pad_token_id, self._model.device)
+            with without_cudnn():
+                return self._model(**inputs).logits.float()
         finally:
             config.pad_token_id = declared_pad
 

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad
 
 from exp.errors import first_line
+from exp.private import specializing_floats
 from exp.rollout.attention import Variant
 from exp.rollout.tiles import TiledLayout, Visibility
 
@@ -18,8 +19,9 @@ BLOCK = 128
 
 
 @cache
-def kernel() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)
+def kernel(backend: str = "inductor") -> Callable[..., Any]:
+    """For any lengths. A soft cap must stay a constant, or it becomes a symbol that the kernel can't take."""
+    return specializing_floats(torch.compile(flex_attention, dynamic=True, backend=backend))
 
 
 class FlexLayout:

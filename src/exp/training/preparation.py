@@ -84,13 +84,12 @@ def add_scoring_head(model: nn.Module, args: GRPOConfig, outputs: tuple[str, ...
     add_fused_lm_head(inner, args.temperature, args.cast_lm_head_to_fp32, outputs)
 
 
-def balancing_coefficient(model: PreTrainedModel, args: GRPOConfig) -> float:
+def balancing_coefficient(model: PreTrainedModel, given: float | None) -> float:
     """The weight of the loss that spreads tokens over a mixture's experts."""
     config = model.config.get_text_config()
     if hasattr(config, "output_router_logits"):
-        given = args.router_aux_loss_coef
         return float(getattr(config, "router_aux_loss_coef", 0) if given is None else given)
-    if args.router_aux_loss_coef:
+    if given:
         raise UserError("trainer.router_aux_loss_coef is for a mixture of experts, which this model is not. Remove it.")
     return 0.0
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import PreTrainedModel, Trainer, TrainerState
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState
 from trl import SyncRefModelCallback
 
 from exp.models.export import save_stop_tokens
-from exp.models.sharding import gathered, gathered_model, local_shard
+from exp.models.sharding import gather_by_layer, gathered, gathered_model, local_shard
 from exp.runs.record import Branch
 
 _SETTINGS = ("initial_lr", "weight_decay", "betas", "eps")  # of an optimizer's group
@@ -25,6 +25,10 @@ class Resumable(Trainer):
     _logged_step = 0
     _resumed_step = 0
     has_stopped = False  # early, before the checkpoint that it resumes from
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.add_callback(_GatheringByLayer(self))
 
     @property
     def unlogged(self) -> dict[str, list[float]]:
@@ -128,6 +132,15 @@ class Resumable(Trainer):
         """This rank's part of a reference that follows the policy. One that stays put is loaded anew."""
         weights = self.ref_model.parameters() if getattr(self.args, "sync_ref_model", False) else ()
         return [local_shard(weight) for weight in weights]
+
+
+class _GatheringByLayer(TrainerCallback):
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """Trainer makes DeepSpeed's engine in `train`."""
+        gather_by_layer(self._trainer.model_wrapped)
 
 
 class ReferenceSync(SyncRefModelCallback):

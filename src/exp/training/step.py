@@ -47,7 +47,7 @@ class OnPolicyTrainer(Resumable):
         self.check_overrides()
         self.task, self.objective = task, objective or UserObjective()
         self.sampling = training_sampling(args, task.eval_sampling)
-        self.balancing_coef = balancing_coefficient(model, args)
+        self.balancing_coef = balancing_coefficient(model, args.router_aux_loss_coef)
         prepare_policy(model, args, task.policy.tokenizer, self.sampling)
         super().__init__(model, args, train_dataset=task.splits.train, processing_class=task.policy.tokenizer)
         add_scoring_head(model, args, ("log_probs", "entropy"))

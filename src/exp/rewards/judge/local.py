@@ -24,6 +24,7 @@ from exp.models.tokenizer import declared_end_ids, read_tokenizer
 from exp.models.trunk import is_language_model, language_model_class
 from exp.progress import made_progress
 from exp.rewards.judge.verdicts import CUE, Answer, before_verdict
+from exp.rollout.attention import without_cudnn
 from exp.rollout.record import Request
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
@@ -152,7 +153,8 @@ class LocalJudge:
         if len(ids) > self._context:  # a text may take more tokens than it was written in
             return Answer(written, problem=self._cut)
         inputs = torch.tensor([ids], device=self._device)
-        logits = self.model(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
+        with without_cudnn():
+            logits = self.model(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
         probabilities = logits.cpu().double().softmax(-1)[self._verdict_ids].tolist()
         made_progress()
         if not (math.isfinite(total := sum(probabilities)) and total):

@@ -188,3 +188,15 @@ def disk_needs(config: RunConfig, model: nn.Module, dtype: torch.dtype, download
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     checkpoint, final_model = _saved_bytes(config, trained, dtype, sum(weight.nbytes for weight in model.parameters()))
     return Needs(checkpoint=checkpoint, final_model=final_model, downloads=downloads)
+
+
+def rough_need(config: RunConfig, parameters: int) -> float:
+    """For such an algorithm too: the weights, a reference and what training adds, and as much again for activations."""
+    hardware, deepspeed = config.hardware, config.hardware.deepspeed
+    is_half = hardware.bf16 and config.model.dtype != "float32" and (config.model.lora or deepspeed.is_on)
+    each = _QUANTIZED_BYTES.get(config.model.quantization or "", 2 if is_half else 4)
+    parts: dict[Literal["optimizer", "gradients", "weights"], float] = {"weights": each}
+    if not config.model.lora:
+        parts = {"weights": 2 * each, "gradients": each, "optimizer": _ADAM_BYTES + (8 if deepspeed.is_on else 0)}
+    sizes = (size / (hardware.world_size if deepspeed.shards(what) else 1) for what, size in parts.items())
+    return 2 * parameters * sum(sizes)

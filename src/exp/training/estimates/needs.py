@@ -38,7 +38,7 @@ class Needs:
 def describe_needs(needs: Needs, config: RunConfig) -> list[tuple[str, str]]:
     if not needs.resident:
         return [("memory", "this algorithm gives no estimate"), *_describe_disk(needs, config)]
-    capacity = _device_capacity(config)
+    capacity = device_capacity(config)
     available = f", of {capacity / _GB:.1f} GB" if capacity else ""
     lines = [("memory", f"about {needs.peak / _GB:.1f} GB for each device{available}")]
     phases = {"throughout": needs.resident, "sampling": needs.sampling, "updating": needs.update}
@@ -60,7 +60,7 @@ def _describe_disk(needs: Needs, config: RunConfig) -> list[tuple[str, str]]:
 
 def shortfalls(needs: Needs, config: RunConfig) -> list[str]:
     problems = []
-    if (capacity := _device_capacity(config)) and needs.peak > capacity:
+    if (capacity := device_capacity(config)) and needs.peak > capacity:
         head = f"Each device needs about {needs.peak / _GB:.1f} GB and has {capacity / _GB:.1f}. What would help most:"
         problems.append("\n  ".join([head, *_remedies(needs, config)]))
     if (ram := _node_memory(config)) and _offloaded(needs, config) > ram:
@@ -121,7 +121,7 @@ def _node_memory(config: RunConfig) -> float | None:
     return psutil.virtual_memory().total if config.launcher.name == "local" else None
 
 
-def _device_capacity(config: RunConfig) -> float | None:
+def device_capacity(config: RunConfig) -> float | None:
     hardware = config.hardware
     if hardware.device == "cuda":
         return hardware.gpu_memory_gb and hardware.gpu_memory_gb * _GIB

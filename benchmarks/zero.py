@@ -11,12 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu_check.shapes import byte_tokenizer
 from benchmarks.measure import Trial
-from benchmarks.table import TURNS, spread
+from benchmarks.table import spread
 from exp.patching import environment
 from exp.run import main
 from exp.runs.files import rows_from
 from exp.worker.process import output_to
 
+_TURNS = 3
 PACKS = 4  # on each rank, in each step
 _WARM_UP, _TIMED = 1, 2  # steps
 _PROMPT_TOKENS, _GROUP_SIZE = 32, 4
@@ -30,8 +31,8 @@ def compare(trial: Trial) -> None:
     folder = Path(trial.folder)
     model = save_narrow_model(folder / "narrow")
     print(f"\nzero: 2 ranks, LoRA on a Qwen3 of 36 layers and width 32, {PACKS} packs a step on each")
-    turns = [[_step_seconds(folder, settings(model, stage, trial.device)) for stage in (2, 3)] for _ in range(TURNS)]
-    print(f"=> the median of {TURNS} turns, and their range.\n| Stage | s/step | Against ZeRO-2 |\n|---|---|---|")
+    turns = [[_step_seconds(folder, settings(model, stage, trial.device)) for stage in (2, 3)] for _ in range(_TURNS)]
+    print(f"=> the median of {_TURNS} turns, and their range.\n| Stage | s/step | Against ZeRO-2 |\n|---|---|---|")
     print(f"| ZeRO-2 | {spread([two for two, _ in turns])} | |")
     print(f"| ZeRO-3 | {spread([three for _, three in turns])} | {spread([three / two for two, three in turns])} |")
 

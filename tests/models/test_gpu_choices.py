@@ -123,6 +123,13 @@ def test_the_rounding_of_tf32_is_not_taken_for_a_model_that_sees_padding(caplog,
     assert ("only texts of equal length share a batch" in caplog.text) == (passes > 1)
 
 
+def test_a_reward_model_does_without_cudnns_attention():
+    model, is_on = tiny.classifier(pad_token_id=0), []
+    model.register_forward_pre_hook(lambda *_: is_on.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    BatchedClassifier(model, 16, False, {"input_ids": [1, 8, 9]}).logits([{"input_ids": [1, 8]}])
+    assert set(is_on) == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_the_timeout_may_change_on_a_resume_and_serves_runs_that_train_nothing(run):
     run("trainer.max_steps=1")
     assert len(logged_steps(run("trainer.max_steps=2", "trainer.ddp_timeout=7200"))) == 2

@@ -138,9 +138,19 @@ def endless_part(tmp_path, monkeypatch):
     ("option", "code", "status"),
     [("--total-seconds=2", "", "timed out"), ("--seconds=50", "os.kill(os.getppid(), 15)", "stopped")],
 )
-def test_a_check_that_is_cut_short_keeps_the_running_parts_figures_and_log(endless_part, tmp_path, option, code, status):
+def test_a_check_that_is_cut_short_keeps_the_running_parts_figures_and_log(
+    endless_part, tmp_path, option, code, status
+):
     endless_part(code)
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "learn", "--rehearse", option, f"--out={tmp_path / 'f.json'}"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu_check",
+        "learn",
+        "--rehearse",
+        option,
+        f"--out={tmp_path / 'f.json'}",
+    ]
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 1
     first, *others = read(tmp_path / "f.json")["parts"].values()
     assert (first["status"], first["step"], first["files"]) == (status, 1.5, {"run/metrics.jsonl": ["first step"]})

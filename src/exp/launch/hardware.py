@@ -65,7 +65,9 @@ def this_machine() -> Machine:
     bf16 = bool(capabilities) and capabilities[0][0] >= 8
     sizes = (torch.cuda.get_device_properties(index).total_memory for index in range(len(capabilities)))
     built_for = tuple(torch.cuda.get_arch_list())
-    return Machine(len(capabilities), bf16, _started_as(), capabilities, built_for, this_cpu(), min(sizes, default=None))
+    return Machine(
+        len(capabilities), bf16, _started_as(), capabilities, built_for, this_cpu(), min(sizes, default=None)
+    )
 
 
 def this_cpu() -> Cpu:

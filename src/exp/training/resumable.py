@@ -139,8 +139,9 @@ class _GatheringByLayer(TrainerCallback):
         self._trainer = trainer
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        """Trainer makes DeepSpeed's engine in `train`."""
-        gather_by_layer(self._trainer.model_wrapped)
+        """Trainer makes the policy's engine in `train`, and TRL's trainers make their reference's."""
+        for wrapped in (self._trainer.model_wrapped, getattr(self._trainer, "ref_model", None)):
+            gather_by_layer(wrapped)
 
 
 class ReferenceSync(SyncRefModelCallback):

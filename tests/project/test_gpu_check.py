@@ -2,6 +2,8 @@
 
 import logging
 import os
+import subprocess
+import sys
 from importlib import metadata
 
 import pytest
@@ -110,6 +112,50 @@ def test_the_check_goes_on_past_parts_that_fail_crash_or_hang(tmp_path, monkeypa
     assert (crashed["status"], crashed["problems"]) == ("failed", ["Its process ended with status 3."])
     assert hung["status"] == "timed out" and any('torch.py", line 3' in line for line in hung["log"])
     assert (failed["status"], failed["problems"]) == ("failed", ["ImportError: libcudart is missing"])
+
+
+@pytest.fixture
+def endless_part(tmp_path, monkeypatch):
+    """Each part imports torch, and meets this one. It measures a little, and then does what the test says."""
+
+    def doing(code):
+        (tmp_path / "torch.py").write_text(
+            "import json, os, sys, time\n"
+            "from benchmarks.gpu_check.check import Check\n"
+            "check = Check(**json.loads(sys.argv[1]))\n"
+            "check.record(step=1.5)\n"
+            "(check.folder / 'run').mkdir()\n"
+            "(check.folder / 'run' / 'metrics.jsonl').write_text('first step')\n"
+            f"{code}\n"
+            "time.sleep(60)\n"
+        )
+
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    return doing
+
+
+@pytest.mark.parametrize(
+    ("option", "code", "status"),
+    [("--total-seconds=2", "", "timed out"), ("--seconds=50", "os.kill(os.getppid(), 15)", "stopped")],
+)
+def test_a_check_that_is_cut_short_keeps_the_running_parts_figures_and_log(
+    endless_part, tmp_path, option, code, status
+):
+    endless_part(code)
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu_check",
+        "learn",
+        "--rehearse",
+        option,
+        f"--out={tmp_path / 'f.json'}",
+    ]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 1
+    first, *others = read(tmp_path / "f.json")["parts"].values()
+    assert (first["status"], first["step"], first["files"]) == (status, 1.5, {"run/metrics.jsonl": ["first step"]})
+    assert any('torch.py", line' in line for line in first["log"])
+    assert others == [{"status": "not run"}] * 2
 
 
 def test_without_a_gpu_it_only_says_so(tmp_path, monkeypatch, capfd):

@@ -9,7 +9,7 @@ algo:
   beta: 1.0 # 1 is the reverse KL, 0 the forward KL, and between them is a Jensen-Shannon divergence
   reward_weight: 0.0 # of GRPO's loss beside the teacher's; at 0, rewards are only measured
   fast: true # false takes padded micro-batches and transformers' generate
-  token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
+  token_budget: null # tokens in a forward pass, which sets the memory; null is 4096 on a GPU, and 512 or 1280 on a CPU
 
 # Any field of TRL's GRPOConfig, with the defaults of algo=grpo.
 trainer:

@@ -5,7 +5,7 @@ algo:
   # advantage, loss: a function of your own, as module.function; see docs/extending.md
   # dynamic_sampling.rounds, .skip: spend fewer samples on prompts whose replies all score alike; see docs/sampling.md
   fast: true # false takes padded micro-batches and transformers' generate
-  token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
+  token_budget: null # tokens in a forward pass, which sets the memory; null is 4096 on a GPU, and 512 or 1280 on a CPU
 
 # Any field of TRL's GRPOConfig. The length, the batch and the learning rate follow the job: see docs/scale.md.
 trainer:

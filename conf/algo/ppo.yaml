@@ -4,7 +4,7 @@ algo:
   _target_: exp.algos.ppo.PPO
   critic: head # on the policy's trunk; or a separate model, started from the policy (policy) or a reward (rm)
   fast: true # false takes padded batches and transformers' generate
-  token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
+  token_budget: null # tokens in a forward pass, which sets the memory; null is 4096 on a GPU, and 512 or 1280 on a CPU
 
 # docs/ppo.md lists the rest. The length, the batch and the learning rate follow the job: see docs/scale.md.
 trainer:

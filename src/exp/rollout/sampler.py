@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -35,11 +35,20 @@ class Speed:
     max_rows: int  # completions in flight at once
     token_budget: int  # tokens in one forward pass
     fills_memory: bool = False  # the fast sampler then takes as many rows as fit, in place of `max_rows`
+    budget_in_16_bits: int | None = None  # where weights and activations leave room for more
 
     @classmethod
     def on(cls, device: torch.device, fast: bool, max_rows: int | None, token_budget: int | None) -> "Speed":
-        usual_rows, usual_budget = (32, 512) if device.type == "cpu" else (64, 4096)
-        return cls(fast, max_rows or usual_rows, token_budget or usual_budget, device.type == "cuda" and not max_rows)
+        if device.type == "cpu":
+            return cls(fast, max_rows or 32, token_budget or 512, budget_in_16_bits=token_budget or 1280)
+        return cls(fast, max_rows or 64, token_budget or 4096, fills_memory=not max_rows)
+
+    def for_weights(self, dtype: torch.dtype) -> "Speed":
+        return (
+            replace(self, token_budget=self.budget_in_16_bits)
+            if self.budget_in_16_bits and dtype.itemsize == 2
+            else self
+        )
 
 
 @dataclass

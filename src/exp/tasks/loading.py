@@ -44,7 +44,7 @@ def read_task(job: Job, speed: Speed, hold_out: HoldOut, checks_room: bool = Tru
     """The task with its data, but no rewards yet. `checks_room` refuses a prompt that leaves no room for a reply."""
     config = job.config
     policy = PolicyLoader(config.model, config.hardware, job.device)
-    sampler = Sampler(policy.tokenizer, speed, policy.precision.compute)
+    sampler = Sampler(policy.tokenizer, speed.for_weights(policy.precision.weights), policy.precision.compute)
 
     def read(settings: PartSettings, hold_out: HoldOut) -> Part:
         pick = _rows_of_source(config, settings)

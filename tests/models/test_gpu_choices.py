@@ -1,6 +1,7 @@
 """What is chosen or refused for a GPU, from what torch would say of one."""
 
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ def machine(monkeypatch):
     def with_gpus(built_for, *capabilities):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
         monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
         monkeypatch.setattr(torch.cuda, "get_arch_list", built_for.split)
         return this_machine()
 
@@ -119,6 +121,13 @@ def test_the_rounding_of_tf32_is_not_taken_for_a_model_that_sees_padding(caplog,
     classifier.logits([{"input_ids": [1] + [8] * length} for length in range(4)])
     assert len(widths) == passes
     assert ("only texts of equal length share a batch" in caplog.text) == (passes > 1)
+
+
+def test_a_reward_model_does_without_cudnns_attention():
+    model, is_on = tiny.classifier(pad_token_id=0), []
+    model.register_forward_pre_hook(lambda *_: is_on.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    BatchedClassifier(model, 16, False, {"input_ids": [1, 8, 9]}).logits([{"input_ids": [1, 8]}])
+    assert set(is_on) == {False} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_the_timeout_may_change_on_a_resume_and_serves_runs_that_train_nothing(run):

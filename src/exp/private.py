@@ -63,13 +63,6 @@ def without_deepspeed_config() -> AbstractContextManager[None]:
     return replaced(deepspeed, "_hf_deepspeed_config_weak_ref", None)
 
 
-def specializing_floats(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """With `dynamic=True`, torch.compile makes symbols of Python's floats too, and has no argument against it."""
-    from torch._dynamo import config
-
-    return config.patch(specialize_float=True)(compiled)
-
-
 def sbatch_script(python: str, logs: Path, parameters: dict[str, Any]) -> str:
     """submitit writes a script only when it submits one. This one, with its command, is never run."""
     from submitit.slurm.slurm import _make_sbatch_string

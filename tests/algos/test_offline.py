@@ -202,3 +202,9 @@ def test_lean_passes_learn_what_trls_own_do(stage, monkeypatch, settings):
     for ours, theirs in zip(lean, logged_steps(stage(*arguments, name="stock")), strict=True):
         for name in ("loss", "grad_norm", "entropy", "mean_token_accuracy"):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=1e-4)
+
+
+@pytest.mark.parametrize("settings", ["model.dtype=bfloat16", "model.dtype=bfloat16 model.lora=null"])
+def test_dpo_starts_exactly_level_in_bfloat16(stage, settings):
+    (first,) = logged_steps(stage("dpo", *settings.split(), "trainer.max_steps=1"))
+    assert first["rewards/chosen"] == first["rewards/rejected"] == 0

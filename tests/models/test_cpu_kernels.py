@@ -8,6 +8,7 @@ import yaml
 from torch.profiler import profile
 
 import tiny
+from exp.api.final_model import FinalModel, load_final_model
 from exp.config.schema import HardwareConfig, ModelConfig
 from exp.launch import hardware
 from exp.launch.hardware import Cpu, Machine, this_cpu
@@ -16,6 +17,7 @@ from exp.models.precision import choose_precision
 from exp.models.source import find_source
 from exp.rewards.judge.local import LocalJudge
 from exp.rewards.model import RewardModel
+from exp.runs.folder import RunFolder
 from harness import assert_same_run, complete
 
 CPU = torch.device("cpu")
@@ -148,3 +150,13 @@ def test_large_float32_products_go_to_onednn_and_only_meanwhile():
     calls_after, expected = compute()
     assert (calls, calls_after) == (4, 0)
     torch.testing.assert_close(results, expected)
+
+
+def test_what_was_trained_in_bfloat16_generates_in_it_and_merges_unrounded(run, policy16, move_to):
+    move_to(RECENT)
+    settings = f"model.path={policy16}", "trainer.max_steps=1"
+    adapter, merged = run(*settings), run(*settings, "export.merge=true", name="merged")
+    assert FinalModel(RunFolder(adapter), 4, 0, str).load(8).dtype == torch.bfloat16
+    assert FinalModel(RunFolder(merged), 4, 0, str).load(8).dtype == torch.float32
+    exact = load_final_model(RunFolder(adapter)).state_dict()
+    torch.testing.assert_close(load_final_model(RunFolder(merged)).state_dict(), exact, rtol=0, atol=0)

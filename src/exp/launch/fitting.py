@@ -22,7 +22,13 @@ from exp.launch.hardware import Cpu, Machine, declared_machine, resolve_hardware
 from exp.launch.rehearsal import rehearsing
 from exp.launch.slurm.chain import awaited_run, config_to_check
 from exp.launch.slurm.script import check_launcher
-from exp.launch.stored_runs import SHARED_BY_ROWS, begun_run, with_rules_as_begun, with_sizes_as_begun
+from exp.launch.stored_runs import (
+    SHARED_BY_ROWS,
+    begun_run,
+    hardware_as_begun,
+    with_rules_as_begun,
+    with_sizes_as_begun,
+)
 from exp.launch.zero_stage import with_stage_as_begun, with_stage_chosen
 from exp.runs.lineage import with_merged_precision
 from exp.runs.trackers.sender import check_tracker
@@ -151,7 +157,7 @@ def complete_config(config: RunConfig, machine: Machine, facts: "Facts | None" =
 
 def _cpu_of(config: RunConfig, here: Cpu) -> Cpu:
     """A run computes as it began to, on any CPU. A login node's says nothing of a cluster's bfloat16."""
-    if (run := begun_run(config)) and (saved := run.read_saved_config()["hardware"])["device"] == "cpu":
+    if (saved := hardware_as_begun(config)).get("device") == "cpu":
         return Cpu(bool(saved.get("bf16")), bool(saved.get("onednn")))
     return here if config.launcher.name == "local" else replace(here, bf16=False)
 

@@ -64,6 +64,13 @@ def begun_run(config: RunConfig) -> RunFolder | None:
     return trunk_of(config.branch_from) if config.branch_from else None
 
 
+def hardware_as_begun(config: RunConfig) -> dict[str, Any]:
+    """The saved `hardware` of the run that this config goes on with, or of another job of its sweep."""
+    siblings = (run for run in _stored_runs(config) if (run.path.parent / SWEEP_FILE).exists())
+    run = begun_run(config) or next(siblings, None)
+    return dict(run.read_saved_config()["hardware"]) if run else {}
+
+
 def with_sizes_as_begun(config: RunConfig, run: RunFolder) -> RunConfig:
     """Other data, hardware or rules must not resize a run that is under way."""
     saved = run.read_saved_config()

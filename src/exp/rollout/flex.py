@@ -11,7 +11,6 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad
 
 from exp.errors import first_line
-from exp.private import specializing_floats
 from exp.rollout.attention import Variant
 from exp.rollout.tiles import TiledLayout
 from exp.rollout.tree import PrefixTree, Visibility
@@ -21,8 +20,8 @@ BLOCK = 128
 
 @cache
 def kernel(backend: str = "inductor") -> Callable[..., Any]:
-    """For any lengths. A soft cap must stay a constant, or it becomes a symbol that the kernel can't take."""
-    return specializing_floats(torch.compile(flex_attention, dynamic=True, backend=backend))
+    """For any lengths."""
+    return torch.compile(flex_attention, dynamic=True, backend=backend)
 
 
 class FlexLayout:
@@ -93,8 +92,10 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _capped(softcap: float) -> Callable[..., Tensor]:
+    constant = repr(softcap)  # torch.compile would make a symbol of a number, which the kernel can't take
+
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return softcap * torch.tanh(score / softcap)
+        return float(constant) * torch.tanh(score / float(constant))
 
     return capped
 

@@ -16,9 +16,10 @@ from exp.rollout.packing import UNSCORED
 class LeanLayers(ExitStack):
     """`lean_layers` for a step in which the adapter may be off for a while, as it is for DPO's reference."""
 
-    def __init__(self, model: PreTrainedModel, is_wanted: bool = True) -> None:
+    def __init__(self, model: PreTrainedModel, reference: nn.Module | None, is_wanted: bool) -> None:
         super().__init__()
         drops = (layer.p for name, layer in model.named_modules() if "lora_" in name and isinstance(layer, nn.Dropout))
+        self._reference = reference  # which must round as the policy does, or DPO would not start level
         self._model, self._is_on = model, is_wanted and not any(drops)  # those layers know no dropout
 
     @contextmanager
@@ -30,8 +31,8 @@ class LeanLayers(ExitStack):
 
     def _renew(self, *_: Any) -> None:
         self.close()
-        if self._is_on:
-            self.enter_context(lean_layers(self._model))
+        for model in filter(None, (self._model, self._reference)) if self._is_on else ():
+            self.enter_context(lean_layers(model))
 
 
 @contextmanager

@@ -36,7 +36,8 @@ class OfflineTrainer(SupervisedHooks, Resumable):
         if not packs:
             self.train_dataset = train_dataset
         self.args.remove_unused_columns = False  # the collators take what they need, and `group_by_length` needs more
-        self._layers = LeanLayers(language_model(self.model), not self.args.torch_compile)
+        reference = getattr(self, "ref_model", None)
+        self._layers = LeanLayers(language_model(self.model), reference, not self.args.torch_compile)
 
     def training_step(self, *arguments: Any) -> Tensor:
         with self._quick_heads(), self._layers:

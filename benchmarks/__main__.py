@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from transformers import logging
 
-from benchmarks import data, offline, ppo
+from benchmarks import data, offline, ppo, zero
 from benchmarks.measure import Trial
 from benchmarks.random_models import SHAPES, save_random_model
 from benchmarks.rivals import TrlSettings, fastest_trl, source_at
@@ -18,7 +18,8 @@ from benchmarks.workloads import WORKLOADS
 
 _USUAL = ["chat", "long", "system", "episodes", "ppo", "sft", "dpo"]
 _COMPARED = [*_USUAL, "retrieval", "windowed", "hybrid", "ppo-even"]
-_ALONE: dict[str, Callable[[Trial], None]] = {"scaling": scaling, "data": data.scaling}  # with no rival
+# These have no rival.
+_ALONE: dict[str, Callable[[Trial], None]] = {"scaling": scaling, "data": data.scaling, "zero": zero.compare}
 _WORKLOADS = {"ppo": "mixed", **dict.fromkeys(("windowed", "hybrid", "ppo-even", *_ALONE), "chat")}
 _OWN_MODELS = {"windowed": "random-gemma", "hybrid": "random-lfm"}
 

@@ -22,7 +22,8 @@ PARTS: dict[str, tuple[object, ...]] = {  # a module of this package, and the ar
     "memory-lora": ("memory", "0.5b"),
     "memory-full": ("memory", "0.5b", "model.lora=null"),
     "memory-4b": ("memory", "4b", "model.gradient_checkpointing=true"),
-    **{f"speed-{shape}-{tokens}": ("speed", shape, tokens) for shape in ("0.5b", "4b") for tokens in (256, 2048)},
+    **{f"speed-{shape}-{n}": ("speed", shape, f"gpu-{n}") for shape in ("0.5b", "4b") for n in (256, 2048)},
+    **{f"speed-{workload}": ("speed", "4b", workload) for workload in ("system", "episodes")},
     "speed-zero3": ("zero",),
     "tests-one-rank": (
         "suite",

@@ -24,16 +24,19 @@ class Size:
 
 # Chosen to fit 80 GB and the time limit. Trying TRL's micro-batches would cost a whole generation for each.
 _SIZES = {
-    ("0.5b", 256): Size(8, 4, 4, 32),
-    ("0.5b", 2048): Size(8, 3, 2, 4),
-    ("4b", 256): Size(8, 3, 3, 8),
-    ("4b", 2048): Size(4, 2, 1, 2),
+    ("0.5b", "gpu-256"): Size(8, 4, 4, 32),
+    ("0.5b", "gpu-2048"): Size(8, 3, 2, 4),
+    ("4b", "gpu-256"): Size(8, 3, 3, 8),
+    ("4b", "gpu-2048"): Size(4, 2, 1, 2),
+    ("4b", "system"): Size(8, 4, 4, 4),
+    ("4b", "episodes"): Size(8, 3, 3, 4),
 }
 _TINY = Size(2, 2, 2, 8)
 
 
-def run(check: Check, shape: str, new_tokens: int) -> None:
-    size, workload = (_TINY, "gpu-tiny") if check.tiny else (_SIZES[shape, new_tokens], f"gpu-{new_tokens}")
+def run(check: Check, shape: str, workload: str) -> None:
+    size = _TINY if check.tiny else _SIZES[shape, workload]
+    workload = "gpu-tiny" if check.tiny and workload.startswith("gpu-") else workload
     model = saved_model(check, shape)
     trial = Trial("gpu_check.run_exp", workload, model, check.device, str(check.folder), size.steps, size.prompts)
     ours = _on_one_gpu(trial)
@@ -44,7 +47,7 @@ def run(check: Check, shape: str, new_tokens: int) -> None:
     targets = {}
     if shape in _TARGET_TOKENS_PER_SECOND:
         targets["sampled_tokens_per_second"] = _against(rate, _TARGET_TOKENS_PER_SECOND[shape])
-    check.record(summary=_summary(targets), size=asdict(size), exp=_figures(ours), targets=targets)
+    check.record(summary=f"{ours.step:.2f} s a step", size=asdict(size), exp=_figures(ours), targets=targets)
 
     trl = _measure_trl(check, replace(trial, runner="gpu_check.run_trl", steps=size.trl_steps), size.trl_micro_batch)
     targets["speedup"] = _against(trl.step / ours.step, _TARGET_SPEEDUP)
@@ -52,12 +55,12 @@ def run(check: Check, shape: str, new_tokens: int) -> None:
 
 
 def _measure_trl(check: Check, trial: Trial, micro_batch: int) -> Result:
-    for checkpointing in (False, True):
-        settings = {"micro_batch": micro_batch, "checkpointing": checkpointing}
+    for rows in (micro_batch, micro_batch // 2):
+        settings = {"micro_batch": rows, "dtype": "bfloat16"}
         if result := _on_one_gpu(replace(trial, settings=settings)):
             check.record(trl=_figures(result) | settings)
             return result
-    raise RuntimeError("stock TRL ran out of memory, with gradient checkpointing too")
+    raise RuntimeError("stock TRL ran out of memory, at half the micro-batch too")
 
 
 def _on_one_gpu(trial: Trial) -> Result | None:

@@ -14,9 +14,8 @@ _PACKS, _STEPS = 4, 3  # on each rank; the first step warms up
 def run(check: Check) -> None:
     model, figures = saved_model(check, "4b"), {}
     for stage in ("zero2", "zero3"):
-        folder = train(
-            check, common_settings(check, model, [*_sizes(check, model), f"hardware/deepspeed={stage}"]), stage
-        )
+        settings = common_settings(check, model, [*_sizes(check, model), f"hardware/deepspeed={stage}"])
+        folder = train(check, settings, stage)
         rows = [row for row in rows_from(folder.metrics, 2) if "time/step" in row]
         step, sampling = (statistics.fmean(row[f"time/{name}"] for row in rows) for name in ("step", "sampling"))
         figures[stage] = {"step": step, "sampling": sampling, "peak_gb": folder.read_record().peak_memory_gb}

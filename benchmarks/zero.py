@@ -21,6 +21,7 @@ _TURNS = 3
 PACKS = 4  # on each rank, in each step
 _WARM_UP, _TIMED = 1, 2  # steps
 _PROMPT_TOKENS, _GROUP_SIZE = 32, 4
+_BUDGET = 80  # a group has 70 tokens, with its chat template and replies
 _SHAPE = {
     **{"num_hidden_layers": 36, "hidden_size": 32, "intermediate_size": 96, "vocab_size": 512},
     **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
@@ -53,13 +54,13 @@ def settings(model: Path, stage: int, device: str) -> list[str]:
         *("dataset.eval_size=2", "eval.samples=1", "eval.max_new_tokens=1", "trainer.max_completion_length=4"),
         *("reward=custom", "reward.custom.function=benchmarks.zero.reward", "trainer.beta=0"),
         *(f"trainer.num_generations={_GROUP_SIZE}", f"trainer.per_device_train_batch_size={_GROUP_SIZE}"),
-        *(f"trainer.gradient_accumulation_steps={PACKS}", f"algo.token_budget={2 * _PROMPT_TOKENS}"),
+        *(f"trainer.gradient_accumulation_steps={PACKS}", f"algo.token_budget={_BUDGET}"),
         *(f"trainer.max_steps={steps}", "trainer.learning_rate=1e-6", "trainer.save_strategy=no"),
     ]
 
 
 def prompts(count: int) -> list[dict[str, str]]:
-    """They differ from the first token on, so that no two share a prefix."""
+    """No two share more than the start of the chat template."""
     return [{"prompt": chr(ord("0") + number) * _PROMPT_TOKENS} for number in range(count)]
 
 

@@ -29,7 +29,7 @@ def test_the_head_scores_tokens_by_the_definitions(tokens, size, bonus, temperat
         logits.mean(-1),
         logits.argmax(-1) == targets,
     ]
-    actual = cpu_head._CPUHead.apply(hidden, weight, None, targets, temperature, 0, None, 2, OUTPUTS, None, None)
+    actual = cpu_head._CPUHead(False).apply(hidden, weight, None, targets, temperature, 0, None, 2, OUTPUTS, None, None)
     torch.testing.assert_close([*actual[:5]], expected, atol=1e-4, rtol=1e-4, check_dtype=False)
     slopes = [torch.autograd.grad(((s[0] + bonus * s[1]) * of_tokens).sum(), hidden) for s in (actual, expected)]
     torch.testing.assert_close(*slopes, atol=1e-3 * size, rtol=1e-4)
@@ -37,7 +37,9 @@ def test_the_head_scores_tokens_by_the_definitions(tokens, size, bonus, temperat
 
 def test_a_token_that_is_all_but_certain_keeps_its_gradient():
     hidden, weight = torch.ones(1, 1, requires_grad=True), torch.tensor([[30.0], [0.0]])
-    log_prob, *_ = cpu_head._CPUHead.apply(hidden, weight, None, torch.tensor([0]), 1, 0, None, 1, (), None, None)
+    log_prob, *_ = cpu_head._CPUHead(False).apply(
+        hidden, weight, None, torch.tensor([0]), 1, 0, None, 1, (), None, None
+    )
     other = torch.tensor(-30.0).exp().item()
     assert log_prob.item() == pytest.approx(-other, rel=1e-5, abs=0)
     assert torch.autograd.grad(log_prob, hidden)[0].item() == pytest.approx(30 * other, rel=1e-5, abs=0)

@@ -1,6 +1,7 @@
 """The output layer's scores on a CPU, where TRL's fused head has no kernel and makes a dozen passes over the logits."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,15 +16,19 @@ _VOCABULARY_CHUNK = 1024  # for TRL's own function, likewise
 _FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")  # TRL's order
 
 
-def quick_head(device: torch.device) -> AbstractContextManager[None]:
-    return fused_head_kernel(_CPUHead) if device.type == "cpu" else nullcontext()
+def quick_head(device: torch.device, as_trained: bool = False) -> AbstractContextManager[None]:
+    """With `as_trained`, a frozen head rounds as one that is trained does."""
+    return fused_head_kernel(_CPUHead(as_trained)) if device.type == "cpu" else nullcontext()
 
 
+@dataclass(frozen=True)
 class _CPUHead:
     """Stands in for TRL's function, and passes on to it what is unusual."""
 
-    @staticmethod
+    as_trained: bool
+
     def apply(
+        self,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -39,7 +44,7 @@ class _CPUHead:
             options = temperature, _VOCABULARY_CHUNK, softcap, scale, outputs, *chosen_ids
             return ChunkedLogProbFunction.apply(states, weight, bias, targets, *options)
 
-        is_trained = torch.is_grad_enabled() and weight.requires_grad
+        is_trained = self.as_trained or (torch.is_grad_enabled() and weight.requires_grad)
         if is_trained or softcap or bias is not None or any(ids is not None for ids in chosen_ids):
             return by_trl(hidden)
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype

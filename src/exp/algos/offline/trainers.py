@@ -55,7 +55,9 @@ class OfflineTrainer(SupervisedHooks, Resumable):
     def _quick_heads(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.args.device.type == "cpu" and self.scores_tokens and not self.args.torch_compile:
-                stack.enter_context(quick_head(self.args.device))
+                head = language_model(self.model).get_output_embeddings()
+                is_trained = any(weight.requires_grad for weight in head.parameters())
+                stack.enter_context(quick_head(self.args.device, is_trained))  # for DPO's reference too
                 for model in filter(None, (self.model, getattr(self, "ref_model", None))):
                     stack.enter_context(scoring_only_labels(language_model(model)))
             yield

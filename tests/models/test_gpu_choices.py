@@ -108,7 +108,7 @@ def test_flash_attention_that_would_fail_in_the_first_pass_is_refused_by_a_dry_r
 @pytest.mark.parametrize(("precision", "error", "passes"), [("ieee", 1e-3, 4), ("tf32", 1e-3, 1), ("tf32", 0.5, 4)])
 def test_the_rounding_of_tf32_is_not_taken_for_a_model_that_sees_padding(caplog, precision, error, passes):
     """A CPU has no TF32, so the model's scores are moved by as much as its kernels for two shapes may differ."""
-    model, widths = tiny.classifier(pad_token_id=0), []
+    model, widths = tiny.DoubledClassifier(tiny.config(pad_token_id=0)).eval(), []  # padded on a CPU too
 
     def moved(_, arguments, inputs, output):
         widths.append(inputs["input_ids"].shape[1])

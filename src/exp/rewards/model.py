@@ -11,6 +11,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from exp.config.schema import DType, HubIdOrFolder
 from exp.data.chat.transcripts import RAW_PROMPT
@@ -26,6 +27,11 @@ from exp.progress import made_progress
 from exp.rewards.model_inputs import RENDERED, Encoding, Form, InputEncoder, Score, usage_of, usual_form
 from exp.rewards.protocol import RewardFunction, with_prefill_moved
 from exp.rollout.attention import without_cudnn
+from exp.rollout.packing import Pack, Tokens, plan_packs
+from exp.rollout.scorer import packed
+from exp.rollout.self_check import check_layers, check_packed_states
+
+_PACK_TOKENS = 1024
 
 
 class BatchedClassifier:
@@ -47,11 +53,40 @@ class BatchedClassifier:
     def logits(self, encodings: Sequence[Encoding]) -> Tensor:
         """[texts, labels]"""
         found: dict[int, Tensor] = {}
-        for rows in self._batches(encodings):
-            batch = [encodings[row] for row in rows]
-            found.update(zip(rows, self._forward(batch, len(batch[-1]["input_ids"])), strict=True))
+        for rows, logits in self._in_packs(encodings) if self._can_pack else self._in_padded_batches(encodings):
+            found.update(zip(rows, logits, strict=True))
             made_progress()
         return torch.stack([found[row] for row in range(len(encodings))])
+
+    @cached_property
+    @torch.no_grad()
+    def _can_pack(self) -> bool:
+        """Whether it is a decoder under transformers' usual head, which reads the state of one token."""
+        model = self._model
+        if model.device.type != "cpu" or type(model).forward is not GenericForSequenceClassification.forward:
+            return False
+        return self._batch_size > 1 and not (check_layers(model, sys.maxsize) or check_packed_states(model.base_model))
+
+    def _in_packs(self, encodings: Sequence[Encoding]) -> Iterator[tuple[list[int], Tensor]]:
+        """A prompt is read once for all of its replies. A pack is about as large as a padded batch, at most."""
+        texts = [Tokens(self._through_scored_token(encoding["input_ids"]), (0,)) for encoding in encodings]
+        longest = max(len(text.prompt_ids) for text in texts)
+        for rows in plan_packs(texts, min(self._batch_size * longest, max(_PACK_TOKENS, 2 * longest))):
+            pack = Pack([texts[row] for row in rows], self._model.device)
+            with torch.no_grad(), packed(self._model):
+                inputs = {"input_ids": pack.input_ids, "position_ids": pack.position_ids, "layout": pack.layout}
+                states = self._model.base_model(**inputs, use_cache=False).last_hidden_state[0]
+                logits = self._model.score(states).float()
+            yield rows, logits
+
+    def _through_scored_token(self, ids: list[int]) -> tuple[int, ...]:
+        pad = None if self._at_last_token else self._model.config.get_text_config().pad_token_id
+        return tuple(ids[: 1 + next((place for place in reversed(range(len(ids))) if ids[place] != pad), 0)])
+
+    def _in_padded_batches(self, encodings: Sequence[Encoding]) -> Iterator[tuple[list[int], Tensor]]:
+        for rows in self._batches(encodings):
+            batch = [encodings[row] for row in rows]
+            yield rows, self._forward(batch, len(batch[-1]["input_ids"]))
 
     def _batches(self, encodings: Sequence[Encoding]) -> Iterator[list[int]]:
         """Of similar lengths, the longest last."""

@@ -24,11 +24,15 @@ from exp.models.source import ModelSource
 from exp.models.tokenizer import declared_end_ids, read_tokenizer
 from exp.models.trunk import is_language_model, language_model_class
 from exp.progress import made_progress
+from exp.rewards.judge.prefix_reader import PrefixReader
+from exp.rewards.judge.questions import SHARED_UNTIL
 from exp.rewards.judge.verdicts import CUE, Answer, before_verdict
 from exp.rollout.attention import without_cudnn
 from exp.rollout.record import Request
 from exp.rollout.sampler import Sampler, Speed
+from exp.rollout.self_check import check_layers
 from exp.rollout.settings import Sampling
+from exp.rollout.tree import shared_length
 
 _CUE_TOKENS = 16  # room for what is put between the reasons and the verdict
 
@@ -111,13 +115,14 @@ class LocalJudge:
         prompts = {question: self._encode(self.rendered(question)) for question in questions}
         fitting = {question: ids for question, ids in prompts.items() if len(ids) <= room}
         written = dict(zip(fitting, self._write(list(fitting.values())), strict=True))
+        reader = PrefixReader(self.model) if self._verdicts and fitting else None
         for question, ids in prompts.items():
             if question not in written:
                 yield question, Answer(problem=f"the question has {len(ids)} tokens, and the judge has room for {room}")
                 continue
             text, was_cut = written[question]
-            if self._verdicts:
-                yield question, self._weigh(self.rendered(question), text)
+            if reader:
+                yield question, self._weigh(reader, self.rendered(question), text)
             else:
                 yield question, Answer(text, problem=self._cut if was_cut else "")
 
@@ -145,8 +150,7 @@ class LocalJudge:
         return Sampling(self._max_new_tokens, declared_end_ids(self.source) | set(self._encoder.end_ids), temperature=0)
 
     @torch.no_grad()
-    def _weigh(self, opening: str, written: str) -> Answer:
-        """One question in a pass, so that no rounding depends on the others."""
+    def _weigh(self, reader: PrefixReader, opening: str, written: str) -> Answer:
         reasons = before_verdict(written)
         if (THINK in reasons or OPENED_THOUGHT.search(opening)) and THOUGHT_END not in reasons:
             reasons += f"\n{THOUGHT_END}\n"
@@ -154,14 +158,24 @@ class LocalJudge:
         ids = self._encode(f"{opening}{reasons}{gap}{CUE} {self._verdicts[0]}")[: -self._first_verdicts_length]
         if len(ids) > self._context:  # a text may take more tokens than it was written in
             return Answer(written, problem=self._cut)
-        inputs = torch.tensor([ids], device=self._device)
         with without_cudnn(), self.model.get_output_embeddings().register_forward_hook(self._unrounded_verdicts):
-            logits = self.model(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
+            logits = reader.last_logits(ids, self._shared_lengths(opening, ids))
         probabilities = logits.cpu().double().softmax(-1)[self._verdict_ids].tolist()
         made_progress()
         if not (math.isfinite(total := sum(probabilities)) and total):
             return Answer(written, problem="the verdicts' probabilities are not numbers above 0")
         return Answer(written, probabilities=probabilities)
+
+    def _shared_lengths(self, opening: str, ids: list[int]) -> list[int]:
+        """The tokens that all questions begin with, and those that all replies to this conversation do."""
+        starts = [opening[: opening.find(tag)] for tag in SHARED_UNTIL if tag in opening and self._can_continue]
+        return [shared_length(tuple(self._encoder.encode_rendered(start)), tuple(ids)) for start in starts]
+
+    @cached_property
+    def _can_continue(self) -> bool:
+        """Recurrent layers may take only one token at a time after their cache, and rescaled positions outdate it."""
+        rope = str(getattr(self._config.get_text_config(), "rope_parameters", ""))
+        return not re.search("longrope|dynamic", rope) and check_layers(self.model, 0) is None
 
     def _unrounded_verdicts(self, head: Any, inputs: tuple[torch.Tensor], logits: torch.Tensor) -> torch.Tensor:
         """Logits in bfloat16 go in steps of an eighth or so, and replies would tie."""

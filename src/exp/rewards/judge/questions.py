@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from exp.data.records import Message
 from exp.rewards.judge.verdicts import CUE
 
+SHARED_UNTIL = ("<quoted_conversation>", "<quoted_reply>")  # where questions, and then those of a group, differ
 _OUR_TAG = re.compile(r"<(?=\W{0,8}quoted)", re.IGNORECASE)
 _OUR_CUE = r"(?i:verdict\W{0,3}:)"  # or a judge that repeats a reply would give the verdict that the reply holds
 # The shapes that families give their special tokens, for a server whose tokenizer is not known.

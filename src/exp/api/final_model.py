@@ -117,10 +117,11 @@ class FinalModel:
             return
         weights = self.load(max(len(self.encode(record, n)) for n, record in enumerate(records)))
         requests = (Request(self.encode(record, n), n, derive_seed(seed, n)) for n, record in enumerate(records))
-        while batch := list(islice(requests, _PROMPTS_AT_ONCE)):
-            with onednn_products(self._onednn):
-                rollouts = self.sampler.sample(weights, batch, self.sampling)
-            yield from rollouts
+        with self.sampler.serving(weights, self.sampling) as sample:
+            while batch := list(islice(requests, _PROMPTS_AT_ONCE)):
+                with onednn_products(self._onednn):
+                    rollouts = sample(batch)
+                yield from rollouts
 
     def read(self, file: Path) -> Sequence[Record]:
         """The file's prompts, which stay on disk."""

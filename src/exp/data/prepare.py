@@ -57,6 +57,7 @@ class _Checked:
     cells: Cells
     rendered: str
     for_readers: list[list[str]]
+    tokens: int | None = None  # of the prompt, if it has been tokenized
 
     def with_columns(self, columns: Record) -> "_Checked":
         example = replace(self.example, record={**self.example.record, **columns})
@@ -167,8 +168,11 @@ class _Pass:
         cells, rendered = to_cells(record), self._encoder.for_record(record).render(prompt)
         row_reader.check(self._encoder, record, rendered)
         for_readers = [reader.texts(record, "") for reader in self._readers]
-        checked = _Checked(place, self._seen - 1, example, cells, rendered, for_readers)
-        sequences = list(map(checked.with_columns, self._token_columns(record))) or [checked]
+        columns = self._token_columns(record)
+        checked = _Checked(
+            place, self._seen - 1, example, cells, rendered, for_readers, self._encoder.counted(rendered)
+        )
+        sequences = list(map(checked.with_columns, columns)) or [checked]
         self._prompt_type = type(prompt)
         return sequences
 
@@ -194,7 +198,9 @@ class _Pass:
         self._left_out[self._first_bad] += 1
 
     def _index(self, chunk: Sequence[_Checked], held_out: bool) -> list[dict[str, Any]]:
-        own = map(len, self._encoder.tokenize([row.rendered for row in chunk]))
+        uncounted = [row.rendered for row in chunk if row.tokens is None]
+        counts = map(len, self._encoder.tokenize(uncounted) if uncounted else ())
+        own = [next(counts) if row.tokens is None else row.tokens for row in chunk]
         others = (reader.lengths([row.for_readers[n] for row in chunk]) for n, reader in enumerate(self._readers))
         lengths = zip(own, *others, strict=True)
         return [self._entry(row, counts, held_out) for row, counts in zip(chunk, lengths, strict=True)]

@@ -64,7 +64,8 @@ def to_cells(record: Record) -> Cells:
 def _check_depth(record: Record) -> None:
     level: list[Any] = [record]
     for _ in range(DEEPEST_ROW):
-        inside = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        contents = (value.values() if isinstance(value, dict) else value for value in level)
+        inside = (item for items in contents if set(map(type, items)) != {int} for item in items)  # not token by token
         if not (level := [item for item in inside if isinstance(item, dict | list | tuple)]):
             return
     raise too_deep()
@@ -91,6 +92,11 @@ def _from_cells(text_columns: Sequence[str], batch: Mapping[str, list[str | None
 
     note_read(sum(len(cell) for cells in batch.values() for cell in cells if cell))
     return {name: [value(cell, name in text_columns) for cell in cells] for name, cells in batch.items()}
+
+
+def read_column(records: datasets.Dataset, name: str) -> list[Any]:
+    """`records[name]` would decode every column."""
+    return list(records.select_columns(name)[name])
 
 
 def _is_number(start: str) -> bool:

@@ -26,6 +26,7 @@ from exp.data.prepare import Tokenize
 from exp.data.reading import load_encoder
 from exp.data.rows import Kind, Record
 from exp.data.splits import Splits, load_splits
+from exp.data.store import read_column
 from exp.errors import UserError
 from exp.job import Job, Trial
 from exp.models.policy import PolicyLoader
@@ -83,7 +84,7 @@ class Parts:
 
     @cached_property
     def row_lengths(self) -> list[int]:
-        return list(self.splits.train["length"])
+        return read_column(self.splits.train, "length")
 
     @property
     def max_length(self) -> int:
@@ -208,7 +209,7 @@ class OfflineAlgorithm(Algorithm):
     def _load_model(self, parts: Parts) -> PreTrainedModel:
         job, config, loader, splits = parts.job, parts.job.config, parts.loader, parts.splits
         warnings = teach_end(loader, parts.encoder) if isinstance(parts.tokenize, ReplyTokenizer) else []
-        model, cut = load_trainable(job, loader), sum(splits.train["was_cut"])
+        model, cut = load_trainable(job, loader), sum(read_column(splits.train, "was_cut"))
         rewards = parts.task.rewards.each if parts.task else []
         plan = [
             ("model", f"{config.model.path} in {loader.precision.describe()}; {describe_weights(loader, model)}"),

@@ -26,6 +26,8 @@ from exp.data.records import (
 from exp.data.rows import BadRow, Record
 from exp.errors import UserError, first_line
 
+_TEXTS_KEPT = 16
+
 
 def starts_with_bos(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
     """Whether the tokenizer, left to itself, would give this text a second BOS."""
@@ -46,6 +48,8 @@ class PromptEncoder:
         self.chat = self.template.takes_messages
         self.is_raw = config.format == "text"  # the user then writes any special tokens
         self.dialect = Dialect(self.template, tokenizer)
+        self._recent: dict[str, tuple[int, ...]] = {}
+        self._last_rendered: tuple[Any, str] = None, ""
         # A chat template writes its own special tokens. Other text gets the tokenizer's BOS, but never
         # its EOS, after which the model would start a new document.
         marked = tokenizer(QUESTION, return_special_tokens_mask=True)
@@ -78,7 +82,10 @@ class PromptEncoder:
         return [tokenizer_identity(self.tokenizer), template.description, template.text, system, template.options]
 
     def render(self, prompt: Text) -> str:
-        text = self._opening(prompt)
+        key, (last, text) = (self.template, self.tokenizer.chat_template, repr(prompt)), self._last_rendered
+        if key != last:  # each of a prompt's replies asks for it again
+            text = self._opening(prompt)
+            self._last_rendered = key, text
         if end := next((end for end in self._ends if text.rstrip().endswith(end)), None):
             if self.chat and not isinstance(prompt, str) and prompt[-1]["role"] == "tool":
                 raise BadRow(
@@ -118,7 +125,19 @@ class PromptEncoder:
         ]
 
     def encode(self, prompt: Text) -> list[int]:
-        return self.tokenize([self.render(prompt)])[0]
+        return self.encode_rendered(self.render(prompt))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The last few texts' tokens are kept."""
+        if (ids := self._recent.get(text)) is None:
+            if len(self._recent) >= _TEXTS_KEPT:
+                self._recent.clear()
+            ids = self._recent[text] = tuple(self.tokenize([text])[0])
+        return list(ids)
+
+    def counted(self, text: str) -> int | None:
+        """Its number of tokens, if it was encoded just now."""
+        return None if (ids := self._recent.get(text)) is None else len(ids)
 
     def prompt_before(self, prompt: Text, reply: Text) -> Text:
         """The prompt without those of its thoughts that the template drops once this reply follows."""
@@ -193,10 +212,20 @@ class PromptEncoder:
         return whole[len(opening) :] if whole.startswith(opening) and reply.strip() in whole[len(opening) :] else reply
 
     def _tokens_after(self, opening: str, text: str) -> list[int]:
-        start, ids = self.tokenize([opening, opening + text])
+        opening = self._last_turn(opening)
+        start, (ids,) = self.encode_rendered(opening), self.tokenize([opening + text])
         if ids[: len(start)] != start:  # the reply's first token would swallow the prompt's last
             return list(self.tokenizer.encode(text, add_special_tokens=False))
         return ids[len(start) :]
+
+    def _last_turn(self, opening: str) -> str:
+        """A tokenizer splits a text at its markers first, so what precedes the last can't change a reply's tokens."""
+        if not (markers := list(self.dialect.turn_markers.finditer(opening))):
+            return opening
+        turn = opening[markers[-1].start() :]
+        ids = self.encode_rendered(turn)
+        is_split = ids[:1] == [self.tokenizer.convert_tokens_to_ids(markers[-1][0])]
+        return turn if is_split and self.encode_rendered(opening)[-len(ids) :] == ids else opening
 
     def _adapted(self, prompt: Text, reply: Text | None) -> tuple[Text, Text | None]:
         adapted = partial(self.dialect.adapted, options=self.template.options)

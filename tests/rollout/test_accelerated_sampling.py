@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import families
 import tiny
+from exp.rollout import attention, decode, fused_linears, pace, sampler
 from exp.rollout import cache as caches
-from exp.rollout import decode, fused_linears, pace, sampler
 from exp.rollout.cache_size import AttentionProbe
 from exp.rollout.pace import GPU_STEPS, Pace
 from exp.rollout.sampler import Sampler, Speed
@@ -84,6 +84,7 @@ def test_no_row_passes_the_last_position():
 @pytest.mark.parametrize("kind", ["llama", *(pytest.param(kind, marks=pytest.mark.slow) for kind in VARIANTS)])
 def test_a_step_compiles_with_no_graph_break(kind, monkeypatch):
     monkeypatch.setattr(fused_linears, "packs_weights", lambda _: False)  # as on a GPU
+    monkeypatch.setattr(attention, "are_too_coarse", lambda _: False)  # which a GPU never asks
     model = lively(lora=True).to(torch.bfloat16) if kind == "llama" else VARIANTS[kind]()
     fitted, sampling = Sampler(TOKENIZER, Speed(True, 64, 64), model.dtype), Sampling(4, NEVER, **FILTERED)
     if kind == "gpt_oss":

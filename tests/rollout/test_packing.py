@@ -87,6 +87,18 @@ def test_any_nodes_can_be_computed_alone_and_in_bfloat16(sequences, variant, dat
     torch.testing.assert_close(actual.float(), expected, atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize("offset", [-16, 16])
+def test_large_scores_keep_their_differences_in_bfloat16(offset):
+    """As where queries and keys have large biases. These scores are near 512, where bfloat16 has steps of 2 or 4."""
+    tree = PrefixTree.of([(0,) * 20, (0,) * 10 + (1,) * 5])
+    query, key, value = states = [part.bfloat16() for part in random_states(tree)]
+    query[..., 0], key[..., 0] = 64, 0
+    expected = each_sequence_alone(tree, [part.float() for part in states], Variant())
+    key[..., 0] = offset  # which adds the same to every score
+    actual = TiledLayout(tree, CPU).attend(None, query, key, value, None, Variant())
+    torch.testing.assert_close(actual.float(), expected, atol=0.05, rtol=0)
+
+
 @pytest.fixture
 def unfused(monkeypatch):
     """torch's plain version of the kernel has a backward pass on a CPU too, but declines to use it."""

@@ -15,6 +15,7 @@ from exp.private import own_attention_kernel, set_attention_kernel
 
 _NAME = "exp_layout"
 _UNSUPPORTED = ("position_bias", "alibi")
+_LARGEST_ROUNDED_SCORE = 64  # from here, bfloat16 has steps of a half
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ def plain_attention(
     """Heads that share their keys go into one product."""
     (batch, heads, tokens, dim), (_, key_heads, keys, _) = query.shape, key.shape
     scores = ((query * (scaling or dim**-0.5)).reshape(batch, key_heads, -1, dim) @ key.mT).view(batch, heads, -1, keys)
+    if not variant.changes_scores and are_too_coarse(scores):  # torch's kernel keeps them in float32
+        return scaled_dot_product_attention(query, key, value, bias, scale=scaling, enable_gqa=True)
     if variant.softcap is not None:
         scores = variant.softcap * torch.tanh(scores.float() / variant.softcap)
     scores = scores + bias
@@ -93,6 +96,14 @@ def plain_attention(
         sinks = variant.sinks.view(1, heads, -1, 1).expand(batch, heads, tokens, 1)
         weights = torch.cat([scores.float(), sinks.float()], -1).softmax(-1)[..., :keys]
     return (weights.to(value.dtype).reshape(batch, key_heads, -1, keys) @ value).view(batch, heads, tokens, -1)
+
+
+def are_too_coarse(scores: Tensor) -> bool:
+    """Large biases on queries and keys give scores in the hundreds, of which only the small differences matter."""
+    if scores.dtype != torch.bfloat16:
+        return False
+    lowest, highest = scores.detach().aminmax()
+    return max(-lowest.item(), highest.item()) > _LARGEST_ROUNDED_SCORE
 
 
 def bias_from(visible: Tensor, dtype: torch.dtype) -> Tensor:

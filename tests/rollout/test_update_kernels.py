@@ -4,9 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from trl.trainer.utils import add_fused_lm_head
 
 from exp.rollout import cpu_head
+from exp.rollout.fast_layers import fused_norms
 from exp.rollout.packing import Tokens
 from exp.rollout.scorer import packed, score_packed
 from test_sampler import lively, log_probs_by_transformers, prefixes_of
@@ -43,6 +46,15 @@ def test_a_token_that_is_all_but_certain_keeps_its_gradient():
     other = torch.tensor(-30.0).exp().item()
     assert log_prob.item() == pytest.approx(-other, rel=1e-5, abs=0)
     assert torch.autograd.grad(log_prob, hidden)[0].item() == pytest.approx(30 * other, rel=1e-5, abs=0)
+
+
+def test_a_norm_stays_in_16_bits_under_a_gpus_autocast(request):
+    request.addfinalizer(lambda: torch.set_autocast_enabled("cuda", False))
+    with FakeTensorMode(), torch.device("cuda"):
+        norm, states = LlamaRMSNorm(8), torch.ones(3, 8, dtype=torch.bfloat16)
+        norm.weight = torch.nn.Parameter(torch.ones(8, dtype=torch.bfloat16), requires_grad=False)
+        torch.set_autocast_enabled("cuda", True)  # `torch.autocast` declines where there is no GPU
+        assert fused_norms(norm)[norm](states).dtype == norm(states).dtype == torch.bfloat16
 
 
 @pytest.fixture(scope="module", params=["qwen3", "gemma3_text", "gpt2"])

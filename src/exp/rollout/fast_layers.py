@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -107,7 +107,9 @@ def fused_norms(model: nn.Module) -> Forwards:
 
 
 def _rms_norm(weight: Any, epsilon: Any, x: Tensor) -> Tensor:
-    return torch.rms_norm(x, weight.shape, weight if weight.dtype == x.dtype else weight.to(x.dtype), epsilon)
+    # A GPU's autocast would cast the input and return float32, which doubles what the update keeps.
+    with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
+        return torch.rms_norm(x, weight.shape, weight if weight.dtype == x.dtype else weight.to(x.dtype), epsilon)
 
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -14,7 +16,8 @@ from trl.trainer.utils import add_fused_lm_head
 import families
 import tiny
 from exp.rollout.burst import next_tokens
-from exp.rollout.cache_size import AttentionProbe
+from exp.rollout.cache_size import AttentionProbe, free_memory
+from exp.rollout.fused_linears import fused_linears
 from exp.rollout.own_cache import decode_on_own_cache
 from exp.rollout.pace import Pace
 from exp.rollout.prefix_cache import PrefixCache
@@ -181,6 +184,22 @@ def test_prefixes_are_kept_within_their_memory(tokens, monkeypatch):
     with fitted.serving(model, sampling) as sample:
         assert play(sample, turns=4) == expected
     assert max(sizes) <= tokens + 6 * len(expected[-1].prompt_ids)
+
+
+def test_a_large_hosts_memory_does_not_change_which_prefixes_are_kept(monkeypatch):
+    def kept(gigabytes):
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=gigabytes * 2**30))
+        return AttentionProbe(token_bytes=2**15).prefix_tokens_in(free_memory(torch.device("cpu")))
+
+    assert kept(4) < kept(32) == kept(1024) <= 2**17
+
+
+@torch.no_grad()
+def test_each_weight_is_copied_once_for_sampling():
+    model = lively(lora=True)
+    fused = fused_linears(model, torch.float32)
+    names = {name.rpartition(".")[2] for name, layer in model.named_modules() if layer in fused}
+    assert names == {"lm_head", *(f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down"))}
 
 
 def test_new_weights_are_never_sampled_through_old_prefixes():

@@ -15,6 +15,7 @@ _MOST_ROWS = 1024
 BYTES_FOR_A_LOGIT = 40  # with the copies that filtering and the softmax make
 _SHARE_OF_FREE_MEMORY = 0.7
 _SHARE_FOR_PREFIXES = 0.2
+_MOST_CPU_BYTES = 16 * 2**30  # a container or a SLURM job may have little of a large host's
 
 
 def cache_bytes_per_token(model: PreTrainedConfig, dtype: torch.dtype, gpus: int = 1) -> int:
@@ -62,6 +63,6 @@ def _power_of_two(most: int) -> int:
 def free_memory(device: torch.device) -> int:
     """On a CPU, this rank's share of all the memory, since what is free there changes from minute to minute."""
     if device.type == "cpu":
-        return int(psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        return min(_MOST_CPU_BYTES, int(psutil.virtual_memory().total) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + reusable)

@@ -41,11 +41,11 @@ def lora_linears(model: nn.Module) -> dict[nn.Module, LoraLinear]:
     return {layer: _parts(layer) for layer in model.modules() if _is_plain_lora(layer)}
 
 
-def plain_linears(model: nn.Module, besides: Iterable[Any]) -> dict[nn.Module, LoraLinear]:
-    """As adapters of rank 0. Leaves out the bases of `besides`, and layers that have a `forward` of their own."""
-    bases, found = {layer.base_layer for layer in besides}, {}
+def plain_linears(model: nn.Module, besides: Iterable[nn.Module]) -> dict[nn.Module, LoraLinear]:
+    """As adapters of rank 0. Leaves out the parts of `besides`, and layers that have a `forward` of their own."""
+    parts, found = {part for layer in besides for part in layer.modules()}, {}
     for layer in model.modules():
-        if type(layer) in (nn.Linear, Conv1D) and layer not in bases and "forward" not in vars(layer):
+        if type(layer) in (nn.Linear, Conv1D) and layer not in parts and "forward" not in vars(layer):
             weight, bias = cast(nn.Linear, layer).weight, cast(nn.Linear, layer).bias
             oriented = weight.T if type(layer) is Conv1D else weight
             found[layer] = LoraLinear(oriented, bias, oriented[:0], oriented[:, :0], 1)

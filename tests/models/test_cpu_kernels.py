@@ -152,6 +152,12 @@ def test_large_float32_products_go_to_onednn_and_only_meanwhile():
     torch.testing.assert_close(results, expected)
 
 
+def test_what_a_cpu_trained_in_float32_generates_in_it(run, policy16, move_to):
+    move_to(RECENT)
+    folder = run(f"model.path={policy16}", "trainer.max_steps=1", "hardware.bf16=false")
+    assert FinalModel(RunFolder(folder), 4, 0, str).load(8).dtype == torch.float32
+
+
 def test_what_was_trained_in_bfloat16_generates_in_it_and_merges_unrounded(run, policy16, move_to):
     move_to(RECENT)
     settings = f"model.path={policy16}", "trainer.max_steps=1"

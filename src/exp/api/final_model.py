@@ -85,7 +85,7 @@ class FinalModel:
         part = next(part for part in training_settings(config) if part.name == name)
         saved = prompting_folder(saved, name)
         dataset = part.dataset.model_copy(update={"template": saved_template(saved)})
-        hardware = resolve_hardware(HardwareConfig(), this_machine())
+        hardware = _hardware_for(folder)
         self._device, self._onednn = torch.device(hardware.device), hardware.onednn
         self._loader = _SamplingLoader(config.model, hardware, self._device)
         self._encoder = PromptEncoder(self._loader.tokenizer, dataset, config.trainer.get("chat_template_kwargs"))
@@ -181,6 +181,13 @@ def _holds_reward_model(folder: RunFolder) -> bool:
 
 def _holds_adapter(folder: RunFolder) -> bool:
     return (folder.final_model / "adapter_config.json").exists()
+
+
+def _hardware_for(folder: RunFolder) -> HardwareConfig:
+    """This machine's. What one CPU trained without bfloat16, another samples without it."""
+    here, trained = resolve_hardware(HardwareConfig(), this_machine()), folder.read_saved_config()["hardware"]
+    stays_exact = here.device == trained.get("device") == "cpu" and not trained.get("bf16")
+    return here.model_copy(update={"bf16": False}) if stays_exact else here
 
 
 def _config_of(folder: RunFolder, dtype: DType = "auto") -> RunConfig:

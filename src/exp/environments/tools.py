@@ -1,10 +1,13 @@
 """`env=tools`: the model may call Python functions, written as for TRL: with type hints and a docstring."""
 
+import asyncio
 import json
 import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import cache, partial, wraps
+from inspect import iscoroutinefunction
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
@@ -21,7 +24,12 @@ from exp.environments.protocol import Step
 from exp.errors import UserError, first_line
 from exp.progress import made_progress
 from exp.user_code import calls
+from exp.user_code.shared_loop import call_async
 from exp.user_code.timeouts import TimedOut
+
+Runner = Callable[[Callable[[], Any]], Awaitable[Any]]  # runs some of a reply's calls
+
+_MOST_AT_ONCE = 16  # of one reply's calls
 
 
 class Tools:
@@ -63,31 +71,74 @@ class Tools:
         return None
 
     def step(self, text: str) -> Step:
-        results = [self._run(request) for request in calls_in(text, self._functions)]
+        return self._step_with(self._run_each(calls_in(text, self._functions)))
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether `step_at_once` is to be used, which it isn't if a subclass has a `step` of its own."""
+        return type(self).step is Tools.step and any(map(iscoroutinefunction, self._functions.values()))
+
+    async def step_at_once(self, text: str, run_plain: Runner, run_async: Runner) -> Step:
+        """Calls of async tools that follow each other overlap. Plain ones keep their places."""
+        results: list[Message] = []
+        for is_plain, requests in groupby(calls_in(text, self._functions), self._is_plain):
+            runner, run = (run_plain, self._run_each) if is_plain else (run_async, self._run_together)
+            results += await runner(partial(run, list(requests)))
+        return self._step_with(results)
+
+    def _is_plain(self, request: dict[str, Any]) -> bool:
+        function = self._functions.get(str(request.get("name")))
+        return function is not None and not iscoroutinefunction(function)
+
+    def _step_with(self, results: list[Message]) -> Step:
         self._calls += len(results)
         counts = {"tool_calls": self._calls, "tool_failures": self._failures}
         return Step(results, None, not results, counts | ({"tool_timeouts": self._timeouts} if self.timeout else {}))
 
-    def _run(self, request: dict[str, Any]) -> Message:
-        """A mistake goes back to the model, which may mend it."""
-        name = str(request.get("name"))
-        try:
-            if name not in self._functions:
-                raise LookupError(f"expected JSON with arguments, and the name of one of: {', '.join(self._functions)}")
-            tool = self._bound(self._functions[name], request["arguments"])
-            return _result(name, calls.call(name, tool, calls.Timeout("timeout.tool", self.timeout)))
-        except TimedOut as error:
-            logging.getLogger(__name__).warning("%s", error)
-            self._timeouts += 1
-            problem = f"timed out after {self.timeout:g} seconds"
-        except Exception as error:
-            problem = redact_known(str(error))
-        finally:
-            made_progress()
-        self._failures += 1
-        return _result(name, {"error": problem})
+    def _run_each(self, requests: list[dict[str, Any]]) -> list[Message]:
+        def run(request: dict[str, Any]) -> Message:
+            name = str(request.get("name"))
+            try:
+                return _result(name, calls.call(name, self._bound(name, request), self._limit))
+            except Exception as error:
+                return self._mistake(name, error)
+            finally:
+                made_progress()
 
-    def _bound(self, function: Callable[..., Any], arguments: Any) -> Callable[[], Any]:
+        return list(map(run, requests))
+
+    async def _run_together(self, requests: list[dict[str, Any]]) -> list[Message]:
+        slots = asyncio.Semaphore(_MOST_AT_ONCE)
+
+        async def run(request: dict[str, Any]) -> Message:
+            name = str(request.get("name"))
+            try:
+                async with slots:
+                    return _result(name, await call_async(name, self._bound(name, request), self._limit))
+            except Exception as error:
+                return self._mistake(name, error)
+            finally:
+                made_progress()
+
+        return await asyncio.gather(*map(run, requests))
+
+    @property
+    def _limit(self) -> calls.Timeout:
+        return calls.Timeout("timeout.tool", self.timeout)
+
+    def _mistake(self, name: str, error: Exception) -> Message:
+        """It goes back to the model, which may mend it."""
+        self._failures += 1
+        if not isinstance(error, TimedOut):
+            return _result(name, {"error": redact_known(str(error))})
+        logging.getLogger(__name__).warning("%s", error)
+        self._timeouts += 1
+        return _result(name, {"error": f"timed out after {self.timeout:g} seconds"})
+
+    def _bound(self, name: str, request: dict[str, Any]) -> Callable[[], Any]:
+        if name not in self._functions:
+            raise LookupError(f"expected JSON with arguments, and the name of one of: {', '.join(self._functions)}")
+        function, arguments = self._functions[name], request["arguments"]
         if not isinstance(arguments, dict):
             raise TypeError("the arguments must be a JSON object")
         try:

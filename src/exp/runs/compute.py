@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from exp.runs.files import DamagedFile, read_json, write_json
 from exp.runs.folder import RunFolder
 
-Phase = Literal["loading", "sampling", "rewards", "updating", "evaluating", "saving", "other"]
+Phase = Literal["loading", "sampling", "tools", "rewards", "updating", "evaluating", "saving", "other"]
 _FILE = "compute.json"
 _RESERVE = 2**16  # bytes
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from transformers import PreTrainedModel, TrainerState
 
 from exp.data.rows import Record
-from exp.environments.collector import Draw, SampleFunction
+from exp.environments.collector import Draw, OnCollected, SampleFunction
 from exp.progress import made_progress
 from exp.rewards.combined import Rewards, score_whole_groups
 from exp.rollout.record import Rollout
@@ -37,7 +37,7 @@ class Playable(Protocol):
     def sampler(self) -> Sampler: ...
     @property
     def rewards(self) -> Rewards: ...
-    def collect(self, draws: Sequence[Draw], sampling: Serving) -> tuple[list[Record], list[Rollout]]: ...
+    def collect(self, draws: Sequence[Draw], sampling: Serving, on_finish: OnCollected | None = None) -> tuple[list[Record], list[Rollout]]: ...
 
 
 class ScoredRollouts(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from exp.data.digests import digest
 from exp.data.mix import SOURCE, epoch_order
 from exp.data.rows import Record
 from exp.data.splits import Splits
-from exp.environments.collector import Draw
+from exp.environments.collector import Draw, OnCollected
 from exp.job import Job
 from exp.rewards.combined import RoutedRewards
 from exp.rollout.record import Rollout
@@ -67,15 +67,16 @@ class Mix:
         source = self.sources[record["source"]]
         return {**source.current_record(source.splits.train[record["row"]]), SOURCE: record["source"]}
 
-    def collect(self, draws: Sequence[Draw], sampling: Serving) -> tuple[list[Record], list[Rollout]]:
+    def collect(self, draws: Sequence[Draw], sampling: Serving, on_finish: OnCollected | None = None) -> tuple[list[Record], list[Rollout]]:
         """Sources whose replies end alike are sampled together. Every rank enters each context, with draws or not."""
         collected: dict[int, tuple[Record, Rollout]] = {}
         for limits, names in self._by_limits().items():
             places = [place for place, draw in enumerate(draws) if draw.record[SOURCE] in names]
             encoder = cast(PromptEncoder, _EncoderBySource(self.sources))
+            report = partial(_report_at, places, on_finish) if on_finish else None
             with sampling(**dict(limits)) as sample:
                 collector = replace(self.sources[names[0]].collector, encoder=encoder)
-                records, rollouts = collector.collect([draws[place] for place in places], sample)
+                records, rollouts = collector.collect([draws[place] for place in places], sample, report)
             collected |= dict(zip(places, zip(records, rollouts, strict=True), strict=True))
         ordered = [collected[place] for place in range(len(draws))]
         return [record for record, _ in ordered], [rollout for _, rollout in ordered]
@@ -120,6 +121,10 @@ class _EncoderBySource:
 
     def for_record(self, record: Record) -> PromptEncoder:
         return self.sources[record[SOURCE]].encoder.for_record(record)
+
+
+def _report_at(places: Sequence[int], on_finish: OnCollected, index: int, record: Record, rollout: Rollout) -> None:
+    on_finish(places[index], record, rollout)
 
 
 def _index_of(sources: Mapping[str, Splits]) -> Splits:

@@ -20,7 +20,7 @@ from exp.data.chat.prompting import Prompting, prompting_folder
 from exp.data.overlap import keys_of
 from exp.data.rows import Record
 from exp.data.splits import Splits
-from exp.environments.collector import Draw, RolloutCollector
+from exp.environments.collector import Draw, OnCollected, RolloutCollector
 from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.progress import made_progress
@@ -117,9 +117,9 @@ class Part:
         rewards = samples[0]["rewards"]
         return {f"curriculum/{n}" if is_trainer_metric(n, rewards) else n: value for n, value in metrics.items()}
 
-    def collect(self, draws: Sequence[Draw], sampling: Serving) -> tuple[list[Record], list[Rollout]]:
+    def collect(self, draws: Sequence[Draw], sampling: Serving, on_finish: OnCollected | None = None) -> tuple[list[Record], list[Rollout]]:
         with sampling() as sample:
-            return self.collector.collect(draws, sample)
+            return self.collector.collect(draws, sample, on_finish)
 
     def evaluate_held_out(self, model: Policy, state: TrainerState) -> Evaluation:
         rows = self.sample_and_score(model, self.splits.held_out, self.splits.held_out_ids, state)

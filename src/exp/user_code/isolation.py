@@ -58,6 +58,19 @@ class OwnSettings:
             self._changed = {read: value for read in _SETTINGS if (value := read()) != ours[read]}
             _write({read: ours[read] for read in self._changed})
 
+    @contextmanager
+    def applied_beside_sampler(self) -> Iterator[None]:
+        """For code in other threads. torch's settings would reach the sampler, so only the directory is applied."""
+        ours = {read: read() for read in _SETTINGS}
+        directory = {read: value for read, value in self._changed.items() if read is _working_directory}
+        try:
+            _write(directory)
+            yield
+        finally:
+            changed = {read: value for read in _SETTINGS if (value := read()) != ours[read]}
+            self._changed |= changed
+            _write({read: ours[read] for read in changed})
+
 
 def _write(values: Mapping[Callable[[], Any], Any]) -> None:
     for read, value in values.items():

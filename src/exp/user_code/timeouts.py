@@ -32,6 +32,10 @@ _LIBRARIES = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<fro
 class TimedOut(UserCodeError):
     """A reward, a tool or an environment took longer than its setting allows."""
 
+    @classmethod
+    def at(cls, place: str, name: str, setting: str, seconds: float) -> "TimedOut":
+        return cls(f"{name} took over {setting}={seconds:g} seconds, at {place}")
+
 
 class Interruption(BaseException):
     """Raised inside code that is past its limit. `except Exception` lets it through."""
@@ -55,7 +59,7 @@ class TimeLimit:
             if self._stuck_at is None:
                 raise
         if self._stuck_at is not None:  # even if it caught the interruption and returned something
-            raise TimedOut(f"{self._name} took over {self._setting}={self._seconds:g} seconds, at {self._stuck_at}")
+            raise TimedOut.at(self._stuck_at, self._name, self._setting, self._seconds)
         return result
 
     def _in_place(self, work: Callable[[], T]) -> T:
@@ -115,7 +119,7 @@ class TimeLimit:
         frame = sys._current_frames().get(thread)
         self._stuck_at = _place(self._frames_of_the_call(traceback.walk_stack(frame) if frame else []))
         if not future.done():  # or a busy loop would slow the rest of the run
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interruption))
+            interrupt_thread(thread)
         raise Interruption
 
     def _frames_of_the_call(self, stack: Frames) -> list[tuple[FrameType, int]]:
@@ -141,6 +145,15 @@ def in_background(work: Callable[[], T]) -> tuple[int, Future[T]]:
     thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
     thread.start()
     return thread.ident or 0, future
+
+
+def interrupt_thread(thread: int) -> None:
+    """It takes effect at the thread's next line of Python."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interruption))
+
+
+def place_of(coroutine: Any) -> str:
+    return _place(list(_inside(coroutine)))
 
 
 def _interrupt_next_line(frame: FrameType, event: str, _: Any) -> Any:

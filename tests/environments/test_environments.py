@@ -36,7 +36,7 @@ def play(overrides, records, *replies, tokenizer=None, room=None):
     """Every episode gets the same replies, in order."""
     tokenizer, turns = tokenizer or tiny.tokenizer(), itertools.cycle(replies)
 
-    def sample(requests):
+    def sample(requests, on_finish=None):
         text = next(turns)
         ids = (*tokenizer.encode(text, add_special_tokens=False), 4)
         return [Rollout(r.prompt_ids, ids, (True,) * len(ids), r.group, "end_token", text) for r in requests]

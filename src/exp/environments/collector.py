@@ -18,14 +18,13 @@ from exp.data.chat.encoding import PromptEncoder
 from exp.data.reading import load_encoder
 from exp.data.records import Text
 from exp.data.rows import Record
-from exp.environments.episode import Arena, LiveEpisode, call_environment
+from exp.environments.episode import Arena, LiveEpisode, call_environment, close_environment
 from exp.environments.episode import Draw as Draw
 from exp.environments.protocol import Environment
 from exp.environments.scheduler import Scheduler
 from exp.environments.tools import Tools
 from exp.errors import UserError
-from exp.rollout.record import Request, Rollout
-from exp.rollout.sampler import SampleFunction as SampleFunction
+from exp.rollout.record import Request, Rollout, SampleFunction
 from exp.user_code.calls import Timeout
 from exp.user_code.isolation import OwnSettings, loading, own_random_numbers
 
@@ -87,11 +86,17 @@ class RolloutCollector:
             limit, slots = Timeout("timeout.env", self.timeout), asyncio.Semaphore(config.max_episodes or _MOST_WAITING)
             arena = Arena(scheduler, self.new_environment, config.max_turns, self.room, limit, pool, slots)
             episodes = [LiveEpisode(arena, n, d, self.encoder.for_record(d.record)) for n, d in enumerate(draws)]
+            stack.callback(self._abandon, episodes)
             plays, at_once = [(n, e.play) for n, e in enumerate(episodes)], config.max_episodes or len(draws)
             size = len(draws) if self.overlaps else at_once  # with no waits, whole waves keep the batches full
             for start in range(0, len(draws), size):
                 wave = plays[start : start + size]
                 scheduler.run(wave, at_once, lambda n: finish(n, episodes[n].record, episodes[n].rollout()))
+
+    def _abandon(self, episodes: Sequence[LiveEpisode]) -> None:
+        with self.settings.applied(), own_random_numbers(only_torch=True), ExitStack() as stack:
+            for episode in episodes:
+                stack.callback(episode.abandon)
 
     @contextmanager
     def _isolated(self, keys: list[tuple[str, int]]) -> Iterator[None]:
@@ -115,7 +120,7 @@ def load_collector(
     with loading("env", settings):
         new: Callable[[], Any] = factory(config.env, "env", count_tokens=lambda text: len(tokenizer.tokenize(text)))
         environment = call_environment("__init__", new, Timeout("timeout.env", timeout))
-        call_environment("close", getattr(environment, "close", lambda: None), Timeout("timeout.env", timeout))
+        close_environment(environment, Timeout("timeout.env", timeout))
     if missing := [name for name in ("reset", "step") if not callable(getattr(environment, name, None))]:
         raise UserError(f"env._target_={config.env.target} has no {missing[0]} method. It needs reset and step.")
     overlaps = config.env.threads > 1 or _is_async(environment)

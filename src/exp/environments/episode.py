@@ -25,7 +25,7 @@ from exp.errors import UserCodeError, UserError
 from exp.progress import made_progress
 from exp.rollout.record import Episode, Request, Rollout
 from exp.rollout.settings import derive_seed
-from exp.user_code.calls import Timeout, call, copied
+from exp.user_code.calls import Timeout, call, copied, run_to_end
 from exp.user_code.shared_loop import call_async
 from exp.user_code.timeouts import TimedOut
 
@@ -71,6 +71,14 @@ def call_environment(method: str, work: Callable[[], Any], timeout: Timeout) -> 
         return call(f"env: {method}", work, timeout)
 
 
+def close_environment(environment: Any, timeout: Timeout) -> None:
+    if inspect.iscoroutinefunction(close := getattr(environment, "close", None)):
+        with environment_errors("close"):
+            run_to_end(call_async("env: close", close, timeout))
+    elif close:
+        call_environment("close", close, timeout)
+
+
 class LiveEpisode:
     """Tokens are only ever appended, so the model is trained on exactly what it read and wrote."""
 
@@ -92,14 +100,17 @@ class LiveEpisode:
         self._turn_seed = draw.seed
 
     async def play(self) -> None:
-        try:
-            await self._call("__init__", self._make)
-            await self._reset()
-            while self._goes_on_after(await self._take_turn()):
-                self._turn_seed = derive_seed(self._draw.seed, len(self._replies))
-        finally:
-            if hasattr(self._environment, "close"):
-                await self._call("close", self._environment.close)
+        await self._call("__init__", self._make)
+        await self._reset()
+        while self._goes_on_after(await self._take_turn()):
+            self._turn_seed = derive_seed(self._draw.seed, len(self._replies))
+        if close := getattr(self._environment, "close", None):
+            await self._call("close", self._close_async if inspect.iscoroutinefunction(close) else self._close)
+
+    def abandon(self) -> None:
+        """Close the environment now, if an error or Ctrl-C has left it open."""
+        with self._noting_failure():
+            close_environment(self._environment, self._arena.timeout)
 
     def rollout(self) -> Rollout:
         reward = None if self._failure or not self._rewards else sum(self._rewards)
@@ -120,6 +131,13 @@ class LiveEpisode:
 
     def _make(self) -> None:
         self._environment = self._arena.new_environment()
+
+    def _close(self) -> Any:
+        environment, self._environment = self._environment, None
+        return environment.close()
+
+    async def _close_async(self) -> None:
+        await self._close()
 
     async def _reset(self) -> None:
         prompt = None if self._failure else await self._call("reset", self._environment.reset, copied(self.record))
@@ -205,7 +223,7 @@ class LiveEpisode:
                 return failure
 
         arena = self._arena
-        if arena.pool and method != "__init__" and not arena.scheduler.is_stopping:  # its threads may all hang
+        if arena.pool and method != "__init__":
             result = await asyncio.wrap_future(arena.pool.submit(outcome))
         else:
             key = "make" if method == "__init__" else method, self._turn_seed

@@ -8,13 +8,12 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from concurrent.futures import Future, wait
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from exp.rollout.record import Request, Rollout
-from exp.rollout.sampler import SampleFunction
+from exp.rollout.record import Request, Rollout, SampleFunction
 from exp.runs.compute import clock
 from exp.user_code.timeouts import in_background
 
@@ -43,7 +42,6 @@ class Scheduler:
         self._ended: deque[int] = deque()
         self._players = 0  # coroutines that each play one episode after another
         self._main: Future[asyncio.Task[Any] | None] = Future()
-        self.is_stopping = False
 
     async def reply(self, episode: int, request: Request) -> Rollout:
         reply: Rollout = await self._ask(_Job(episode, request, request.seed))
@@ -60,17 +58,17 @@ class Scheduler:
         on_end: Callable[[int], None],
         beside: AbstractAsyncContextManager[Any] | None = None,
     ) -> None:
-        """Play the numbered episodes, inside `beside`. After an error or Ctrl-C they still get to clean up."""
+        """Play the numbered episodes, inside `beside`. An error or Ctrl-C cancels them all."""
         self._players, self._main = min(at_once, len(plays)), Future()
         _, done = in_background(lambda: asyncio.run(self._play_all(iter(plays), beside or nullcontext())))
         done.add_done_callback(lambda _: self._notify())
         try:
             self._serve(done, on_end)
         except BaseException:
-            self.is_stopping = True
-            if not done.done() and (main := self._main.result()):
-                main.get_loop().call_soon_threadsafe(main.cancel)
-            self._serve(done, on_end)
+            if main := self._main.result():
+                with suppress(RuntimeError):  # its loop has closed
+                    main.get_loop().call_soon_threadsafe(main.cancel)
+            wait([done])
             raise
         done.result()
 
@@ -85,18 +83,13 @@ class Scheduler:
                 raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
     async def _play_in_turn(self, plays: Iterable[tuple[int, Play]]) -> None:
-        try:
-            for episode, play in plays:
-                await play()
-                self._ended.append(episode)
-                self._notify()
-        except BaseException:
-            self.is_stopping = True
-            raise
-        finally:
-            with self._changed:
-                self._players -= 1
-                self._changed.notify()
+        for episode, play in plays:
+            await play()
+            self._ended.append(episode)
+            self._notify()
+        with self._changed:
+            self._players -= 1
+            self._changed.notify()
 
     async def _ask(self, job: _Job) -> Any:
         with self._changed:
@@ -110,7 +103,7 @@ class Scheduler:
 
     def _serve(self, done: Future[None], on_end: Callable[[int], None]) -> None:
         def report() -> None:
-            while self._ended and not self.is_stopping:
+            while self._ended:
                 on_end(self._ended.popleft())
 
         while not done.done():
@@ -127,7 +120,7 @@ class Scheduler:
         """Plain calls if there are any, and else requests. None if there is an ending to report first."""
         with self._changed:
             while not self._is_due():
-                if done.done() or (self._ended and not self.is_stopping):
+                if done.done() or self._ended:
                     return []
                 if not self._changed.wait(self._patience if self._jobs else None):
                     break
@@ -136,8 +129,6 @@ class Scheduler:
         return sorted(jobs, key=lambda job: (job.episode, job.key))
 
     def _is_due(self) -> bool:
-        if self.is_stopping:
-            return any(callable(job.work) for job in self._jobs)
         return bool(self._jobs) and len({job.episode for job in self._jobs}) >= self._players
 
     def _call_each(self, jobs: list[_Job]) -> None:
@@ -147,7 +138,7 @@ class Scheduler:
                     job.result.set_result(job.work())
 
     def _sample_for(self, jobs: list[_Job], report: Callable[[], None]) -> None:
-        jobs = [job for job in jobs if not self.is_stopping and job.result.set_running_or_notify_cancel()]
+        jobs = [job for job in jobs if job.result.set_running_or_notify_cancel()]
         requests = [job.work for job in jobs if isinstance(job.work, Request)]
 
         def hand_over(place: int, reply: Rollout) -> None:

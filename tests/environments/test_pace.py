@@ -64,7 +64,8 @@ def fresh():
 def collect(settings, records, on_finish=None, first_reply="good"):
     """The rollouts, and the requests of each call of the sampler."""
     tokenizer, batches = tiny.tokenizer(), []
-    tokenizer.chat_template = TOOL_TEMPLATE
+    if "env=tools" in settings:
+        tokenizer.chat_template = TOOL_TEMPLATE
 
     def sample(requests, on_finish=None):
         batches.append(requests)

@@ -1,7 +1,8 @@
 """What passes from the sampler to the rewards to the scorer."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from exp.data.records import Message
 
@@ -14,6 +15,7 @@ class Request:
     prompt_ids: tuple[int, ...]
     group: int
     seed: int
+    continues: bool = field(default=False, compare=False)  # a later request may begin with this one and its reply
 
 
 @dataclass(frozen=True)
@@ -37,3 +39,11 @@ class Rollout:
     # The sampler's, after the temperature and before any filter or penalty, and NaN for an environment's tokens.
     log_probs: tuple[float, ...] | None = field(default=None, compare=False)
     candidates: Candidates | None = None
+
+
+OnFinish = Callable[[int, Rollout], None]  # with the index of the request
+
+
+class SampleFunction(Protocol):
+    def __call__(self, requests: Sequence[Request], on_finish: OnFinish | None = None, /) -> list[Rollout]:
+        """One rollout for each request, in order. A sampler that can tell calls `on_finish` as each one ends."""

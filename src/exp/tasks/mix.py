@@ -67,7 +67,9 @@ class Mix:
         source = self.sources[record["source"]]
         return {**source.current_record(source.splits.train[record["row"]]), SOURCE: record["source"]}
 
-    def collect(self, draws: Sequence[Draw], sampling: Serving, on_finish: OnCollected | None = None) -> tuple[list[Record], list[Rollout]]:
+    def collect(
+        self, draws: Sequence[Draw], sampling: Serving, on_finish: OnCollected | None = None
+    ) -> tuple[list[Record], list[Rollout]]:
         """Sources whose replies end alike are sampled together. Every rank enters each context, with draws or not."""
         collected: dict[int, tuple[Record, Rollout]] = {}
         for limits, names in self._by_limits().items():

@@ -117,7 +117,9 @@ class Part:
         rewards = samples[0]["rewards"]
         return {f"curriculum/{n}" if is_trainer_metric(n, rewards) else n: value for n, value in metrics.items()}
 
-    def collect(self, draws: Sequence[Draw], sampling: Serving, on_finish: OnCollected | None = None) -> tuple[list[Record], list[Rollout]]:
+    def collect(
+        self, draws: Sequence[Draw], sampling: Serving, on_finish: OnCollected | None = None
+    ) -> tuple[list[Record], list[Rollout]]:
         with sampling() as sample:
             return self.collector.collect(draws, sample, on_finish)
 

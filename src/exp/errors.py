@@ -42,6 +42,10 @@ class UserCodeError(Exception):
     """A reward, an environment or a server of the user's failed."""
 
 
+class LinkError(Exception):
+    """A trainer and a sampler lost each other."""
+
+
 class SaveError(Exception):
     """A checkpoint could not be written."""
 

@@ -8,6 +8,7 @@ import torch
 from rich.console import Console
 
 from exp.config.schema import RunConfig
+from exp.rollout.link import Link
 from exp.runs.folder import RunFolder
 from exp.runs.stop import Stop
 from exp.runs.terminal.console import print_labelled
@@ -24,6 +25,7 @@ class Job:
     console: Console  # the user's terminal on rank 0, the log file elsewhere
     stop: Stop = field(default_factory=Stop)
     warnings: list[str] = field(default_factory=list)  # those that it has said
+    link: Link | None = None  # between the trainers and `hardware.samplers`
 
     @property
     def is_main(self) -> bool:

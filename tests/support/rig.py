@@ -1,6 +1,7 @@
 """A trainer built as a run builds it, for tests that look inside."""
 
 import os
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -15,11 +16,12 @@ from exp.runs.folder import RunFolder
 from harness import complete
 
 
-def build_trainer(folder, *overrides, completions=None, machine=None):
+def build_trainer(folder, *overrides, completions=None, machine=None, link=None):
     """`completions(prompt_ids, row)` stands in for sampling."""
     config = complete(*overrides, machine=machine)
     rank = int(os.environ.get("RANK", 0))
     job = Job(config, RunFolder(folder), torch.device(config.hardware.device), rank, Console(record=True, width=200))
+    job = replace(job, link=link)
     unset_hf_deepspeed_config()  # an earlier trainer in this process may have had ZeRO-3
     torch.manual_seed(0)
     trainer = build(config.algo, "algo").build_trainer(job)

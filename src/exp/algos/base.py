@@ -26,6 +26,7 @@ class Algorithm(ABC):
     quick_sizes = Sizes()  # for a laptop; these are filled in before `complete`
     full_sizes: Sizes | None = None  # for real work
     takes_parts = False  # whether it works with dataset=mix, eval.sets, bounds and eval.measure
+    takes_samplers = False  # whether it works with hardware.samplers
     needs_reward = True  # or else it works with reward=none
 
     def survey(self, job: Job) -> Facts | None:

@@ -66,6 +66,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
     objective = UserObjective()
     dynamic_sampling = DynamicSampling()
     takes_parts = True
+    takes_samplers = True
 
     @abstractmethod
     def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
@@ -84,6 +85,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
         check_group_size(config.reward, batch.group_size)
         _check_environment(trainer, config)
+        _check_samplers(trainer, config)
         check_vllm(trainer, config)
         if not is_small(config) and trainer.get("use_vllm"):  # a product of a thousand ratios strays far from 1
             trainer.setdefault("vllm_importance_sampling_mode", "token_truncate")
@@ -168,3 +170,17 @@ def _check_environment(trainer: dict[str, Any], config: RunConfig) -> None:
     name = "use_transformers_continuous_batching"
     if trainer.get(name) and config.env and (config.env.max_turns > 1 or config.env.max_episodes):
         raise UserError(f"trainer.{name}=True needs env.max_turns=1 and env.max_episodes=null. Remove it.")
+
+
+def _check_samplers(trainer: dict[str, Any], config: RunConfig) -> None:
+    conflicts = {
+        "use_transformers_continuous_batching": (False, "they run our sampler or vLLM"),
+        "vllm_mode": ("colocate", "they take the server's place"),
+        "vllm_tensor_parallel_size": (1, "each has the whole model"),
+        "vllm_enable_sleep_mode": (False, "vLLM has their memory to itself"),
+    }
+    for name, (usual, reason) in conflicts.items() if config.hardware.samplers else ():
+        if trainer.get(name, usual) != usual:
+            raise UserError(
+                f"trainer.{name}={trainer[name]} can't be used with hardware.samplers: {reason}. Remove it."
+            )

@@ -146,8 +146,9 @@ def _check_one_process(config: RunConfig) -> None:
         obstacle, fix = "launcher=slurm", "launcher=local"
     elif with_file_read(config.hardware.deepspeed).is_on:
         obstacle, fix = "DeepSpeed", "hardware/deepspeed=none"
-    elif (processes := resolve_hardware(config.hardware, declared_machine(config.hardware)).world_size) > 1:
+    elif (processes := resolve_hardware(config.hardware, declared_machine(config.hardware)).devices) > 1:
         obstacle, fix = f"hardware with {processes} processes", "hardware.processes=1"
+        fix += " hardware.samplers=0" if config.hardware.samplers else ""
     else:
         return
     raise UserError(

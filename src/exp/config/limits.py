@@ -28,6 +28,7 @@ LIMITS = {
     "env.threads": 10_000,
     "model.lora.r": 100_000,
     "hardware.processes": 1_000,
+    "hardware.samplers": 1_000,
     "hardware.threads": 10_000,
 }
 _LIMITS_OF_A_PART = {"samples": LIMITS["eval.samples"], "max_new_tokens": LIMITS["eval.max_new_tokens"]}

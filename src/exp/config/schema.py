@@ -325,6 +325,7 @@ class HardwareConfig(Section):
     gpu: Annotated[OneLine | None, Role.INCIDENTAL] = None
     nodes: Annotated[PositiveInt, Role.OPTIMIZER] = 1
     processes: Annotated[PositiveInt | None, Role.OPTIMIZER] = None
+    samplers: Annotated[NonNegativeInt, Role.OPTIMIZER] = 0  # of all nodes' processes, the last so many
     threads: Annotated[PositiveInt | None, Role.INCIDENTAL] = None
     bf16: bool | None = None
     cpus: Annotated[PositiveInt | None, Role.INCIDENTAL] = None  # of one node
@@ -333,14 +334,26 @@ class HardwareConfig(Section):
     deepspeed: Annotated[DeepSpeedConfig, Role.OPTIMIZER] = DeepSpeedConfig()
 
     @property
-    def world_size(self) -> int:
+    def devices(self) -> int:
+        """Those that train and those that sample. On a CPU, each process counts as one."""
         return self.nodes * (self.processes or 1)
+
+    @property
+    def world_size(self) -> int:
+        """The devices that train."""
+        return self.devices - self.samplers
+
+    @property
+    def fewest_processes(self) -> int:
+        """On each node, so that one is left to train."""
+        return self.samplers // self.nodes + 1
 
     def describe(self, kind: str) -> str:
         nodes, stage = f"{self.nodes} nodes x " if self.nodes > 1 else "", self.deepspeed.stage
         parallelism = f", DeepSpeed ZeRO-{stage}" if stage else ", data parallel" if self.world_size > 1 else ""
         offload = " with offloading" if self.deepspeed.offloads("optimizer") or self.deepspeed.offloads("param") else ""
-        return f"{nodes}{self.processes} x {kind}{parallelism}{offload}"
+        roles = f", {self.samplers} for sampling and {self.world_size} for training" if self.samplers else ""
+        return f"{nodes}{self.processes} x {kind}{roles}{parallelism}{offload}"
 
 
 class LauncherConfig(Section):

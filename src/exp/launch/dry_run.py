@@ -56,7 +56,7 @@ def _unchecked(config: RunConfig) -> list[str]:
         "the shapes of weights that are quantized or yet to be downloaded": not reads_otherwise,
         "loading the weights with the model's own code or model.kwargs": reads_otherwise,
         "the GPUs and their kernels": hardware.device == "cuda",
-        "that the processes reach each other": hardware.world_size > 1,
+        "that the processes reach each other": hardware.devices > 1,
         "starting DeepSpeed": hardware.deepspeed.is_on,
         "starting or reaching vLLM": config.trainer.get("use_vllm"),
         "the rewards, since launcher.try_rewards is off": not config.launcher.try_rewards,

@@ -186,6 +186,11 @@ def _checked_by_algorithm(config: RunConfig) -> RunConfig:
     if not algorithm.takes_parts:
         refuse_parts(config, algorithm.name)
         refuse_bounds_and_best_step(config, algorithm.name)
+    if config.hardware.samplers and not algorithm.takes_samplers:
+        raise UserError(
+            f"hardware.samplers is for algorithms that sample as they train (grpo, rloo, ppo and distill), and "
+            f"algo={algorithm.name} is not one. Set hardware.samplers=0."
+        )
     config = algorithm.complete(config)
     check_model(config.model, config.hardware)
     check_hub_access(config.export)

@@ -69,7 +69,7 @@ def declared_machine(hardware: HardwareConfig) -> Machine:
         return this_machine()
     if hardware.device == "cuda" and (hardware.processes is None or hardware.bf16 is None):
         raise UserError("The GPUs can't be looked at from here. Set hardware.processes and hardware.bf16.")
-    processes = hardware.processes or 1
+    processes = hardware.processes or hardware.fewest_processes
     return Machine(processes * (hardware.device == "cuda"), bool(hardware.bf16), (hardware.nodes, processes))
 
 
@@ -78,7 +78,7 @@ def resolve_hardware(wanted: HardwareConfig, machine: Machine) -> HardwareConfig
     device = wanted.device if wanted.device != "auto" else "cuda" if machine.gpus else "cpu"
     nodes, processes = machine.started_as or (
         wanted.nodes,
-        wanted.processes or (device == "cuda" and machine.gpus) or 1,
+        wanted.processes or (device == "cuda" and machine.gpus) or wanted.fewest_processes,
     )
     if device == "cuda":
         _check_gpus(wanted, processes, machine)
@@ -91,6 +91,11 @@ def resolve_hardware(wanted: HardwareConfig, machine: Machine) -> HardwareConfig
         raise UserError(
             f"hardware.nodes={nodes} needs launcher=slurm, or the command on every node: torchrun --nnodes={nodes} "
             "... -m exp.run (see launch/multi_node.sh). For this node alone, set hardware.nodes=1."
+        )
+    if wanted.samplers >= nodes * processes:
+        raise UserError(
+            f"hardware.samplers={wanted.samplers} leaves nothing to train on, since the run has {nodes} x {processes} "
+            "processes in all. Lower it, or raise hardware.processes or hardware.nodes."
         )
     bf16 = device == "cuda" and (machine.has_bf16(processes) if wanted.bf16 is None else wanted.bf16)
     return wanted.model_copy(update={"device": device, "nodes": nodes, "processes": processes, "bf16": bf16})

@@ -92,9 +92,9 @@ def _execute(folder: RunFolder, config: RunConfig, invocation: Invocation) -> Ou
         return work_as_rank(folder)
     hardware = config.hardware
     # A sweep's jobs get processes of their own, so that one's crash or leftovers can't reach the next.
-    if hardware.world_size == 1 and not hardware.deepspeed.is_on and not invocation.in_sweep:
+    if hardware.devices == 1 and not hardware.deepspeed.is_on and not invocation.in_sweep:
         return work_as_rank(folder, quiet=invocation.from_python)
-    outcome = torchrun.run_ranks(folder, hardware.world_size)
+    outcome = torchrun.run_ranks(folder, hardware.devices)
     conclude(folder, outcome, resume_hint=not invocation.in_sweep, quiet=invocation.from_python)
     return outcome
 

@@ -7,8 +7,8 @@ import functools
 import logging
 import os
 import signal
+import socket
 import sys
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,6 +21,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from exp.config.schema import HardwareConfig
 from exp.errors import Exit
 from exp.runs.folder import RunFolder
 from exp.runs.outcome import INTERRUPTED, Outcome, ended_early, first_failure, proven_done
@@ -47,6 +48,9 @@ class Rendezvous:
 
 
 def run_ranks(folder: RunFolder, processes: int, rendezvous: Rendezvous | None = None) -> Outcome:
+    if rendezvous is None:
+        store = _store_on_loopback()
+        return run_ranks(folder, processes, Rendezvous(1, 0, store.host, store.port))
     config = LaunchConfig(
         **_rendezvous_options(rendezvous),
         nproc_per_node=processes,
@@ -67,17 +71,23 @@ def run_ranks(folder: RunFolder, processes: int, rendezvous: Rendezvous | None =
     except ChildFailedError as error:
         outcome = _why(folder, {rank: failure.exitcode for rank, failure in error.failures.items()})
     else:
-        first = rendezvous.node * processes if rendezvous else 0
+        first = rendezvous.node * processes
         outcome = proven_done(folder, range(first, first + processes))
     if outcome.exit != Exit.DONE:
         scrub_ranks(folder)
     return replace(outcome, signal=stop.received)
 
 
-def _rendezvous_options(rendezvous: Rendezvous | None) -> dict[str, Any]:
-    if rendezvous is None:
-        on_any_free_port = {"rdzv_backend": "c10d", "rdzv_endpoint": "localhost:0", "local_addr": "127.0.0.1"}
-        return {"min_nodes": 1, "max_nodes": 1, "run_id": uuid.uuid4().hex, **on_any_free_port}
+def _store_on_loopback() -> torch.distributed.TCPStore:
+    """The agent shares it. One of its own would listen on every interface, whatever address it was given."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    address, port = listener.getsockname()
+    return torch.distributed.TCPStore(
+        address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
+def _rendezvous_options(rendezvous: Rendezvous) -> dict[str, Any]:
     return {
         **dict.fromkeys(("min_nodes", "max_nodes"), rendezvous.nodes),
         "run_id": str(rendezvous.port),
@@ -110,13 +120,18 @@ def _why(folder: RunFolder, exit_codes: dict[int, int]) -> Outcome:
         return recorded
     for rank, code in sorted(exit_codes.items()):
         if code < 0 and -code not in _ASKED_TO_STOP:
-            death = f"Rank {rank} was killed by {signal.Signals(-code).name}.{_LIKELY_CAUSES.get(-code, '')}"
+            role = ", a sampler," if _is_sampler(folder, rank) else ""
+            death = f"Rank {rank}{role} was killed by {signal.Signals(-code).name}.{_LIKELY_CAUSES.get(-code, '')}"
             if recorded and recorded != ended_early(rank):
                 death += f"\nAnother rank then reported: {recorded.message}"
             return Outcome(Exit.FAILED, death)
     if all(-code in _ASKED_TO_STOP for code in exit_codes.values()):
         return recorded or INTERRUPTED
     return recorded or Outcome(Exit.FAILED, f"The ranks ended with statuses {exit_codes}. See {folder}/logs/")
+
+
+def _is_sampler(folder: RunFolder, rank: int) -> bool:
+    return rank >= HardwareConfig(**folder.read_config_values()["hardware"]).world_size
 
 
 @contextmanager

@@ -45,6 +45,7 @@ _ADDED: Settings = {
     "model.lora.tokens": [],
     "model.lora.end_token": False,
     "model.lora.experts": False,
+    "hardware.samplers": 0,
     "export.merge_dtype": "auto",
     "export.weights": "last",
     "algo.turns": "last",

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from exp.config.redaction import redact_error
 from exp.config.schema import TimeoutConfig
-from exp.errors import Exit, SaveError, UserError
+from exp.errors import Exit, LinkError, SaveError, UserError
 from exp.runs.files import read_json, write_json
 from exp.runs.folder import RunFolder
 from exp.runs.record import Status, now
@@ -52,6 +52,8 @@ class Outcome:
             return INTERRUPTED
         if isinstance(error, UserError):
             return cls(Exit.BAD_INPUT, str(error))
+        if isinstance(error, LinkError):
+            return cls(Exit.FAILED, str(error))
         frames = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)
         frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(LIBRARIES)), frames[-1])
         lines = [f"{type(error).__name__}: {error}", f"  at {frame.filename}:{frame.lineno}"]

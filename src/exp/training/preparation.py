@@ -80,7 +80,7 @@ def add_scoring_head(model: nn.Module, args: GRPOConfig, outputs: tuple[str, ...
     """TRL's fused head, which scores tokens without holding the logits of the whole vocabulary."""
     inner = language_model(model)
     if args.cast_lm_head_to_fp32:
-        _head_in_float32(inner)
+        head_in_float32(inner)
     add_fused_lm_head(inner, args.temperature, args.cast_lm_head_to_fp32, outputs)
 
 
@@ -95,7 +95,7 @@ def balancing_coefficient(model: PreTrainedModel, args: GRPOConfig) -> float:
     return 0.0
 
 
-def _head_in_float32(model: PreTrainedModel) -> None:
+def head_in_float32(model: PreTrainedModel) -> None:
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     dtype, is_tied = embeddings.weight.dtype, head.weight is embeddings.weight
     head.float()

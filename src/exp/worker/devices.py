@@ -2,18 +2,54 @@
 
 import os
 import resource
+import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import check_cuda_p2p_ib_support
-from torch.distributed import distributed_c10d
+from torch.distributed import PrefixStore, distributed_c10d
 
 from exp.config.deepspeed import check_deepspeed
 from exp.config.schema import HardwareConfig
 from exp.config.trainer import USUAL_TIMEOUT
 from exp.models.sharding import start_deepspeed
+from exp.rollout.link import Link
+from exp.worker.watched import AS_LONG_AS_IT_TAKES
+
+
+@contextmanager
+def joined(hardware: HardwareConfig, rank: int, timeout: timedelta) -> Iterator[tuple[torch.device, Link | None]]:
+    """With `hardware.samplers`, the libraries are shown a run of the trainers alone, or of one sampler alone."""
+    if not hardware.samplers:
+        yield join(hardware, timeout), None
+        return
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = PrefixStore(f"exp/{attempt}/link", next(torch.distributed.rendezvous("env://", timeout=timeout))[0])
+    started_as = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if hardware.nodes == 1 else ():
+        os.environ.setdefault(name, socket.if_indextoname(1))  # the loopback
+    try:
+        if rank < hardware.world_size:
+            os.environ["WORLD_SIZE"] = str(hardware.world_size)
+            device = join(hardware, timeout)
+        else:
+            device, timeout = _stand_alone(hardware), AS_LONG_AS_IT_TAKES  # it is idle while the trainers are busy
+        yield device, Link(store, hardware, rank, device, timeout)
+    finally:
+        os.environ.update(started_as)
+
+
+def _stand_alone(hardware: HardwareConfig) -> torch.device:
+    local_rank = int(os.environ["LOCAL_RANK"])
+    os.environ.update(RANK="0", WORLD_SIZE="1")
+    device = join(HardwareConfig(device=hardware.device, threads=_threads(hardware)))
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", local_rank))
+    return device
 
 
 def join(hardware: HardwareConfig, timeout: timedelta = USUAL_TIMEOUT) -> torch.device:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console
 
@@ -31,6 +31,11 @@ from exp.runs.terminal.console import new_console
 from exp.worker.process import descriptor_of, exit_as_error, output_to, prepare_environment, quick_imports
 from exp.worker.watched import StallLimits, collective_timeout, watched
 
+if TYPE_CHECKING:
+    from exp.algos.base import Algorithm
+    from exp.job import Job
+    from exp.rollout.link import Link
+
 
 def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
     """How this rank ended, and whether that is the run's outcome, as opposed to an echo of another rank's failure."""
@@ -44,7 +49,7 @@ def run_rank(folder: RunFolder) -> tuple[Outcome, bool]:
                 use_frozen_modules()
                 config = with_frozen_templates(folder.read_config())
                 prepare_environment(config.hardware)
-                ranks, limits = config.hardware.world_size, StallLimits.of(config)
+                ranks, limits = config.hardware.devices, StallLimits.of(config)
                 with (
                     counting_time(folder, ranks) if rank == 0 else nullcontext(),
                     watched(folder, rank, ranks, limits, descriptor_of(terminal)),
@@ -107,19 +112,32 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
         algorithm = build(config.algo, "algo")
 
     made_progress()
-    device = devices.join(config.hardware, collective_timeout(config))
-    made_progress()
-    job = Job(config, folder, device, rank, console, stop)
-    job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
-    job.say(overruled_note(config.hardware.deepspeed))
-    set_seed(config.seed)  # the same on every rank, so that all start from the same adapter
-    with _checking_inputs(folder, config, job.is_main) as pinned:
-        origins = folder.read_record().origins
-        algorithm.run(replace(job, config=pinned.model_copy(update={"origins": origins})))
-    if job.is_main:
-        with suppress(OSError):  # the results are in place, even if they filled the disk
-            folder.update_record("running", peak_memory_gb=devices.peak_memory_gb(device))
-    devices.leave()
+    with devices.joined(config.hardware, rank, collective_timeout(config)) as (device, link):
+        made_progress()
+        job = Job(config, folder, device, rank, console, stop, link=link)
+        job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
+        job.say(overruled_note(config.hardware.deepspeed))
+        set_seed(config.seed)  # the same on every rank, so that all start from the same adapter
+        with _checking_inputs(folder, config, job.is_main) as pinned:
+            job = replace(job, config=pinned.model_copy(update={"origins": folder.read_record().origins}))
+            if link:
+                _train_or_sample(algorithm, job, link)
+            else:
+                algorithm.run(job)
+        if job.is_main:
+            with suppress(OSError):  # the results are in place, even if they filled the disk
+                folder.update_record("running", peak_memory_gb=devices.peak_memory_gb(device))
+        devices.leave()
+
+
+def _train_or_sample(algorithm: "Algorithm", job: "Job", link: "Link") -> None:
+    from exp.training.experience.remote.server import serve
+
+    if job.rank in link.samplers:
+        serve(job, link)
+    else:
+        algorithm.run(job)
+        link.order(None)  # which ends the samplers
 
 
 def current_inputs(config: RunConfig) -> dict[str, Input]:

@@ -34,7 +34,7 @@ from exp.worker.watchdog import main
 main()"""
 _USUAL_STALL = 7200
 _SLOWEST_TICK = 5.0
-_AS_LONG_AS_IT_TAKES = timedelta(days=7)  # torch has no way to say so
+AS_LONG_AS_IT_TAKES = timedelta(days=7)  # torch has no way to say so
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def collective_timeout(config: RunConfig) -> timedelta:
     """A collective can't tell a slow rank from a hung one, so it leaves that to the watchdog where there is one."""
     if "ddp_timeout" in config.trainer or config.timeout.stall is None:
         return timeout_of(config.trainer)
-    return _AS_LONG_AS_IT_TAKES
+    return AS_LONG_AS_IT_TAKES
 
 
 @contextmanager

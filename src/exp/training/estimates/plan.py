@@ -58,10 +58,18 @@ def describe_sampling_run(task: Task, sampler: str, steps: int | None = None) ->
     return [
         ("replies", _describe_reply_limit(task)),
         ("sampler", sampler),
+        *_describe_samplers(config),
         *([] if steps is None else describe_training(config, steps, describe_evaluated(task))),
         *describe_origins(config),
         *warn_of_short_replies(task, "trainer.max_completion_length", config.trainer["max_completion_length"]),
     ]
+
+
+def _describe_samplers(config: RunConfig) -> list[Line]:
+    if not (count := config.hardware.samplers):
+        return []
+    sent = "the adapter" if config.model.lora else "all trained weights"
+    return [("", f"on {_counted(count, 'device')} set aside, with {sent} sent there after each step")]
 
 
 def batch_factors(config: RunConfig) -> tuple[int, int, int]:
@@ -93,7 +101,9 @@ def describe_own_sampler(task: Task) -> str:
 
 def describe_training_sampler(task: Task) -> str:
     config, trainer = task.job.config, task.job.config.trainer
-    engine = engine_of(trainer, config.hardware.deepspeed.shards("weights"))
+    engine = engine_of(trainer, config.hardware.deepspeed.shards("weights") and not config.hardware.samplers)
+    if engine == "vllm" and config.hardware.samplers:
+        return "vLLM"
     if engine == "vllm":
         return "vLLM's server" if trainer.get("vllm_mode") == "server" else "vLLM, on the training's devices"
     if engine == "continuous_batching":

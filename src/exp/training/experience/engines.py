@@ -19,13 +19,16 @@ from exp.models.sharding import gather_throughout, gathered_model, release_gathe
 from exp.patching import replaced
 from exp.progress import made_progress
 from exp.rollout.generate import generation_config
+from exp.rollout.link import Link
 from exp.rollout.record import Request, Rollout
 from exp.rollout.scorer import language_model
 from exp.rollout.self_check import check_layers
 from exp.rollout.settings import Sampling, Stopper
 from exp.tasks.actor import ServedPolicy
 from exp.tasks.task import Task
-from exp.training.experience.vllm.backends import Colocated, Server, sampling_params
+from exp.training.experience.remote.client import Samplers
+from exp.training.experience.remote.protocol import Setup
+from exp.training.experience.vllm.backends import Colocated, Server, llm_options, sampling_params
 from exp.training.experience.vllm.settings import MOST_CANDIDATES, request_settings
 
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -45,12 +48,16 @@ def training_sampling(args: GRPOConfig, stops: Sampling) -> Sampling:
 def load_engine(
     task: Task, model: PreTrainedModel, args: GRPOConfig, sampling: Sampling, accelerator: Accelerator
 ) -> "Engine":
+    if task.job.link:
+        return Remote(task, model, args, sampling, task.job.link)
     engines = {"vllm": VLLM, "continuous_batching": ContinuousBatching, "sharded": Sharded, "own": Engine}
     return engines[engine_of(vars(args), shards_weights(accelerator))](task, model, args, sampling)
 
 
 class Engine(ServedPolicy):
     """Our sampler, on whole weights. Every rank enters each of these contexts."""
+
+    is_remote = False
 
     def __init__(self, task: Task, model: PreTrainedModel, args: GRPOConfig, sampling: Sampling) -> None:
         self._task, self._model, self._args, self._sampling = task, model, args, sampling
@@ -128,23 +135,21 @@ class VLLM(NeverGathering):
     def __init__(self, task: Task, model: PreTrainedModel, args: GRPOConfig, sampling: Sampling) -> None:
         super().__init__(task, model, args, sampling)
         if args.vllm_mode == "colocate":
-            self._check_names()
-        needs_candidates = bool(args.vllm_importance_sampling_correction and args.top_k)
+            _check_names(sampling)
+        needs_candidates = _needs_candidates(args)
         backend_class = Colocated if args.vllm_mode == "colocate" else Server
         self._backend = backend_class(task, model, args, needs_candidates)
         self._uses_candidates = needs_candidates and self._backend.has_candidates
         self._loaded_step: int | None = None
-        if self._backend.has_candidates and self._task.eval_sampling.temperature:
-            self._task.job.note(f"vLLM now needs a top_k in evaluation too, where it is {MOST_CANDIDATES}")
+        if self._backend.has_candidates:
+            _note_top_k(task)
 
     def sampling(self, **limits: Any) -> AbstractContextManager[SampleFunction]:
         return self._serving(replace(self._sampling, **limits), self._uses_candidates)
 
     @contextmanager
     def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
-        if self._backend.has_candidates:  # one candidate is the greedy choice
-            top_k = (sampling.top_k or MOST_CANDIDATES) if sampling.temperature else 1
-            sampling = replace(sampling, top_k=top_k, temperature=sampling.temperature or 1.0)
+        sampling = _with_top_k(sampling) if self._backend.has_candidates else sampling
         with self._serving(sampling, with_candidates=False) as sample:
             yield sample
 
@@ -164,12 +169,64 @@ class VLLM(NeverGathering):
     def why_not_fast(self) -> str | None:
         return None
 
-    def _check_names(self) -> None:
-        """Refuse unknown sampling settings now, since starting vLLM takes minutes."""
-        try:
-            sampling_params(request_settings(self._sampling))
-        except Exception as error:  # vLLM's own errors have no narrower base that all its versions share
-            raise UserError(f"vLLM refuses trainer.generation_kwargs: {first_line(error)}") from error
+
+def _check_names(sampling: Sampling) -> None:
+    """Refuse unknown sampling settings now, since starting vLLM takes minutes."""
+    try:
+        sampling_params(request_settings(sampling))
+    except Exception as error:  # vLLM's own errors have no narrower base that all its versions share
+        raise UserError(f"vLLM refuses trainer.generation_kwargs: {first_line(error)}") from error
+
+
+def _needs_candidates(args: GRPOConfig) -> bool:
+    return bool(args.use_vllm and args.vllm_importance_sampling_correction and args.top_k)
+
+
+def _note_top_k(task: Task) -> None:
+    if task.eval_sampling.temperature:
+        task.job.note(f"vLLM now needs a top_k in evaluation too, where it is {MOST_CANDIDATES}")
+
+
+def _with_top_k(sampling: Sampling) -> Sampling:
+    """For a vLLM that reports candidates. One candidate is the greedy choice."""
+    top_k = (sampling.top_k or MOST_CANDIDATES) if sampling.temperature else 1
+    return replace(sampling, top_k=top_k, temperature=sampling.temperature or 1.0)
+
+
+class Remote(NeverGathering):
+    """`hardware.samplers`, with our sampler or vLLM.
+
+    A context samples from the weights that were the latest when it was made. Any thread may enter it, since it makes
+    no collective among the trainers.
+    """
+
+    is_remote = True
+
+    def __init__(self, task: Task, model: PreTrainedModel, args: GRPOConfig, sampling: Sampling, link: Link) -> None:
+        self._task, self._model, self._args, self._sampling = task, model, args, sampling
+        self._samplers, self._has_candidates = Samplers(link, task.job.stop), _needs_candidates(args)
+        if args.use_vllm:
+            _check_names(sampling)
+        if self._has_candidates:
+            _note_top_k(task)
+        vllm = llm_options(task, model, args, self._has_candidates) if args.use_vllm else None
+        setup = Setup(task.sampler.speed, task.sequence_bound, args.cast_lm_head_to_fp32, vllm)
+        self._problem = self._samplers.start(setup)
+
+    def take_weights(self, wrapped: Any, step: int) -> None:
+        super().take_weights(wrapped, step)
+        self._snapshot = self._samplers.take_weights(self._model)
+
+    def sampling(self, **limits: Any) -> AbstractContextManager[SampleFunction]:
+        sampling = replace(self._sampling, **limits)
+        return self._samplers.session(self._snapshot, sampling, is_training=True, with_candidates=self._has_candidates)
+
+    def serving(self, sampling: Sampling) -> AbstractContextManager[SampleFunction]:  # type: ignore[override]
+        sampling = _with_top_k(sampling) if self._has_candidates else sampling
+        return self._samplers.session(self._snapshot, sampling, is_training=False, with_candidates=False)
+
+    def why_not_fast(self) -> str | None:
+        return None if self._args.use_vllm else self._problem or super().why_not_fast()
 
 
 @contextmanager

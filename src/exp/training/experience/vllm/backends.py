@@ -6,7 +6,7 @@ dtype and revision, and gathers a whole ZeRO-3 model to add an adapter.
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import broadcast_object_list, gather_object
 from accelerate.utils.memory import clear_device_cache
-from torch import nn
+from torch import Tensor, nn
 from trl import GRPOConfig
 from trl.generation.vllm_client import VLLMClient
 from trl.import_utils import is_vllm_available
@@ -59,7 +59,8 @@ class Colocated(Backend):
     def __init__(self, task: Task, policy: nn.Module, args: GRPOConfig, needs_candidates: bool) -> None:
         self._args, self._weights = args, PolicyWeights(policy, task.policy.precision.compute)
         self.has_candidates, self.pools_ranks = needs_candidates, args.vllm_tensor_parallel_size > 1
-        self._llm = _start(task, args, VLLMMemory.of(task, policy).share, needs_candidates)
+        options = llm_options(task, policy, args, needs_candidates)
+        self._llm = _start(options, args.process_index, args.local_process_index, args.world_size)
         if args.vllm_enable_sleep_mode:
             self._llm.sleep(level=2)
 
@@ -82,33 +83,38 @@ class Colocated(Backend):
         self, requests: Sequence[Request], settings: dict[str, Any], with_candidates: bool
     ) -> list[Generation]:
         if not self.pools_ranks:
-            return self._generate(requests, settings, with_candidates)
+            return generate(self._llm, requests, settings, with_candidates)
         # The ranks that share one vLLM must all give it the same requests.
         first = self._args.process_index - (place := self._args.process_index % self._args.vllm_tensor_parallel_size)
         shares = gather_object([requests])[first : first + self._args.vllm_tensor_parallel_size]
-        return _own(self._generate(list(chain(*shares)), settings, with_candidates), shares, place)
+        return _own(generate(self._llm, list(chain(*shares)), settings, with_candidates), shares, place)
 
     def _load_weights(self) -> None:
-        for named in chain(self._weights, self._weights.buffers() if self._args.vllm_enable_sleep_mode else ()):
-            self._llm.apply_model(methodcaller("load_weights", [named]))
-        self._llm.reset_prefix_cache()
+        buffers = self._weights.buffers() if self._args.vllm_enable_sleep_mode else ()
+        load_weights(self._llm, chain(self._weights, buffers))
 
-    def _generate(
-        self, requests: Sequence[Request], settings: dict[str, Any], with_candidates: bool
-    ) -> list[Generation]:
-        prompts = [{"prompt_token_ids": list(request.prompt_ids)} for request in requests]
-        each = [sampling_params(_seeded(settings, request)) for request in requests]
-        engine = self._llm.llm_engine
-        with replaced(engine, "step", partial(_step_with_progress, engine.step)):
-            outputs = [output.outputs[0] for output in self._llm.generate(prompts, each, use_tqdm=False)]
-        return [
-            Generation(
-                output.token_ids,
-                [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)],
-                output.sampling_mask.token_ids if with_candidates else None,
-            )
-            for output in outputs
-        ]
+
+def load_weights(llm: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+    for named in weights:
+        llm.apply_model(methodcaller("load_weights", [named]))
+    llm.reset_prefix_cache()
+
+
+def generate(
+    llm: Any, requests: Sequence[Request], settings: dict[str, Any], with_candidates: bool
+) -> list[Generation]:
+    prompts = [{"prompt_token_ids": list(request.prompt_ids)} for request in requests]
+    each = [sampling_params(_seeded(settings, request)) for request in requests]
+    with replaced(llm.llm_engine, "step", partial(_step_with_progress, llm.llm_engine.step)):
+        outputs = [output.outputs[0] for output in llm.generate(prompts, each, use_tqdm=False)]
+    return [
+        Generation(
+            output.token_ids,
+            [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)],
+            output.sampling_mask.token_ids if with_candidates else None,
+        )
+        for output in outputs
+    ]
 
 
 def _step_with_progress(step: Callable[[], Any]) -> Any:
@@ -125,20 +131,32 @@ def sampling_params(settings: dict[str, Any]) -> Any:
     return SamplingParams(**settings)
 
 
-def _start(task: Task, args: GRPOConfig, memory_share: float, needs_candidates: bool) -> Any:
+def start_alone(options: dict[str, Any], device: torch.device) -> Any:
+    """On one of `hardware.samplers`. vLLM takes up the default group, and would open a port if it had to make one."""
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    return _start(options, 0, device.index or 0, 1)
+
+
+def _start(options: dict[str, Any], rank: int, local_rank: int, world_size: int) -> Any:
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     # vLLM joins the other ranks by torchrun's variables, and wants them in a lone process too.
-    places = {"RANK": args.process_index, "LOCAL_RANK": args.local_process_index, "WORLD_SIZE": args.world_size}
+    places = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": world_size}
     os.environ.update({name: str(value) for name, value in places.items()})
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", "0")  # one that is free now may be another run's by the time vLLM binds it
     clear_device_cache()
     from vllm import LLM
 
+    return LLM(**options)
+
+
+def llm_options(task: Task, model: nn.Module, args: GRPOConfig, needs_candidates: bool) -> dict[str, Any]:
     policy, context = task.policy, context_length(task)
-    batch = args.per_device_train_batch_size * args.steps_per_generation * args.vllm_tensor_parallel_size
+    engines = task.job.config.hardware.samplers or args.world_size // args.vllm_tensor_parallel_size
+    batch = args.per_device_train_batch_size * args.steps_per_generation * args.world_size // engines
     sequences = min(max(batch, _FEWEST_SEQUENCES), _MOST_SEQUENCES)
-    return LLM(
+    return dict(
         model=policy.source.base.path,
         **policy.source.options(policy.source.base),
         tokenizer=policy.tokenizer.name_or_path if policy.config.tokenizer else None,
@@ -149,7 +167,7 @@ def _start(task: Task, args: GRPOConfig, memory_share: float, needs_candidates: 
         seed=args.seed,
         distributed_executor_backend="external_launcher",
         tensor_parallel_size=args.vllm_tensor_parallel_size,
-        gpu_memory_utilization=memory_share,
+        gpu_memory_utilization=VLLMMemory.of(task, model).share,
         enable_sleep_mode=args.vllm_enable_sleep_mode,
         max_model_len=context,
         max_num_seqs=sequences,

@@ -27,6 +27,7 @@ _CORRECTION = "vllm_importance_sampling_correction"
 _OPEN_TOKENS = 8192  # for text whose length is not known beforehand: an environment's, or a curriculum's
 _WORKSPACE = 2e9  # bytes of activations and CUDA graphs, which vLLM takes out of its share before the cache
 _LEAST_CACHE, _LARGEST_SHARE = 0.1, 0.9  # of a GPU
+_SAMPLERS_SHARE = 0.8  # the rest is for weights that arrive, and for adding an adapter to them
 
 
 def check_vllm(trainer: Mapping[str, Any], config: RunConfig) -> None:
@@ -117,7 +118,8 @@ class VLLMMemory:
         gpus = trainer.get("vllm_tensor_parallel_size", 1)
         sequence = _cached_tokens(model, context_length(task)) * cache_bytes_per_token(model, dtype, gpus)
         weights = sum(map(math.prod, PolicyWeights(policy, dtype).shapes.values())) * dtype.itemsize / gpus
-        return cls(weights, sequence, _gpu_bytes(task), trainer.get("vllm_gpu_memory_utilization"))
+        usual = _SAMPLERS_SHARE if task.job.config.hardware.samplers else None
+        return cls(weights, sequence, _gpu_bytes(task), trainer.get("vllm_gpu_memory_utilization", usual))
 
     @property
     def share(self) -> float:
@@ -179,7 +181,8 @@ def _check_model(task: Task, policy: nn.Module) -> None:
 
 def _describe_memory(task: Task, policy: nn.Module) -> list[tuple[str, str]]:
     memory = VLLMMemory.of(task, policy)
-    line = f"colocated, in {memory.share:g} of each device's memory"
+    place = "on the samplers" if task.job.config.hardware.samplers else "colocated"
+    line = f"{place}, in {memory.share:g} of each device's memory"
     if not memory.capacity:
         return [("vllm", line)]
     fix = "Raise trainer.vllm_gpu_memory_utilization or vllm_tensor_parallel_size, or set trainer.vllm_mode=server."

@@ -64,7 +64,8 @@ class PolicyWeights:
             return value.to(self.dtype)
         if isinstance(layer, TrainableTokensLayer):
             return layer.get_merged_weights(layer.active_adapters).to(self.dtype)
-        return rounded_sum(value, layer.get_delta_weight(*layer.active_adapters), self.dtype, zlib.crc32(name.encode()))
+        update = layer.get_delta_weight(*layer.active_adapters)
+        return rounded_sum(value.to(update.device), update, self.dtype, zlib.crc32(name.encode()))
 
 
 def rounded_sum(weight: Tensor, update: Tensor, dtype: torch.dtype, seed: int) -> Tensor:

@@ -29,6 +29,7 @@ from exp.tasks.part import Part
 from exp.tasks.task import Task
 from exp.training.batch import Batch, ScoredBatch
 from exp.training.estimates.needs import Needs
+from exp.training.estimates.plan import describe_kl
 from exp.training.passes import Passes, ScoredRows
 from exp.training.teacher import DivergenceSettings, Teacher, prepare_student
 
@@ -164,12 +165,13 @@ class Distill(GRPO):
         name = _KL_NAMES.get(self._beta, f"Jensen-Shannon divergence at beta {self._beta:g}")
         terms = [f"the {name} between student and teacher"]
         if self._reward_weight:
-            terms.append(f"{self._reward_weight:g} x GRPO's loss")
+            terms.append(f"{self._reward_weight:g} x GRPO's loss ({self.describe_loss(config)})")
         if beta := config.trainer.get("beta"):
             terms.append(f"{beta:g} x the KL from the starting model (trainer.beta, not algo.beta)")
         lines = [("loss", ", plus ".join(terms))]
         if config.reward and not self._reward_weight:
             lines.append(("", "rewards are only measured; to train on them too, set algo.reward_weight"))
+        lines.append(describe_kl(self.setting(config, "beta"), "trainer.beta", "in the loss"))
         return lines
 
     def frozen_teacher(self, task: Task) -> PreTrainedModel:

@@ -21,6 +21,7 @@ from exp.objectives.kl import importance_weighted_kl, kl_estimate
 from exp.objectives.masked import reply_mean
 from exp.rollout.packing import by_prompt
 from exp.training.batch import Batch, ScoredBatch
+from exp.training.estimates.plan import describe_kl
 from exp.training.experience.dynamic_sampling import DynamicSampling
 from exp.training.objective import UserFunction, UserObjective
 from exp.training.step import OnPolicyTrainer
@@ -234,12 +235,25 @@ class GRPO(OnPolicyAlgorithm):
         return trainer
 
     def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
-        lines = super().describe_objective(config)
-        if self.objective.loss and self.argument_class is GRPOConfig and config.trainer.get("beta"):
+        lines, beta = super().describe_objective(config), self.setting(config, "beta")
+        if not self.objective.loss:
+            lines += [("loss", self.describe_loss(config)), describe_kl(beta, "trainer.beta", "in the loss")]
+        elif beta:
             lines.append(
                 ("note", "algo.loss is the whole loss: trainer.beta adds no KL penalty, but has the KL logged")
             )
         return lines
+
+    def describe_loss(self, config: RunConfig) -> str:
+        kind, level = self.setting(config, "loss_type"), self.setting(config, "importance_sampling_level")
+        ratio = f"each {'reply' if level == 'sequence' else 'token'}'s ratio"
+        if kind == "cispo":
+            return f"cispo, with {ratio} capped at {self.setting(config, 'epsilon_high')}"
+        return kind if kind in ("sapo", "vespo") else f"{kind}, with {ratio} {self.describe_clipping(config)}"
+
+    def describe_clipping(self, config: RunConfig) -> str:
+        low, high = self.setting(config, "epsilon"), self.setting(config, "epsilon_high")
+        return f"clipped to [{1 - low:g}, {1 + (low if high is None else high):g}]"
 
     def build_trainer(self, job: Job) -> GRPOTrainer:
         task, arguments = self.prepare(job)

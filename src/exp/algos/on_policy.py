@@ -1,6 +1,7 @@
 """What GRPO, RLOO and PPO have in common, from checking their settings to loading the policy."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import nn
@@ -11,7 +12,7 @@ from exp.algos.base import SamplingAlgorithm, with_eval_sampling
 from exp.config.measures import check_best_step
 from exp.config.open_settings import AUTO
 from exp.config.scale import FULL_COMPLETION_LENGTH, QUICK_COMPLETION_LENGTH, Sizes, is_small, plan_batch
-from exp.config.schema import RunConfig
+from exp.config.schema import SAMPLING_FIELDS, RunConfig
 from exp.config.trainer import checked_trainer
 from exp.data.splits import HoldOut
 from exp.errors import UserError
@@ -137,6 +138,10 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         weights = [reward.factor for reward in task.rewards.each]
         return task, training_arguments(self.argument_class, job, task.policy.precision, reward_weights=weights)
 
+    def setting(self, config: RunConfig, name: str) -> Any:
+        """A field of `trainer`, or its default."""
+        return config.trainer.get(name, getattr(self.argument_class, name))
+
     def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
         return self.objective.describe()
 
@@ -155,11 +160,12 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         trainer = task.job.config.trainer
         batch = plan_batch(trainer, task.job.config.hardware.world_size)
         length = RunLength.on_policy(trainer, batch, len(task.splits.train))
+        sampling = replace(task.eval_sampling, **{name: self.setting(task.job.config, name) for name in SAMPLING_FIELDS})
         return [
             ("batch", batch.describe()),
             ("length", length.describe()),
             *self.dynamic_sampling.describe(task, batch, length.epochs),
-            *describe_sampling_run(task, describe_training_sampler(task), length.steps),
+            *describe_sampling_run(task, describe_training_sampler(task), sampling, length.steps),
             *warn_of_many_epochs(task, length),
         ]
 

@@ -40,6 +40,7 @@ from exp.training.estimates.needs import Needs
 from exp.training.estimates.plan import (
     describe_own_sampler,
     describe_sampling_run,
+    describe_temperature,
 )
 from exp.training.estimates.sizes import with_reply_limit
 from exp.training.estimates.trials import show_sample
@@ -135,7 +136,7 @@ class MakePairs(SamplingAlgorithm):
             self._teacher(task, resumed=False)
             return Needs()
         model = task.policy.load_start()
-        job.say([*task.plan(model), *describe_sampling_run(task, describe_own_sampler(task))])
+        job.say([*task.plan(model), *describe_sampling_run(task, describe_own_sampler(task), task.eval_sampling)])
         for collector in _collectors_with(task, self._system_prompts) or [task.dataset.collector]:
             show_sample(task.with_dataset(collector=collector), trial)
         return estimate(task, model)
@@ -154,9 +155,11 @@ class MakePairs(SamplingAlgorithm):
             endpoint = Endpoint(address, self.key_variable, self.timeout, self.retries, "algo", self.threads)
             settings = {"temperature": self.temperature, "max_completion_tokens": task.eval_sampling.max_new_tokens}
             job.say([("teacher", address), ("data", task.splits.origin), ("", task.splits.describe())])
+            job.say([describe_temperature(task.eval_sampling)])
             named = {"model": self.served_model} if self.served_model else {}
             return partial(RemoteTeacher(endpoint, settings | named, self.keep_thoughts).reply_with, system_prompts)
         local = LocalTeacher(task, task.load_for_sampling())
+        job.say([describe_temperature(task.eval_sampling)])
         normalize_rewards(task, local.model, job.folder.path if resumed else None)
         return (
             partial(local.reply_with, system_prompts) if system_prompts else partial(local.best_and_worst, self.samples)

@@ -20,6 +20,7 @@ from exp.objectives.losses import clipped_policy_loss
 from exp.objectives.masked import reply_sum
 from exp.training.arguments import GRPO_ONLY
 from exp.training.batch import Batch, ScoredBatch
+from exp.training.estimates.plan import describe_kl
 
 
 @dataclass
@@ -83,3 +84,8 @@ class RLOO(GRPO):
         if low >= high:
             raise UserError(f"trainer.reward_clip_range=[{low},{high}]: the lower bound comes first.")
         return super().complete_trainer(trainer, config)
+
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        loss = f"REINFORCE with a leave-one-out baseline, and each reply's ratio {self.describe_clipping(config)}"
+        kl = describe_kl(self.setting(config, "beta"), "trainer.beta", "in the reward")
+        return [*self.objective.describe(), *([] if self.objective.loss else [("loss", loss)]), kl]

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model
 
+from exp.config.lacking import Lack, can_do_without
 from exp.config.parse import parse
 from exp.config.schema import SAMPLING_FIELDS
 from exp.config.suggest import did_you_mean
@@ -81,7 +82,9 @@ _FIELDS_FOR_GENERATION_KWARGS = {
     "stop_token_ids": "generation_kwargs.eos_token_id",
     **dict.fromkeys(("num_return_sequences", "n"), "num_generations"),
 }
+_VLLM_RELEASE = "vllm==0.30.0"  # a later one would replace torch
 _PACKAGES = {"use_vllm": "vllm", "use_liger_kernel": "liger_kernel"}
+_VLLM = Lack(f"vLLM (pip install {_VLLM_RELEASE})", "that vLLM is installed where the run will be")
 _REPORTERS = ("wandb", "mlflow", "comet_ml", "trackio", "swanlab", "clearml")
 
 # TRL notices a bad value in these only at the first step, or never.
@@ -184,8 +187,8 @@ def _check_packages(trainer: Mapping[str, Any]) -> None:
         f"report_to={n}": n for n in ([reporters] if isinstance(reporters, str) else reporters) if n in _REPORTERS
     }
     for name, package in needs.items():
-        if importlib.util.find_spec(package) is None:
-            wanted = "vllm==0.30.0" if package == "vllm" else package  # a later one would replace torch
+        if importlib.util.find_spec(package) is None and not (package == "vllm" and can_do_without(_VLLM)):
+            wanted = _VLLM_RELEASE if package == "vllm" else package
             raise UserError(f"trainer.{name} needs a package that is not installed: pip install {wanted}")
 
 

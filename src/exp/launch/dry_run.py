@@ -5,13 +5,14 @@ import shutil
 import subprocess
 
 from exp.config.deepspeed import deepspeed_json
+from exp.config.lacking import noting_lacks
 from exp.config.once import once
 from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.launch.branching import check_branch
 from exp.launch.claim import has_work_left
 from exp.launch.fitting import fitted_config
-from exp.launch.rehearsal import missing_program, shared_rehearsal
+from exp.launch.rehearsal import Rehearsal, missing_program, shared_rehearsal
 from exp.launch.slurm import script
 from exp.launch.slurm.chain import awaited_jobs
 from exp.launch.slurm.submit import refusal
@@ -22,15 +23,36 @@ from exp.training.estimates.needs import describe_needs, shortfalls
 
 
 def dry_run(given: RunConfig) -> None:
-    config, console = fitted_config(given), new_console()
+    console = new_console()
+    with noting_lacks() as lacks:
+        try:
+            config = fitted_config(given)
+            after = awaited_jobs(config.launcher)
+            rehearsal = _rehearse(config)
+            _check_and_show(config, rehearsal, after)
+        finally:  # an error may follow from what is lacking
+            print_labelled(console, [("lacking", f"{lack.what}, which the run itself needs") for lack in lacks])
+    count = 0 if rehearsal.is_repeat else len(rehearsal.warnings)
+    caveat = f" But see the {'warning' if count == 1 else f'{count} warnings'} above." if count else ""
+    console.print(f"The dry run passed{' without what is lacking' * bool(lacks)}. Nothing was run or written.{caveat}")
+    if not rehearsal.is_repeat:
+        unchecked = dict.fromkeys([*(lack.unchecked for lack in lacks), *_unchecked(config)])
+        console.print(f"Not checked: {'; '.join(unchecked)}.")
+
+
+def _rehearse(config: RunConfig) -> Rehearsal:
+    console = new_console()
     if config.run_dir and (folder := RunFolder.at(config.run_dir)).config_file.exists():
         has_work_left(folder, config)  # raises if the stored run can't go on with this config
     elif config.branch_from:
         branch = check_branch(config)
         print_labelled(console, [("branch", describe_branch(branch))])
-    after = awaited_jobs(config.launcher)
     print_labelled(console, [("hardware", config.hardware.describe(config.hardware.gpu or config.hardware.device))])
-    rehearsal = shared_rehearsal(config, "all" if config.launcher.try_rewards else "none")
+    return shared_rehearsal(config, "all" if config.launcher.try_rewards else "none")
+
+
+def _check_and_show(config: RunConfig, rehearsal: Rehearsal, after: list[str]) -> None:
+    console = new_console()
     console.print(rehearsal.plan, end="")
     if not rehearsal.is_repeat:
         if settings := deepspeed_json(config.hardware.deepspeed):
@@ -41,11 +63,6 @@ def dry_run(given: RunConfig) -> None:
         once(("script", text), lambda: _show_script(text, config))
     if problems := shortfalls(rehearsal.needs, config):
         raise UserError("\n".join(problems))
-    count = 0 if rehearsal.is_repeat else len(rehearsal.warnings)
-    caveat = f" But see the {'warning' if count == 1 else f'{count} warnings'} above." if count else ""
-    console.print(f"The dry run passed. Nothing was run or written.{caveat}")
-    if not rehearsal.is_repeat:
-        console.print(f"Not checked: {'; '.join(_unchecked(config))}.")
 
 
 def _unchecked(config: RunConfig) -> list[str]:

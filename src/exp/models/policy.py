@@ -220,7 +220,7 @@ class PolicyLoader:
             return
         with source.explaining_errors():
             files = source.base.weight_files(download=self._device.type != "meta")
-        if not files and Path(source.base.path).is_dir():
+        if not files and Path(source.base.path).is_dir() and not source.base.is_folder_without_weights:
             raise UserError(
                 f"model.path: the weights of {source.base.path} are incomplete. It needs model.safetensors, or "
                 "model.safetensors.index.json with every shard that it lists."

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import (
+    GatedRepoError,
     HfHubHTTPError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
@@ -19,6 +20,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import local_torch_dtype
 from transformers.utils import cached_file
 
+from exp.config.lacking import Lack, can_do_without
 from exp.config.run_paths import FINAL_MODEL, is_run, named_by
 from exp.errors import UserError, first_line
 
@@ -36,10 +38,19 @@ class Location:
         try:
             found = cached_file(self.path, name, revision=self.revision, local_files_only=not download)
         except OSError as error:
-            if _is_out_of_reach(error):
+            if _is_out_of_reach(error) or (isinstance(error.__cause__, GatedRepoError) and self._can_stay_closed()):
                 return None
             raise
         return Path(found) if found else None
+
+    def _can_stay_closed(self) -> bool:
+        what = f"access to {self.path}, which is gated (for a dry run, a folder with its config.json will do)"
+        return can_do_without(Lack(what, "the gated files", self.path))
+
+    @property
+    def is_folder_without_weights(self) -> bool:
+        folder = Path(self.path)
+        return folder.is_dir() and not any(file.suffix in _WEIGHT_SUFFIXES for file in folder.rglob("*"))
 
     def weight_files(self, download: bool = True, names: Sequence[str] = _MODEL_FILES) -> list[Path]:
         """The first of these files that exists, or all of its shards, or nothing."""
@@ -74,8 +85,9 @@ class ModelSource:
 
     def skeleton(self, model_class: Any, dtype: Any, config: PreTrainedConfig | None = None) -> PreTrainedModel:
         """The model on the `meta` device, where it has its shapes and takes no memory."""
-        config, folder = config or self.read_config(), Path(self.base.path)
-        if folder.is_dir() and not any(file.suffix in _WEIGHT_SUFFIXES for file in folder.rglob("*")):
+        config, folder = config or self.read_config(), self.base.path
+        lack = Lack(f"the weights of {folder}", "the names and shapes of the missing weights", folder)
+        if self.base.is_folder_without_weights and not can_do_without(lack):
             raise UserError(
                 f"{self.setting}.path: {folder} has no weights. Give the folder that the model was saved to."
             )

@@ -12,6 +12,7 @@ from exp.config.schema import HardwareConfig, ModelConfig
 from exp.errors import UserError
 from exp.models.adapter import merge_adapter
 from exp.models.policy import PolicyLoader
+from exp.models.stand_in_tokenizer import is_stand_in
 from exp.models.tokenizer import declared_end_ids
 
 _TEACHERS_WORDING = {
@@ -33,7 +34,7 @@ class TeacherLoader:
         # Rows beyond the tokens only pad the embeddings, to a size that differs within one family.
         self.vocabulary = min(min(_size(one.tokenizer), one.architecture.vocab_size) for one in (student, loader))
         self.end_ids = frozenset(end for end in own_ends if end < self.vocabulary)
-        self._ends_alike = own_ends == _end_ids(student)
+        self._ends_alike = own_ends == _end_ids(student) or is_stand_in(student.tokenizer, loader.tokenizer)
 
     def check_context(self, longest_sequence: int) -> None:
         if (context := self._loader.context_length) and context < longest_sequence:
@@ -72,6 +73,8 @@ class TeacherLoader:
 
 def _check_vocabulary(student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase, path: str) -> None:
     """The teacher reads the student's tokens as they are. It may know more, and the student may have added a pad."""
+    if is_stand_in(student, teacher):
+        return
     theirs, size = teacher.get_vocab(), _size(teacher)
     added_pad = student.pad_token if size <= student.pad_token_id != student.eos_token_id else None
     own = student.get_vocab().items()

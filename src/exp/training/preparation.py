@@ -12,6 +12,7 @@ from exp.errors import UserError
 from exp.job import Job
 from exp.models.lora import describe_reach
 from exp.models.policy import PolicyLoader, describe_parameters
+from exp.models.stand_in_tokenizer import is_stand_in
 from exp.models.tokenizer import declared_end_ids
 from exp.models.trunk import tower_names
 from exp.rollout.scorer import language_model
@@ -49,7 +50,7 @@ def describe_trainable(loader: PolicyLoader, model: PreTrainedModel) -> list[Lin
 def teach_end(loader: PolicyLoader, encoder: PromptEncoder) -> list[Line]:
     """A base model doesn't stop at its template's end of turn, and LoRA leaves that token's output row as it is."""
     lora, declared = loader.config.lora, declared_end_ids(loader.source)
-    if not (lora and lora.end_token and declared):
+    if not (lora and lora.end_token and declared) or is_stand_in(loader.tokenizer):
         return []
     ends = [loader.tokenizer.convert_ids_to_tokens(encoder.end_ids[0]), encoder.dialect.end_of_call]
     if not (new := [end for end in ends if end and loader.tokenizer.convert_tokens_to_ids(end) not in declared]):

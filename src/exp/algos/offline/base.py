@@ -137,6 +137,9 @@ class OfflineAlgorithm(Algorithm):
     def new_loader(self, job: Job) -> PolicyLoader:
         return PolicyLoader(job.config.model, job.config.hardware, job.device)
 
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        return []
+
     def describe_use(self, parts: Parts, model_folder: Path) -> None:
         Prompting(parts.splits.frame, parts.splits.stop_strings).save(model_folder, parts.job.config.dataset)
 
@@ -219,6 +222,7 @@ class OfflineAlgorithm(Algorithm):
             ("batch", describe_batch(config)),
             *(("reward", f"{reward.describe()}; only measured") for reward in rewards),
             *self._describe_sizes(parts),
+            *self.describe_objective(config),
             *precision_changes(config, loader.precision.compute.itemsize),
         ]
         job.say([*plan, *warnings])

@@ -15,6 +15,7 @@ from exp.data.chat.encoding import PromptEncoder
 from exp.data.rows import Record
 from exp.errors import UserError
 from exp.models.policy import disable_dropout
+from exp.training.estimates.plan import describe_kl
 
 # TRL would refuse another at the first step.
 _LOSSES = (
@@ -66,6 +67,11 @@ class DPO(OfflineAlgorithm):
         for loss in sorted({*([losses] if isinstance(losses, str) else losses)} - set(_LOSSES)):
             raise UserError(f"trainer.loss_type={loss} is not one of {', '.join(_LOSSES)}.")
         return config
+
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        losses, beta = config.trainer.get("loss_type", "sigmoid"), config.trainer.get("beta", DPOConfig.beta)
+        kl = describe_kl(beta, "trainer.beta", "implicit in the loss")
+        return [("loss", losses if isinstance(losses, str) else " plus ".join(losses)), kl]
 
     def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Pairs:
         return Pairs(encoder, max_length)

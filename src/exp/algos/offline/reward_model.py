@@ -97,6 +97,10 @@ class TrainRewardModel(OfflineAlgorithm):
             config = config.model_copy(update={"model": config.model.model_copy(update={"lora": None})})
         return super().complete(config.model_copy(update={"reward": {}}))  # it writes no replies to score
 
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        centring = config.trainer.get("center_rewards_coefficient")
+        return [("loss", "Bradley-Terry" + (f", plus {centring:g} x a pair's squared sum" if centring else ""))]
+
     def new_loader(self, job: Job) -> RewardModelLoader:
         return RewardModelLoader(job.config.model, job.config.hardware, job.device, self._head_only)
 

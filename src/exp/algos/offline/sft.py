@@ -12,6 +12,7 @@ from exp.algos.offline.base import FULL_FIELDS, TRL_DATA_FIELDS, OfflineAlgorith
 from exp.algos.offline.replies import ReplyTokenizer
 from exp.algos.offline.trainers import SFTTrainer
 from exp.config.scale import Sizes
+from exp.config.schema import RunConfig
 from exp.data.chat.encoding import PromptEncoder
 from exp.data.chat.transcripts import RAW_PROMPT
 from exp.data.parsing.layouts import is_empty
@@ -102,6 +103,9 @@ class SFT(OfflineAlgorithm):
 
     def __init__(self, turns: Turns = "auto") -> None:
         self.turns = turns
+
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        return [("loss", f"{config.trainer.get('loss_type', SFTConfig.loss_type)}, on the replies' tokens")]
 
     def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Demonstrations:
         return Demonstrations(encoder, max_length, self.turns)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +19,11 @@ from exp.config.suggest import did_you_mean
 from exp.errors import UserError
 from exp.job import Job
 from exp.models.policy import describe_parameters, disable_dropout
+from exp.models.stand_in_tokenizer import is_stand_in
 from exp.models.sharding import unsharded
 from exp.rewards.protocol import RewardFunction
 from exp.tasks.task import Task
+from exp.training.estimates.plan import describe_kl
 from exp.training.experience.dynamic_sampling import DynamicSampling
 from exp.training.objective import UserFunction, UserObjective
 
@@ -88,6 +91,14 @@ class PPO(OnPolicyAlgorithm):
                 )
             trainer.setdefault("max_steps", math.ceil(trainer["total_episodes"] / episodes))
         return trainer
+
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        get = partial(self.setting, config)
+        clipped = f"PPO's, with each token's ratio clipped to [{1 - get('cliprange'):g}, {1 + get('cliprange'):g}]"
+        loss = f"{'algo.loss' if self.objective.loss else clipped}, plus {get('vf_coef'):g} x the critic's"
+        adapted = f", and adapted toward a KL of {get('target'):g}" if get("adap_kl_ctrl") else ""
+        kl = describe_kl(get("kl_coef"), "trainer.kl_coef", f"in the reward{adapted}")
+        return [*super().describe_objective(config), ("loss", loss), kl]
 
     def build_trainer(self, job: Job) -> PPOTrainer:
         task, arguments = self.prepare(job)
@@ -189,6 +200,8 @@ def _trainable(trunk: PreTrainedModel, task: Task) -> PreTrainedModel:
 
 def _check_vocabulary(name: str, policy: PreTrainedTokenizerBase, critic: PreTrainedTokenizerBase) -> None:
     """A critic gives a value for each of the policy's tokens, so it must read them as they are."""
+    if is_stand_in(policy, critic):
+        return
     theirs = critic.get_vocab()
     if differing := [(number, token) for token, number in policy.get_vocab().items() if theirs.get(token) != number]:
         number, token = min(differing)

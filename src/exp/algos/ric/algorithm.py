@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from exp.algos.base import SamplingAlgorithm
 from exp.algos.offline.sft import SFTConfig
 from exp.algos.offline.trainers import ScheduledSFTTrainer
-from exp.algos.ric.labelling import Labeller
+from exp.algos.ric.labelling import Labeller, round_sampling
 from exp.algos.ric.stage import RicStage, Settings
 from exp.config.measures import objectives, several_objectives
 from exp.config.scale import FULL_COMPLETION_LENGTH, QUICK_COMPLETION_LENGTH, Sizes
@@ -147,5 +147,6 @@ class RewardsInContext(Settings, SamplingAlgorithm):
         return [
             ("batch", describe_batch(task.job.config)),
             ("length", f"{self.steps} steps in all; on the dataset's replies {offline.describe()}"),
-            *describe_sampling_run(task, describe_own_sampler(task), self.steps),
+            *describe_sampling_run(task, describe_own_sampler(task), round_sampling(task), self.steps),
+            ("loss", f"{task.job.config.trainer.get('loss_type', RicConfig.loss_type)}, on the replies' tokens"),
         ]

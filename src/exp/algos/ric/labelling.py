@@ -19,12 +19,16 @@ from exp.data.rows import Record
 from exp.data.splits import Splits
 from exp.environments.collector import Draw
 from exp.rollout.record import Request, Rollout
-from exp.rollout.settings import Stopper, derive_seed
+from exp.rollout.settings import Sampling, Stopper, derive_seed
 from exp.runs.files import Row
 from exp.tasks.journal import in_pieces
 from exp.tasks.task import Task
 
 _PROMPTS_IN_A_PIECE = 64  # for each rank
+
+
+def round_sampling(task: Task) -> Sampling:
+    return replace(task.eval_sampling, temperature=1.0)
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Labeller:
         """Round `number`'s replies, asked for at the frontier."""
         seed = self.task.job.config.seed
         order = random.Random(derive_seed(seed, number)).sample(range(len(self.records)), len(self.records))
-        sampling = replace(self.task.eval_sampling, temperature=1.0)
+        sampling = round_sampling(self.task)
 
         def sample(places: Sequence[int]) -> list[Row]:
             draws = [Draw(self.records[order[n % len(order)]], n, derive_seed(seed, number, n)) for n in places]

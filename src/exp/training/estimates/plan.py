@@ -15,12 +15,14 @@ from exp.config.scale import BatchPlan, samples_per_prompt
 from exp.config.schema import RunConfig
 from exp.config.trainer import engine_of
 from exp.data.splits import Splits
+from exp.rollout.settings import Sampling
 from exp.tasks.part import Line
 from exp.tasks.task import Task
 from exp.training.estimates.facts import reply_length
 
 _LONG_REPLY = 512  # tokens
 _MANY_EPOCHS = 20
+_FILTERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,33 @@ class RunLength:
         return f"{_counted(self.steps, 'step')}, {_counted(epochs, 'epoch')}"
 
 
-def describe_sampling_run(task: Task, sampler: str, steps: int | None = None) -> list[Line]:
+def describe_sampling_run(task: Task, sampler: str, sampling: Sampling, steps: int | None = None) -> list[Line]:
     """The lines of every algorithm that has a `trainer.max_completion_length`. One that trains gives its `steps`."""
     config = task.job.config
     return [
         ("replies", _describe_reply_limit(task)),
+        describe_temperature(sampling),
         ("sampler", sampler),
         *([] if steps is None else describe_training(config, steps, describe_evaluated(task))),
         *describe_origins(config),
         *warn_of_short_replies(task, "trainer.max_completion_length", config.trainer["max_completion_length"]),
     ]
+
+
+def describe_temperature(sampling: Sampling) -> Line:
+    """With the filters that are on."""
+    if not sampling.temperature:
+        return "sampled", "greedily"
+    values = {name: getattr(sampling, name) for name in _FILTERS_OFF}
+    filters = [f"{name} {value:g}" for name, value in values.items() if value and value != _FILTERS_OFF[name]]
+    return "sampled", ", ".join([f"at temperature {sampling.temperature:g}", *filters])
+
+
+def describe_kl(weight: float, setting: str, where: str) -> Line:
+    """`where` says what the penalty is part of."""
+    if not weight:
+        return "kl", f"no penalty, since {setting} is 0"
+    return "kl", f"weight {weight:g} ({setting}), {where}"
 
 
 def batch_factors(config: RunConfig) -> tuple[int, int, int]:

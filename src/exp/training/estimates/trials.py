@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 from transformers import Trainer, TrainerState, get_scheduler
 
+from exp.config.lacking import lacks_files
 from exp.config.once import once
 from exp.config.parts import working_on
 from exp.config.schema import RunConfig
@@ -18,6 +19,7 @@ from exp.data.splits import Splits, check_same_rows
 from exp.environments.collector import Draw
 from exp.errors import UserCodeError, UserError, first_line
 from exp.job import Job, Trial
+from exp.models.stand_in_tokenizer import is_stand_in
 from exp.patching import replaced
 from exp.rewards.combined import Rewards
 from exp.rewards.reward import Reward
@@ -59,7 +61,8 @@ def _show_part(part: Part, trial: Trial) -> None:
             raise UserCodeError(f"the episode failed: {rollout.episode.failure}")
     read = tokenizer.decode(rollout.prompt_ids)
     whose = f"{part.settings.name}: " if part.settings.name else ""
-    lines = [("sample", f"{whose}the policy reads {read!r}, and suppose it says {rollout.text!r}")]
+    reads = "might read" if is_stand_in(tokenizer) else "reads"
+    lines = [("sample", f"{whose}the policy {reads} {read!r}, and suppose it says {rollout.text!r}")]
     if not all(rollout.own_tokens):
         lines.append(("", f"the episode then runs {tokenizer.decode(rollout.completion_ids)!r}"))
     config = part.job.config
@@ -73,8 +76,8 @@ def _try_rewards(part: Part, trial: Trial, record: Record, rollout: Rollout, row
     for reward in _rewards_to_try(part, trial):
         if read := reward.function.reads(record, reply_to(record["prompt"], rollout.text), rollout.prompt_text):
             lines.append(("", f"{reward.name} reads {read!r}"))
-        if trial == "all" and _is_large_judge(reward):
-            lines.append(("", f"{reward.name} is too large to try on this machine's CPU"))
+        if trial == "all" and (reason := _why_not_loaded(reward)):
+            lines.append(("", f"{reward.name} {reason}"))
         if reward.is_stand_in or trial == "none":
             continue
         with _as_bad_input(part):
@@ -90,9 +93,14 @@ def _judges_answer(name: str, extra: dict[str, str]) -> list[tuple[str, str]]:
     return [*lines, ("warning", f"reward.{name} left the sample unscored: {problem}")] if problem else lines
 
 
-def _is_large_judge(reward: Reward) -> bool:
-    judge = reward.function
-    return judge.writes_text and bool(judge.source) and judge.model.num_parameters() > _LARGEST_JUDGE
+def _why_not_loaded(reward: Reward) -> str | None:
+    function = reward.function
+    if not (source := function.source):
+        return None
+    if source.base.is_folder_without_weights or lacks_files(source.named.path, source.base.path):
+        return "can't be tried without all of its files"
+    is_large = function.writes_text and function.model.num_parameters() > _LARGEST_JUDGE
+    return "is too large to try on this machine's CPU" if is_large else None
 
 
 @contextmanager
@@ -110,8 +118,8 @@ def _rewards_to_try(part: Part, trial: Trial) -> list[Reward]:
     if trial != "all":
         return part.rewards.each
     config, columns = part.job.config, part.splits.train.column_names
-    large = {reward.name: reward for reward in part.rewards.each if _is_large_judge(reward)}
-    return Rewards.load(part.settings.reward, columns, torch.device("cpu"), config.timeout.reward, large).each
+    untried = {reward.name: reward for reward in part.rewards.each if _why_not_loaded(reward)}
+    return Rewards.load(part.settings.reward, columns, torch.device("cpu"), config.timeout.reward, untried).each
 
 
 def try_trainer(job: Job, argument_class: type, build: Callable[[Any], Any], **more: Any) -> None:

@@ -4,10 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
+import httpx
 import pytest
 import torch
+import transformers
 from datasets import Dataset
+from huggingface_hub.errors import GatedRepoError
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load, save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
@@ -16,6 +20,7 @@ import tiny
 from exp.config.deepspeed import deepspeed_json
 from exp.launch.hardware import declared_machine
 from exp.launch.rehearsal import rehearse
+from exp.models.stand_in_tokenizer import StandInTokenizer
 from exp.runs.modules import FROZEN_VARIABLE, freeze, with_frozen_templates
 from harness import complete, compose
 
@@ -99,9 +104,99 @@ def test_a_dry_sweep_checks_every_job_and_makes_no_folder(cli, small, tmp_path):
     assert (result.status, result.out.count("dry run passed"), list(tmp_path.iterdir())) == (2, 1, [])
 
 
-def test_a_folder_without_weights_is_refused(cli, small, policy, tmp_path):
+def test_only_a_dry_run_does_without_weights(cli, exp, small, policy, tmp_path):
     shutil.copytree(policy, tmp_path / "empty", ignore=shutil.ignore_patterns("*.safetensors"))
-    assert "has no weights" in cli(*small, "model.path=empty", "dry_run=true").err
+    result = cli(*small, "model.path=empty", "dry_run=true")
+    assert result.status == 0, result.err
+    assert "lacking  the weights of" in result.out and "the tokenizer of" not in result.out
+    assert "the names and shapes of the missing weights" in result.out.splitlines()[-1]
+    assert "has no weights" in cli(*small, "model.path=empty").err
+    assert "has no weights" in exp("fetch", *small, "model.path=empty").err
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "algo=ppo algo.critic=rm reward=[rm,custom] reward.rm.path=rm",
+        "algo=distill algo.teacher={policy} model.special_tokens.pad_token=PAD",
+        "algo=eval reward=[judge,custom] reward.judge.path=bare reward.judge.rubric=Kind",
+    ],
+)
+def test_a_config_alone_is_enough(cli, small, policy, tmp_path, overrides):
+    tiny.config("qwen2", **QWEN_7B, dtype="bfloat16").save_pretrained(tmp_path / "bare")
+    tiny.config(num_labels=1).save_pretrained(tmp_path / "rm")
+    result = cli(
+        *small[1:], "hardware=8xa100", "model.path=bare", *overrides.format(policy=policy).split(), "dry_run=true"
+    )
+    assert result.status == 0, result.err
+    for expected in ("lacking  the tokenizer of", "lacking  the weights of", "GPU-hours", "custom gives"):
+        assert expected in result.out
+    assert "the chat template, special tokens and counts of tokens" in result.out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("algo", "loss"), [("sft", "nll"), ("dpo", "sigmoid"), ("reward_model", "Bradley-Terry")])
+def test_given_replies_are_planned_from_a_config_alone(cli, tmp_path, algo, loss):
+    tiny.config().save_pretrained(tmp_path / "bare")
+    Dataset.from_list([{"prompt": p, "chosen": "good", "rejected": "bad"} for p in tiny.PROMPTS]).save_to_disk("data")
+    result = cli(f"algo={algo}", "hardware=cpu", "model.path=bare", "dataset=file", "dataset.path=data", "dry_run=true")
+    assert result.status == 0, result.err
+    assert f"loss     {loss}" in result.out and "time     about" in result.out
+    assert ("kl       weight 0.1 (trainer.beta)" in result.out) == (algo == "dpo")
+
+
+def test_a_broken_tokenizer_gets_no_stand_in(cli, small, policy, tmp_path):
+    (shutil.copytree(policy, tmp_path / "broken") / "tokenizer.json").write_text("{")
+    result = cli(*small, "model.path=broken", "dry_run=true")
+    assert (result.status, "can't load" in result.err) == (2, True), result.err
+
+
+def test_the_stand_in_counts_like_a_tokenizer_and_loses_nothing():
+    tokenizer, text = StandInTokenizer(), "Understanding 2024 is hard,  naïve 🙂\n<|im_end|>"
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert tokenizer.tokenize("Write a short answer.") == ["Write", " a", " short", " answer", "."]
+
+
+def test_a_gated_model_whose_config_is_in_the_cache(cli, small, tmp_path, monkeypatch):
+    cached = tmp_path / "hub" / "models--maker--gated"
+    tiny.config().save_pretrained(cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("0" * 40)
+    download = transformers.utils.hub.hf_hub_download
+
+    def refuse(*arguments, local_files_only=False, **options):
+        if not local_files_only:
+            raise GatedRepoError("401", response=httpx.Response(401, request=httpx.Request("HEAD", "http://127.0.0.1")))
+        return download(*arguments, local_files_only=True, **options)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr("transformers.utils.hub.is_offline_mode", lambda: False)
+    monkeypatch.setattr("transformers.utils.hub.hf_hub_download", refuse)
+    result = cli(*small, "model.path=maker/gated", "dry_run=true")
+    assert (result.status, "lacking  access to maker/gated" in result.out) == (0, True), result.err
+    assert "HF_TOKEN" in cli(*small, "model.path=maker/gated").err
+
+
+@pytest.mark.skipif(bool(find_spec("vllm")), reason="vLLM is installed")
+def test_only_a_dry_run_does_without_vllm(cli, small):
+    result = cli(*small, "trainer.use_vllm=true", "dry_run=true")
+    assert (result.status, "lacking  vLLM" in result.out, "colocated" in result.out) == (0, True, True), result.err
+    assert "pip install vllm" in cli(*small, "trainer.use_vllm=true").err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            "trainer.temperature=0.7 trainer.top_p=0.9 trainer.epsilon_high=0.28 eval.temperature=0",
+            ["at temperature 0.7, top_p 0.9\n", "dapo, with each token's ratio clipped to [0.8, 1.28]", "weight 0.02"],
+        ),
+        ("algo=rloo trainer.beta=0", ["at temperature 1\n", "leave-one-out", "no penalty, since trainer.beta is 0"]),
+        ("algo=ppo", ["plus 0.1 x the critic's", "weight 0.05 (trainer.kl_coef), in the reward"]),
+    ],
+)
+def test_the_plan_has_the_temperature_the_loss_and_the_kl_weight(small, overrides, expected):
+    plan = rehearse(complete(*small, *overrides.split()), "none").plan
+    assert [text for text in expected if text not in plan] == [], plan
 
 
 def test_fetch_wants_the_weights_too(exp, small, policy, tmp_path):
@@ -181,7 +276,6 @@ def test_modules_what_they_import_and_templates_are_frozen(small, tmp_path, monk
         ("trainer.optim=lomo", "trainer.optim=lomo"),
         ("trainer.lr_scheduler_type=cosine_with_min_lr", "trainer.lr_scheduler_kwargs"),
         ("trainer.router_aux_loss_coef=0.1", "is for a mixture of experts"),
-        ("trainer.use_vllm=true", "vllm"),
     ],
 )
 def test_what_would_fail_at_the_start_fails_the_dry_run(cli, small, overrides, expected):

@@ -1,9 +1,12 @@
 """What an algorithm must provide, and the base of those that sample from the policy."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from pydantic import PositiveInt
+from torch import nn
 
 from exp.config.flat import value_of
 from exp.config.open_settings import filled
@@ -17,6 +20,7 @@ from exp.tasks.task import Task
 from exp.training.estimates.facts import Facts, facts_of, parameters_of, shared_system_message
 from exp.training.estimates.needs import Needs
 from exp.training.estimates.sizes import with_evaluation_size, with_reply_limit
+from exp.training.estimates.work import Tally, count_work
 
 
 class Algorithm(ABC):
@@ -90,3 +94,9 @@ class SamplingAlgorithm(Algorithm):
     def load_task(self, job: Job, fewest_training_prompts: int = 0, hold_out: HoldOut = True) -> Task:
         speed = Speed.on(torch.device(job.config.hardware.device), self.fast, self.max_rows, self.token_budget)
         return load_task(job, speed, fewest_training_prompts, hold_out)
+
+
+def with_work(needs: Needs, task: Task, policy: nn.Module, count: Callable[[Tally], None]) -> Needs:
+    """`count` tells a tally what the algorithm does."""
+    taken = sum((needs.resident | needs.sampling).values()) - sum(needs.sampling.get(n, 0) for n in ("cache", "vLLM"))
+    return replace(needs, work=count_work(task.job.config, policy, task.policy.precision.compute, count, taken))

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from transformers import TrainerState
 
-from exp.algos.base import SamplingAlgorithm, with_eval_sampling, without_deepspeed
+from exp.algos.base import SamplingAlgorithm, with_eval_sampling, with_work, without_deepspeed
 from exp.algos.ppo.trainer import PPOConfig
 from exp.algos.rloo import RLOOConfig
 from exp.config.measures import objectives
@@ -25,7 +25,7 @@ from exp.runs.files import needing_room
 from exp.runs.lineage import run_that_trained
 from exp.runs.migration import trained_on_unlisted_rows
 from exp.runs.recorder import Recorder
-from exp.tasks.front import evaluate_front, sample_at, with_room_for_scores
+from exp.tasks.front import evaluate_front, front_size, sample_at, with_room_for_scores
 from exp.tasks.normalization import normalize_rewards
 from exp.tasks.scores import Evaluation
 from exp.tasks.task import Task
@@ -80,11 +80,15 @@ class Evaluate(SamplingAlgorithm):
             record_evaluation(task, after=task.evaluate(model, TrainerState()))
 
     def rehearse(self, job: Job, trial: Trial) -> Needs:
-        task, _ = self._steered_task(job)
+        task, steering = self._steered_task(job)
         model = task.policy.load_start()
         job.say([*task.plan(model), *_describe_sizes(task)])
         show_sample(task, trial)
-        return estimate(task, model)
+        times = self.evaluations(job.config, bool(steering))
+        return with_work(estimate(task, model), task, model, lambda tally: tally.evaluate(task, times))
+
+    def evaluations(self, config: RunConfig, is_steered: bool) -> int:
+        return front_size(config) if is_steered else 1
 
     def _steered_task(self, job: Job) -> tuple[Task, Steering | None]:
         task = self.load_task(job, hold_out=self.hold_out(job.config))

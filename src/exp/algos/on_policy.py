@@ -8,10 +8,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from trl import GRPOConfig
 
-from exp.algos.base import SamplingAlgorithm, with_eval_sampling
+from exp.algos.base import SamplingAlgorithm, with_eval_sampling, with_work
 from exp.config.measures import check_best_step
 from exp.config.open_settings import AUTO
-from exp.config.scale import FULL_COMPLETION_LENGTH, QUICK_COMPLETION_LENGTH, Sizes, is_small, plan_batch
+from exp.config.scale import FULL_COMPLETION_LENGTH, QUICK_COMPLETION_LENGTH, BatchPlan, Sizes, is_small, plan_batch
 from exp.config.schema import SAMPLING_FIELDS, RunConfig
 from exp.config.trainer import checked_trainer
 from exp.data.splits import HoldOut
@@ -33,6 +33,7 @@ from exp.training.estimates.plan import (
 )
 from exp.training.estimates.sizes import with_sampled_steps
 from exp.training.estimates.trials import check_same_data, show_sample, try_trainer
+from exp.training.estimates.work import Tally, evaluations_in
 from exp.training.experience.dynamic_sampling import DynamicSampling
 from exp.training.experience.vllm.settings import check_vllm, plan_vllm, within_context
 from exp.training.loop import train
@@ -116,7 +117,31 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         show_sample(task, trial)
         needs = estimate(task, policy, training)
         try_trainer(job, self.argument_class, lambda arguments: OnPolicyTrainer(policy, arguments, task))
-        return needs
+        return with_work(needs, task, policy, lambda tally: self._count(tally, task, training, has_reference))
+
+    def passes_over_a_batch(self, config: RunConfig, batch: BatchPlan) -> tuple[int, int]:
+        """How often the policy scores a sampled batch without learning, and how often it learns from it."""
+        iterations = self.setting(config, "num_iterations")
+        return int(batch.per_step % (batch.per_generation * iterations) > 0), iterations
+
+    def _count(self, tally: Tally, task: Task, training: TrainingSetup, has_reference: bool) -> None:
+        config, batch, prompts = task.job.config, training.batch, len(task.splits.train)
+        steps = RunLength.on_policy(config.trainer, batch, prompts).steps
+        batches = steps * batch.per_step / batch.per_generation / self.setting(config, "num_iterations")
+        sampled = batches * (1 + tally.end * self.dynamic_sampling.rounds)
+        scorings, updates = self.passes_over_a_batch(config, batch)
+        trained = [tally.policy, *map(tally.size_of, filter(None, [training.critic]))]
+        sweeps = [(model, scorings + updates * model.sweeps) for model in trained] + [(tally.policy, has_reference)]
+        sweeps += [(tally.size_of(training.teacher), updates)] if training.teacher else []
+        for part in task.training_parts.values():
+            share = task.training.passes_per_epoch(part) * len(part.splits.train) / prompts
+            limit = part.settings.training_limit or part.settings.reply_limit
+            replies = tally.replies(part, batch.prompts, batch.group_size, limit)
+            tally.sample("sampling", part, replies, share * sampled)
+            tally.reward("rewards", part, replies, share * sampled)
+            for model, times in sweeps:
+                tally.add("updating", replies.scoring(model, task.sampler.speed.token_budget), share * batches * times)
+        tally.evaluate(task, evaluations_in(config, steps))
 
     def critic_trunk(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
         """For a rehearsal: the part of a critic that is a model of its own."""
@@ -160,7 +185,9 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         trainer = task.job.config.trainer
         batch = plan_batch(trainer, task.job.config.hardware.world_size)
         length = RunLength.on_policy(trainer, batch, len(task.splits.train))
-        sampling = replace(task.eval_sampling, **{name: self.setting(task.job.config, name) for name in SAMPLING_FIELDS})
+        sampling = replace(
+            task.eval_sampling, **{name: self.setting(task.job.config, name) for name in SAMPLING_FIELDS}
+        )
         return [
             ("batch", batch.describe()),
             ("length", length.describe()),

@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from transformers import PreTrainedModel
 from trl import GRPOConfig
 
-from exp.algos.base import SamplingAlgorithm, without_deepspeed
+from exp.algos.base import SamplingAlgorithm, with_work, without_deepspeed
 from exp.algos.pair_files import PairWriter
 from exp.config.scale import FULL_COMPLETION_LENGTH, Sizes
 from exp.config.schema import RunConfig
@@ -33,6 +33,7 @@ from exp.runs.compute import clock
 from exp.runs.files import Row, last_row
 from exp.tasks.actor import Actor, draws_for
 from exp.tasks.normalization import normalize_rewards
+from exp.tasks.part import Part
 from exp.tasks.task import Task
 from exp.training.estimates.facts import Facts
 from exp.training.estimates.memory import estimate
@@ -44,6 +45,7 @@ from exp.training.estimates.plan import (
 )
 from exp.training.estimates.sizes import with_reply_limit
 from exp.training.estimates.trials import show_sample
+from exp.training.estimates.work import Tally
 
 Prompts = Sequence[tuple[int, Record]]  # each with its number in the dataset
 Teacher = Callable[[Prompts], list[list[Row]]]  # for each prompt, samples from the best to the worst
@@ -139,7 +141,14 @@ class MakePairs(SamplingAlgorithm):
         job.say([*task.plan(model), *describe_sampling_run(task, describe_own_sampler(task), task.eval_sampling)])
         for collector in _collectors_with(task, self._system_prompts) or [task.dataset.collector]:
             show_sample(task.with_dataset(collector=collector), trial)
-        return estimate(task, model)
+        return with_work(estimate(task, model), task, model, lambda tally: self._count(tally, task.dataset))
+
+    def _count(self, tally: Tally, part: Part) -> None:
+        prompts, group = len(part.splits.train), 1 if self._system_prompts else self.samples
+        at_once = min(prompts, self.prompts_per_step)
+        replies = tally.replies(part, at_once, group, part.eval_sampling.max_new_tokens)
+        tally.sample("sampling", part, replies, prompts / at_once * max(1, len(self._system_prompts)))
+        tally.reward("rewards", part, replies, prompts / at_once)
 
     def _scored(self, job: Job) -> Job:
         return job if self.needs_reward else job.with_config(reward={})

@@ -12,6 +12,7 @@ from torch import Tensor
 from trl import GRPOConfig
 
 from exp.algos.grpo import GRPO, GRPOTrainer
+from exp.config.scale import BatchPlan
 from exp.config.schema import RunConfig
 from exp.errors import UserError
 from exp.objectives.advantages import leave_one_out, standardized
@@ -84,6 +85,10 @@ class RLOO(GRPO):
         if low >= high:
             raise UserError(f"trainer.reward_clip_range=[{low},{high}]: the lower bound comes first.")
         return super().complete_trainer(trainer, config)
+
+    def passes_over_a_batch(self, config: RunConfig, batch: BatchPlan) -> tuple[int, int]:
+        scorings, updates = super().passes_over_a_batch(config, batch)
+        return 1 if self.setting(config, "beta") else scorings, updates
 
     def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
         loss = f"REINFORCE with a leave-one-out baseline, and each reply's ratio {self.describe_clipping(config)}"

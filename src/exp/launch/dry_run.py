@@ -7,7 +7,7 @@ import subprocess
 from exp.config.deepspeed import deepspeed_json
 from exp.config.lacking import noting_lacks
 from exp.config.once import once
-from exp.config.schema import RunConfig
+from exp.config.schema import RunConfig, seconds_of
 from exp.errors import UserError
 from exp.launch.branching import check_branch
 from exp.launch.claim import has_work_left
@@ -19,6 +19,7 @@ from exp.launch.slurm.submit import refusal
 from exp.runs.folder import RunFolder, describe_branch
 from exp.runs.terminal.console import new_console, print_labelled
 from exp.runs.terminal.text import inert
+from exp.training.estimates.hours import describe_time
 from exp.training.estimates.needs import describe_needs, shortfalls
 
 
@@ -29,10 +30,9 @@ def dry_run(given: RunConfig) -> None:
             config = fitted_config(given)
             after = awaited_jobs(config.launcher)
             rehearsal = _rehearse(config)
-            _check_and_show(config, rehearsal, after)
+            count = len(_check_and_show(config, rehearsal, after))
         finally:  # an error may follow from what is lacking
             print_labelled(console, [("lacking", f"{lack.what}, which the run itself needs") for lack in lacks])
-    count = 0 if rehearsal.is_repeat else len(rehearsal.warnings)
     caveat = f" But see the {'warning' if count == 1 else f'{count} warnings'} above." if count else ""
     console.print(f"The dry run passed{' without what is lacking' * bool(lacks)}. Nothing was run or written.{caveat}")
     if not rehearsal.is_repeat:
@@ -51,18 +51,22 @@ def _rehearse(config: RunConfig) -> Rehearsal:
     return shared_rehearsal(config, "all" if config.launcher.try_rewards else "none")
 
 
-def _check_and_show(config: RunConfig, rehearsal: Rehearsal, after: list[str]) -> None:
-    console = new_console()
+def _check_and_show(config: RunConfig, rehearsal: Rehearsal, after: list[str]) -> list[str]:
+    """Returns the warnings that it has shown."""
+    console, launcher = new_console(), config.launcher
+    job_seconds = seconds_of(launcher.time) - script.grace_seconds(launcher) if launcher.name == "slurm" else None
+    time = describe_time(rehearsal.needs.work, config, job_seconds)
     console.print(rehearsal.plan, end="")
     if not rehearsal.is_repeat:
         if settings := deepspeed_json(config.hardware.deepspeed):
             print_labelled(console, [("zero", json.dumps(settings))])
-        print_labelled(console, describe_needs(rehearsal.needs, config))
+        print_labelled(console, [*describe_needs(rehearsal.needs, config), *time])
     if config.launcher.name == "slurm":
         text = script.preview(config, after)
         once(("script", text), lambda: _show_script(text, config))
     if problems := shortfalls(rehearsal.needs, config):
         raise UserError("\n".join(problems))
+    return [] if rehearsal.is_repeat else [*rehearsal.warnings, *(text for label, text in time if label == "warning")]
 
 
 def _unchecked(config: RunConfig) -> list[str]:

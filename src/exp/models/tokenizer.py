@@ -8,11 +8,11 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from exp.config.lacking import Lack, can_do_without
-from exp.models.stand_in_tokenizer import StandInTokenizer, is_stand_in
 from exp.config.run_paths import is_run
 from exp.config.schema import ModelConfig
 from exp.errors import UserError
 from exp.models.source import Location, ModelSource, find_source
+from exp.models.stand_in_tokenizer import StandInTokenizer, is_stand_in
 
 _OWN_TEMPLATE = "own_template.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from transformers import PreTrainedModel, TrainerState
 
 from exp.config.measures import Preference, even, grid_of, objectives, preference_of
+from exp.config.schema import RunConfig
 from exp.data.chat.prompting import Steering, with_scores, with_words
 from exp.errors import UserError
 from exp.runs.files import Row
@@ -55,6 +56,11 @@ def evaluate_front(task: Task, sample: PreferenceSampler) -> Evaluation:
     size = len(rows) // len(points)
     evaluations = [evaluation_at(task, rows[start : start + size]) for start in range(0, len(rows), size)]
     return replace(evaluations[points.index(main)], front=evaluations[: len(grid)])
+
+
+def front_size(config: RunConfig) -> int:
+    """About how many preferences are evaluated."""
+    return 1 if preference_of(config) else len(grid_of(config))
 
 
 def with_room_for_scores(task: Task, levels: Mapping[str, Sequence[str]] | None = None) -> Task:

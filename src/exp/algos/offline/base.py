@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -45,6 +46,7 @@ from exp.training.estimates.memory import disk_needs
 from exp.training.estimates.needs import Needs
 from exp.training.estimates.plan import (
     RunLength,
+    batch_factors,
     describe_batch,
     describe_evaluated,
     describe_origins,
@@ -53,6 +55,7 @@ from exp.training.estimates.plan import (
 )
 from exp.training.estimates.sizes import with_evaluation_size, with_given_steps, with_reply_limit
 from exp.training.estimates.trials import check_same_data, show_sample, try_trainer
+from exp.training.estimates.work import Tally, count_work, evaluations_in
 from exp.training.loop import train
 from exp.training.preparation import describe_trainable, describe_weights, load_trainable, teach_end
 from exp.training.stage import Stage
@@ -104,6 +107,7 @@ class OfflineAlgorithm(Algorithm):
     learning_rates: tuple[float, float]  # with LoRA, and without
     title: ClassVar[str]
     needs_reward = False
+    has_reference = False
 
     @abstractmethod
     def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Tokenize: ...
@@ -187,7 +191,24 @@ class OfflineAlgorithm(Algorithm):
             job.say(zip(itertools.chain([title], itertools.repeat("")), parts.tokenize.show(sequence), strict=False))
         if parts.task:
             show_sample(parts.task, trial)
-        return needs
+        work = count_work(job.config, model, parts.loader.precision.compute, partial(self._count, parts))
+        return replace(needs, work=work)
+
+    def _count(self, parts: Parts, tally: Tally) -> None:
+        config, lengths, factors = parts.job.config, parts.row_lengths, batch_factors(parts.job.config)
+        run, at_once = RunLength.offline(config, len(lengths)), factors[0]
+        rows, length = min(run.steps * math.prod(factors), run.epochs * len(lengths)), statistics.fmean(lengths)
+        if not config.trainer.get("packing"):  # the longest of n rows lies at about the quantile n / (n + 1)
+            length = max(length, tally.end * sorted(lengths)[len(lengths) * at_once // (at_once + 1)])
+        elif config.trainer.get("max_steps", -1) > 0:
+            length = parts.max_length
+        sequences, evaluations = 2 if self.kind == "pair" else 1, evaluations_in(config, run.steps)
+        sweeps = tally.policy.sweeps + self.has_reference
+        tally.pass_rows("updating", sequences * rows, length, sequences * at_once, sweeps)
+        held_out = sequences * len(parts.splits.held_out) * evaluations
+        tally.pass_rows("evaluating", held_out, length, sequences * at_once, 1 + self.has_reference)
+        if parts.task:
+            tally.evaluate(parts.task, evaluations)
 
     def _load_parts(self, job: Job) -> Parts:
         config, loader = job.config, self.new_loader(job)

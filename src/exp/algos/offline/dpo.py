@@ -54,6 +54,7 @@ class Pairs(ReplyTokenizer):
 class DPO(OfflineAlgorithm):
     name, title, kind = "dpo", "DPO", "pair"
     argument_class = DPOConfig
+    has_reference = True
     learning_rates = 5e-5, 1e-6
     full_sizes = Sizes((5e-6, 5e-7), batch=64, eval_every=200, trainer={**FULL_FIELDS, "warmup_steps": 0.1})
 
@@ -69,7 +70,7 @@ class DPO(OfflineAlgorithm):
         return config
 
     def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
-        losses, beta = config.trainer.get("loss_type", "sigmoid"), config.trainer.get("beta", DPOConfig.beta)
+        losses, beta = config.trainer.get("loss_type", "sigmoid"), config.trainer.get("beta") or DPOConfig.beta
         kl = describe_kl(beta, "trainer.beta", "implicit in the loss")
         return [("loss", losses if isinstance(losses, str) else " plus ".join(losses)), kl]
 

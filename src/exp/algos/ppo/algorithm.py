@@ -13,14 +13,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from exp.algos.on_policy import OnPolicyAlgorithm
 from exp.algos.ppo.actor_critic import Critic
 from exp.algos.ppo.trainer import PPOConfig, PPOTrainer
-from exp.config.scale import FULL_COMPLETION_LENGTH, QUICK_COMPLETION_LENGTH, Sizes, is_small, plan_batch
+from exp.config.scale import FULL_COMPLETION_LENGTH, QUICK_COMPLETION_LENGTH, BatchPlan, Sizes, is_small, plan_batch
 from exp.config.schema import RunConfig
 from exp.config.suggest import did_you_mean
 from exp.errors import UserError
 from exp.job import Job
 from exp.models.policy import describe_parameters, disable_dropout
-from exp.models.stand_in_tokenizer import is_stand_in
 from exp.models.sharding import unsharded
+from exp.models.stand_in_tokenizer import is_stand_in
 from exp.rewards.protocol import RewardFunction
 from exp.tasks.task import Task
 from exp.training.estimates.plan import describe_kl
@@ -108,6 +108,9 @@ class PPO(OnPolicyAlgorithm):
         update = f"epochs x minibatches = {arguments.num_ppo_epochs} x {arguments.num_mini_batches} in each step"
         job.say([("critic", description), ("update", update)])
         return PPOTrainer(policy, critic, arguments, task, self.objective)
+
+    def passes_over_a_batch(self, config: RunConfig, batch: BatchPlan) -> tuple[int, int]:
+        return 1, self.setting(config, "num_ppo_epochs")
 
     def critic_trunk(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
         critic, description = _load_critic(self._critic, _reward_model_for(self._critic, task), policy, task)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
 
-from exp.algos.base import SamplingAlgorithm
+from exp.algos.base import SamplingAlgorithm, with_work
 from exp.algos.offline.sft import SFTConfig
 from exp.algos.offline.trainers import ScheduledSFTTrainer
 from exp.algos.ric.labelling import Labeller, round_sampling
@@ -21,7 +21,7 @@ from exp.errors import UserError
 from exp.job import Job, Trial
 from exp.models.policy import describe_parameters
 from exp.rewards.combined import prompt_readers
-from exp.tasks.front import asking_for, with_room_for_scores
+from exp.tasks.front import asking_for, front_size, with_room_for_scores
 from exp.tasks.part import Line
 from exp.tasks.task import Task
 from exp.tasks.task_checks import check_rows
@@ -36,6 +36,7 @@ from exp.training.estimates.plan import (
     describe_sampling_run,
 )
 from exp.training.estimates.trials import check_same_data, show_sample, try_trainer
+from exp.training.estimates.work import Tally, evaluations_in
 from exp.training.loop import train
 from exp.training.preparation import describe_trainable, load_trainable, teach_end
 
@@ -109,7 +110,17 @@ class RewardsInContext(Settings, SamplingAlgorithm):
         try_trainer(job, RicConfig, lambda given: ScheduledSFTTrainer(model, given, tokenizer), max_length=None)
         steering = Steering(dict.fromkeys(names, Scale(0, 1, -1, 1)), levels=self.levels or {})
         show_sample(asking_for(task, steering, [1.0] * len(names)), trial)
-        return needs
+        return with_work(needs, task, model, lambda tally: self._count(tally, task))
+
+    def _count(self, tally: Tally, task: Task) -> None:
+        config, part, limit = task.job.config, task.dataset, task.eval_sampling.max_new_tokens
+        given = tally.replies(part, len(part.splits.train), len(_REPLIES[self.replies]), limit)
+        sampled, factors = tally.replies(part, self.round_samples, 1, limit), batch_factors(config)
+        tally.sample("sampling", part, sampled, self.rounds)
+        tally.reward("rewards", part, given)
+        tally.reward("rewards", part, sampled, self.rounds)
+        tally.pass_rows("updating", self.steps * math.prod(factors), given.length, factors[0], tally.policy.sweeps)
+        tally.evaluate(task, evaluations_in(config, self.steps) - 1 + front_size(config))
 
     def _labeller(self, job: Job) -> Labeller:
         """The held-out prompts are those of any other algorithm on this dataset."""

@@ -19,7 +19,7 @@ from exp.job import Job, Trial
 from exp.models.policy import PolicyLoader
 from exp.runs.compute import clock, device_seconds
 from exp.runs.files import needing_room
-from exp.tasks.front import evaluate_front, evaluation_at, main_preference, sample_at
+from exp.tasks.front import evaluate_front, evaluation_at, front_size, main_preference, sample_at
 from exp.tasks.normalization import normalize_rewards
 from exp.tasks.scores import Evaluation
 from exp.tasks.task import Task
@@ -74,6 +74,9 @@ class Soup(Evaluate):
         else:
             read_ingredients(self._paths, job.config)
         return super().rehearse(job, trial)
+
+    def evaluations(self, config: RunConfig, is_steered: bool) -> int:
+        return 1 + front_size(config)
 
     def _record_ingredients(self, job: Job, models: list[SavedModel]) -> None:
         stamps = [model.stamp for model in models]

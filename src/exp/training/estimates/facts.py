@@ -84,7 +84,7 @@ def parameters_of(policy: PolicyLoader) -> int:
 
 
 def facts_of(part: Part, parameters: int) -> PartFacts:
-    rows, splits = _spread_rows(part), part.splits
+    rows, splits = spread_rows(part), part.splits
     prompts = [part.encoder.for_record(row).render(row["prompt"]) for row in rows]
     column = _answer_column(rows)
     has_words = column and not all(is_number(value_at(row, column)) for row in rows)
@@ -104,7 +104,7 @@ def facts_of(part: Part, parameters: int) -> PartFacts:
 
 def reply_length(part: Part, parameters: int = 0) -> ReplyLength:
     """The longest reply that the model, the prompts or the data's own replies call for."""
-    rows, is_large = _spread_rows(part), parameters >= _LARGE_MODEL
+    rows, is_large = spread_rows(part), parameters >= _LARGE_MODEL
     usual = 64 if not part.encoder.chat else 1024 if is_large else 256
     lengths = [ReplyLength(usual, 0, "usual for a model like this"), *_for_given_replies(part, rows)]
     if _thinks(part, rows[0]):
@@ -117,9 +117,9 @@ def reply_length(part: Part, parameters: int = 0) -> ReplyLength:
     return ReplyLength(longest.enough, pressing.least, (pressing if pressing.least else longest).reason)
 
 
-def _spread_rows(part: Part) -> list[Record]:
+def spread_rows(part: Part, most: int = _ROWS_READ) -> list[Record]:
     records = part.splits.train or part.splits.held_out
-    return list(records.select(range(0, len(records), math.ceil(len(records) / _ROWS_READ))))
+    return list(records.select(range(0, len(records), math.ceil(len(records) / most))))
 
 
 def _for_given_replies(part: Part, rows: Sequence[Record]) -> list[ReplyLength]:

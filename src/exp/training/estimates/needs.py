@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from exp.config.schema import RunConfig
+from exp.training.estimates.hours import Work
 
 Downloads = Sequence[Callable[[], str]]  # each fetches one model's weights, and returns its name
 _GB = 1e9
@@ -25,6 +26,7 @@ class Needs:
     checkpoint: float = 0
     final_model: float = 0
     downloads: Downloads = ()
+    work: Work | None = None  # from which its time is estimated
 
     @property
     def parts(self) -> dict[str, float]:

@@ -1,1 +1,1 @@
-"""What a dry run can tell of a run: its sizes, memory, disk and first sample, and whether its trainer starts."""
+"""What a dry run can tell of a run: its sizes, time, memory, disk and first sample, and whether its trainer starts."""

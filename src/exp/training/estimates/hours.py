@@ -149,8 +149,8 @@ def measured_flops(dtype: "torch.dtype") -> float:
 
 
 def _span(*seconds: float) -> str:
-    """One time or two, in the unit that suits the last."""
-    unit, size = ("s", 1) if seconds[-1] < 100 else ("min", 60) if seconds[-1] < 6000 else ("h", 3600)
+    """One time or two, in the unit that suits the first."""
+    unit, size = ("s", 1) if seconds[0] < 60 else ("min", 60) if seconds[0] < 3600 else ("h", 3600)
     return f"{' to '.join(dict.fromkeys(_rounded(each / size) for each in seconds))} {unit}"
 
 

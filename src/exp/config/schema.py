@@ -328,6 +328,7 @@ class HardwareConfig(Section):
     samplers: Annotated[NonNegativeInt, Role.OPTIMIZER] = 0  # of all nodes' processes, the last so many
     threads: Annotated[PositiveInt | None, Role.INCIDENTAL] = None
     bf16: bool | None = None
+    onednn: Annotated[bool | None, Role.POOLED] = None
     cpus: Annotated[PositiveInt | None, Role.INCIDENTAL] = None  # of one node
     memory_gb: Annotated[PositiveFloat | None, Role.INCIDENTAL] = None  # of one node
     gpu_memory_gb: Annotated[PositiveFloat | None, Role.INCIDENTAL] = None

@@ -107,6 +107,7 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
         from transformers import set_seed
 
         from exp.job import Job
+        from exp.models.onednn import onednn_products
         from exp.worker import devices
 
         algorithm = build(config.algo, "algo")
@@ -118,7 +119,7 @@ def _work(config: RunConfig, folder: RunFolder, rank: int, console: Console, sto
         job.say([("run", str(folder)), ("hardware", devices.describe(config.hardware, device))])
         job.say(overruled_note(config.hardware.deepspeed))
         set_seed(config.seed)  # the same on every rank, so that all start from the same adapter
-        with _checking_inputs(folder, config, job.is_main) as pinned:
+        with _checking_inputs(folder, config, job.is_main) as pinned, onednn_products(config.hardware.onednn):
             job = replace(job, config=pinned.model_copy(update={"origins": folder.read_record().origins}))
             if link:
                 _train_or_sample(algorithm, job, link)

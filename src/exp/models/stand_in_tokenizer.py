@@ -26,14 +26,25 @@ class StandInTokenizer(PreTrainedTokenizer):
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         return "".join(tokens)
 
-    def _tokenize(self, text: str, **_: Any) -> list[str]:
-        return _PIECE.findall(text)
+    def tokenize(self, text: str, **_: Any) -> list[str]:
+        added = self.get_added_vocab()
+        parts = re.split(f"({'|'.join(map(re.escape, added))})", text)
+        return [token for part in parts for token in ([part] if part in added else _PIECE.findall(part))]
 
-    def _convert_token_to_id(self, token: str) -> int:
-        return int.from_bytes(b"\1" + token.encode(errors="replace"))
+    def convert_tokens_to_ids(self, tokens: Any) -> Any:
+        if not isinstance(tokens, str):
+            return tokens and [self.convert_tokens_to_ids(token) for token in tokens]
+        return self.get_added_vocab().get(tokens, int.from_bytes(b"\1" + tokens.encode(errors="replace")))
 
-    def _convert_id_to_token(self, index: int) -> str:
-        return index.to_bytes(8).lstrip(b"\0")[1:].decode(errors="replace")
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+        added = {index: token for token, index in self.get_added_vocab().items()}
+
+        def token(index: int) -> str:
+            return added.get(index) or index.to_bytes(8).lstrip(b"\0")[1:].decode(errors="replace")
+
+        if isinstance(ids, int):
+            return token(ids)
+        return [token(index) for index in map(int, ids) if not (skip_special_tokens and index in added)]
 
 
 def is_stand_in(*tokenizers: object) -> bool:

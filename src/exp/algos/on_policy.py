@@ -1,17 +1,18 @@
 """What GRPO, RLOO and PPO have in common, from checking their settings to loading the policy."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import nn
 from transformers import PreTrainedModel
 from trl import GRPOConfig
 
-from exp.algos.base import SamplingAlgorithm, with_eval_sampling
+from exp.algos.base import SamplingAlgorithm, with_eval_sampling, with_work
 from exp.config.measures import check_best_step
 from exp.config.open_settings import AUTO
-from exp.config.scale import FULL_COMPLETION_LENGTH, QUICK_COMPLETION_LENGTH, Sizes, is_small, plan_batch
-from exp.config.schema import RunConfig
+from exp.config.scale import FULL_COMPLETION_LENGTH, QUICK_COMPLETION_LENGTH, BatchPlan, Sizes, is_small, plan_batch
+from exp.config.schema import SAMPLING_FIELDS, RunConfig
 from exp.config.trainer import checked_trainer
 from exp.data.splits import HoldOut
 from exp.errors import UserError
@@ -32,6 +33,7 @@ from exp.training.estimates.plan import (
 )
 from exp.training.estimates.sizes import with_sampled_steps
 from exp.training.estimates.trials import check_same_data, show_sample, try_trainer
+from exp.training.estimates.work import Tally, evaluations_in
 from exp.training.experience.dynamic_sampling import DynamicSampling
 from exp.training.experience.vllm.settings import check_vllm, plan_vllm, within_context
 from exp.training.loop import train
@@ -66,6 +68,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
     objective = UserObjective()
     dynamic_sampling = DynamicSampling()
     takes_parts = True
+    takes_samplers = True
 
     @abstractmethod
     def complete_trainer(self, trainer: dict[str, Any], config: RunConfig) -> dict[str, Any]:
@@ -84,6 +87,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
             raise UserError("Every reward has weight 0, so there is nothing to learn. Set a reward.NAME.weight.")
         check_group_size(config.reward, batch.group_size)
         _check_environment(trainer, config)
+        _check_samplers(trainer, config)
         check_vllm(trainer, config)
         if not is_small(config) and trainer.get("use_vllm"):  # a product of a thousand ratios strays far from 1
             trainer.setdefault("vllm_importance_sampling_mode", "token_truncate")
@@ -115,7 +119,31 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         show_sample(task, trial)
         needs = estimate(task, policy, training)
         try_trainer(job, self.argument_class, lambda arguments: OnPolicyTrainer(policy, arguments, task))
-        return needs
+        return with_work(needs, task, policy, lambda tally: self._count(tally, task, training, has_reference))
+
+    def passes_over_a_batch(self, config: RunConfig, batch: BatchPlan) -> tuple[int, int]:
+        """How often the policy scores a sampled batch without learning, and how often it learns from it."""
+        iterations = self.setting(config, "num_iterations")
+        return int(batch.per_step % (batch.per_generation * iterations) > 0), iterations
+
+    def _count(self, tally: Tally, task: Task, training: TrainingSetup, has_reference: bool) -> None:
+        config, batch, prompts = task.job.config, training.batch, len(task.splits.train)
+        steps = RunLength.on_policy(config.trainer, batch, prompts).steps
+        batches = steps * batch.per_step / batch.per_generation / self.setting(config, "num_iterations")
+        sampled = batches * (1 + tally.end * self.dynamic_sampling.rounds)
+        scorings, updates = self.passes_over_a_batch(config, batch)
+        trained = [tally.policy, *map(tally.size_of, filter(None, [training.critic]))]
+        sweeps = [(model, scorings + updates * model.sweeps) for model in trained] + [(tally.policy, has_reference)]
+        sweeps += [(tally.size_of(training.teacher), updates)] if training.teacher else []
+        for part in task.training_parts.values():
+            share = task.training.passes_per_epoch(part) * len(part.splits.train) / prompts
+            limit = part.settings.training_limit or part.settings.reply_limit
+            replies = tally.replies(part, batch.prompts, batch.group_size, limit)
+            tally.sample("sampling", part, replies, share * sampled)
+            tally.reward("rewards", part, replies, share * sampled)
+            for model, times in sweeps:
+                tally.add("updating", replies.scoring(model, task.sampler.speed.token_budget), share * batches * times)
+        tally.evaluate(task, evaluations_in(config, steps))
 
     def critic_trunk(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
         """For a rehearsal: the part of a critic that is a model of its own."""
@@ -137,6 +165,10 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         weights = [reward.factor for reward in task.rewards.each]
         return task, training_arguments(self.argument_class, job, task.policy.precision, reward_weights=weights)
 
+    def setting(self, config: RunConfig, name: str) -> Any:
+        """A field of `trainer`, or its default."""
+        return config.trainer.get(name, getattr(self.argument_class, name))
+
     def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
         return self.objective.describe()
 
@@ -155,11 +187,14 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         trainer = task.job.config.trainer
         batch = plan_batch(trainer, task.job.config.hardware.world_size)
         length = RunLength.on_policy(trainer, batch, len(task.splits.train))
+        sampling = replace(
+            task.eval_sampling, **{name: self.setting(task.job.config, name) for name in SAMPLING_FIELDS}
+        )
         return [
             ("batch", batch.describe()),
             ("length", length.describe()),
             *self.dynamic_sampling.describe(task, batch, length.epochs),
-            *describe_sampling_run(task, describe_training_sampler(task), length.steps),
+            *describe_sampling_run(task, describe_training_sampler(task), sampling, length.steps),
             *warn_of_many_epochs(task, length),
         ]
 
@@ -168,3 +203,17 @@ def _check_environment(trainer: dict[str, Any], config: RunConfig) -> None:
     name = "use_transformers_continuous_batching"
     if trainer.get(name) and config.env and (config.env.max_turns > 1 or config.env.max_episodes):
         raise UserError(f"trainer.{name}=True needs env.max_turns=1 and env.max_episodes=null. Remove it.")
+
+
+def _check_samplers(trainer: dict[str, Any], config: RunConfig) -> None:
+    conflicts = {
+        "use_transformers_continuous_batching": (False, "they run our sampler or vLLM"),
+        "vllm_mode": ("colocate", "they take the server's place"),
+        "vllm_tensor_parallel_size": (1, "each has the whole model"),
+        "vllm_enable_sleep_mode": (False, "vLLM has their memory to itself"),
+    }
+    for name, (usual, reason) in conflicts.items() if config.hardware.samplers else ():
+        if trainer.get(name, usual) != usual:
+            raise UserError(
+                f"trainer.{name}={trainer[name]} can't be used with hardware.samplers: {reason}. Remove it."
+            )

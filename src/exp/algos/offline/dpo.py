@@ -15,6 +15,7 @@ from exp.data.chat.encoding import PromptEncoder
 from exp.data.rows import Record
 from exp.errors import UserError
 from exp.models.policy import disable_dropout
+from exp.training.estimates.plan import describe_kl
 
 # TRL would refuse another at the first step.
 _LOSSES = (
@@ -53,6 +54,7 @@ class Pairs(ReplyTokenizer):
 class DPO(OfflineAlgorithm):
     name, title, kind = "dpo", "DPO", "pair"
     argument_class = DPOConfig
+    has_reference = True
     learning_rates = 5e-5, 1e-6
     full_sizes = Sizes((5e-6, 5e-7), batch=64, eval_every=200, trainer={**FULL_FIELDS, "warmup_steps": 0.1})
 
@@ -66,6 +68,11 @@ class DPO(OfflineAlgorithm):
         for loss in sorted({*([losses] if isinstance(losses, str) else losses)} - set(_LOSSES)):
             raise UserError(f"trainer.loss_type={loss} is not one of {', '.join(_LOSSES)}.")
         return config
+
+    def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
+        losses, beta = config.trainer.get("loss_type", "sigmoid"), config.trainer.get("beta") or DPOConfig.beta
+        kl = describe_kl(beta, "trainer.beta", "implicit in the loss")
+        return [("loss", losses if isinstance(losses, str) else " plus ".join(losses)), kl]
 
     def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Pairs:
         return Pairs(encoder, max_length)

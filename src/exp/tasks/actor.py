@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from transformers import PreTrainedModel, TrainerState
 
 from exp.data.rows import Record
-from exp.environments.collector import Draw, OnCollected, SampleFunction
+from exp.environments.collector import Draw, OnCollected
 from exp.progress import made_progress
 from exp.rewards.combined import Rewards, score_whole_groups
-from exp.rollout.record import Rollout
+from exp.rollout.record import Rollout, SampleFunction
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.files import Row
@@ -59,7 +59,7 @@ class Actor:
     def of(cls, part: Playable, policy: Policy, sampling: Sampling) -> "Actor":
         if isinstance(policy, ServedPolicy):
             return cls(part, lambda: policy.serving(sampling))
-        return cls(part, lambda: nullcontext(lambda requests: part.sampler.sample(policy, requests, sampling)))
+        return cls(part, lambda: nullcontext(lambda requests, _=None: part.sampler.sample(policy, requests, sampling)))
 
     def roll_out(self, draws: Sequence[Draw], state: TrainerState | None = None, **options: Any) -> ScoredRollouts:
         records, rollouts = self.sample(draws)

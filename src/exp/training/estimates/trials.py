@@ -55,7 +55,7 @@ def _show_part(part: Part, trial: Trial) -> None:
     draw = Draw((part.splits.train or part.splits.held_out)[0], 0, 0)
     with _as_bad_input(part):
         (record,), (rollout,) = collector.collect(
-            [draw], lambda requests: [stopper.finish(r, reply_ids) for r in requests]
+            [draw], lambda requests, _=None: [stopper.finish(r, reply_ids) for r in requests]
         )
         if rollout.episode and rollout.episode.failure:
             raise UserCodeError(f"the episode failed: {rollout.episode.failure}")

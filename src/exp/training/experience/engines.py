@@ -1,6 +1,6 @@
 """What samples during training: our sampler, vLLM, or transformers' continuous batching."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,14 +13,13 @@ from transformers.generation import ContinuousBatchingConfig
 from trl import GRPOConfig
 
 from exp.config.trainer import engine_of
-from exp.environments.collector import SampleFunction
 from exp.errors import UserError, first_line
 from exp.models.sharding import gather_throughout, gathered_model, release_gathered, shards_weights
 from exp.patching import replaced
 from exp.progress import made_progress
 from exp.rollout.generate import generation_config
 from exp.rollout.link import Link
-from exp.rollout.record import Request, Rollout
+from exp.rollout.record import OnFinish, Request, Rollout, SampleFunction
 from exp.rollout.scorer import language_model
 from exp.rollout.self_check import check_layers
 from exp.rollout.settings import Sampling, Stopper
@@ -85,7 +84,7 @@ class Engine(ServedPolicy):
     @contextmanager
     def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
         with self.policy() as policy:
-            yield lambda requests: self._task.sampler.sample(policy, requests, sampling, False)
+            yield lambda requests, _=None: self._task.sampler.sample(policy, requests, sampling, False)
 
     def why_not_fast(self) -> str | None:
         return f"only transformers' generate has {', '.join(self._sampling.extra)}" if self._sampling.extra else None
@@ -157,7 +156,7 @@ class VLLM(NeverGathering):
     def _serving(self, sampling: Sampling, with_candidates: bool) -> Iterator[SampleFunction]:
         stopper, settings = Stopper(self._tokenizer, sampling), request_settings(sampling)
 
-        def sample(requests: Sequence[Request]) -> list[Rollout]:
+        def sample(requests: Sequence[Request], _: OnFinish | None = None) -> list[Rollout]:
             replies = self._backend.generate(requests, settings, with_candidates)
             return [stopper.finish(request, *reply) for request, reply in zip(requests, replies, strict=True)]
 
@@ -230,10 +229,10 @@ class Remote(NeverGathering):
 
 
 @contextmanager
-def _in_lockstep(sample: SampleFunction) -> Iterator[SampleFunction]:
+def _in_lockstep(sample: Callable[[Sequence[Request]], list[Rollout]]) -> Iterator[SampleFunction]:
     """For a `sample` that all ranks must call together, though their episodes have different numbers of turns."""
 
-    def announced(requests: Sequence[Request]) -> list[Rollout]:
+    def announced(requests: Sequence[Request], _: OnFinish | None = None) -> list[Rollout]:
         gather_object([True])
         return sample(requests)
 
@@ -246,7 +245,11 @@ class ContinuousBatching(Engine):
     @contextmanager
     def sampling(self, **limits: Any) -> Iterator[SampleFunction]:
         with self.policy() as policy, self._task.sampler.inference(policy) as model:
-            yield lambda requests: self._sample(model, requests, replace(self._sampling, **limits)) if requests else []
+            yield (
+                lambda requests, _=None: (
+                    self._sample(model, requests, replace(self._sampling, **limits)) if requests else []
+                )
+            )
 
     def why_not_fast(self) -> str | None:
         return None

@@ -12,10 +12,9 @@ from weakref import WeakSet
 from pydantic import TypeAdapter
 from torch import nn
 
-from exp.environments.collector import SampleFunction
 from exp.progress import made_progress
 from exp.rollout.link import ORDERS, Link
-from exp.rollout.record import Request, Rollout
+from exp.rollout.record import Request, Rollout, SampleFunction
 from exp.rollout.settings import Sampling
 from exp.runs.stop import Stop
 from exp.training.experience.remote.protocol import Answer, NewWeights, Session, Setup

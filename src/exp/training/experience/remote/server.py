@@ -11,12 +11,11 @@ from pydantic import TypeAdapter
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from exp.environments.collector import SampleFunction
 from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.progress import made_progress
 from exp.rollout.link import ORDERS, Link
-from exp.rollout.record import Request, Rollout
+from exp.rollout.record import Request, Rollout, SampleFunction
 from exp.rollout.sampler import Sampler
 from exp.rollout.scorer import language_model
 from exp.rollout.settings import Stopper
@@ -110,7 +109,7 @@ class _WithOurSampler:
         _put_in(self._model, weights, self._device)
 
     def serving(self, session: Session) -> AbstractContextManager[SampleFunction]:
-        return nullcontext(lambda requests: self._sampler.sample(self._model, requests, session.sampling))
+        return nullcontext(lambda requests, _=None: self._sampler.sample(self._model, requests, session.sampling))
 
 
 class _WithVLLM:
@@ -130,7 +129,7 @@ class _WithVLLM:
     def serving(self, session: Session) -> AbstractContextManager[SampleFunction]:
         stopper, settings = Stopper(self._loader.tokenizer, session.sampling), request_settings(session.sampling)
 
-        def sample(requests: Sequence[Request]) -> list[Rollout]:
+        def sample(requests: Sequence[Request], _: object = None) -> list[Rollout]:
             replies = backends.generate(self._llm, requests, settings, session.with_candidates)
             return [stopper.finish(request, *reply) for request, reply in zip(requests, replies, strict=True)]
 

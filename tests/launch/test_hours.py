@@ -92,10 +92,11 @@ def test_evaluations_reward_models_critics_and_extra_rounds_count(known, tmp_pat
     ppo = ["algo=ppo", "algo.critic=policy", "trainer.num_ppo_epochs=1", "trainer.kl_coef=0"]
     work = work_of(*known, *rm, *ppo, "eval.every=1", "algo.dynamic_sampling.rounds=1")
     slow, a_token = work.ends[1], 2 * (BODY + 32) + 4 * 64 * 8  # of the reward model, with its score layer
-    assert slow["rewards"].flops == pytest.approx(3 * 2 * 8 * 16 * a_token)
+    assert slow["rewards"].float32_flops == pytest.approx(3 * 2 * 8 * 16 * a_token)
     assert slow["updating"].flops == pytest.approx(3 * 4 * (flops(76, 64, 8) + flops(76, 0, 8)))
-    an_evaluation = flops(4 + 8 * 4, 0, 4) + flops(128, 128, 12) + 16 * 16 * a_token
+    an_evaluation = flops(4 + 8 * 4, 0, 4) + flops(128, 128, 12)
     assert slow["evaluating"].flops == pytest.approx(4 * an_evaluation)
+    assert slow["evaluating"].float32_flops == pytest.approx(4 * 16 * 16 * a_token)
     assert work.uncounted == ["waiting for reward.custom"]
 
 
@@ -113,8 +114,8 @@ def round_figures(monkeypatch):
 
 
 def test_seconds_are_products_plus_reading_plus_layers(round_figures):
-    work = Work([{"sampling": Cost(600, 80, 7, 3)}] * 2, torch.bfloat16, loaded_bytes=40)
-    device = Device("cuda", flops=100, bandwidth=10, origin="")
+    work = Work([{"sampling": Cost(400, 80, 7, 3, float32_flops=40)}] * 2, torch.bfloat16, loaded_bytes=40)
+    device = Device("cuda", flops=100, bandwidth=10, float32_flops=20, origin="")
     assert device.seconds(work, 0) == {"starting": 120, "sampling": 12 + 8 + 7 + 30}
     assert device.seconds(work, 1) == {"starting": 240, "sampling": 24 + 16 + 14 + 60}
 
@@ -152,7 +153,7 @@ def test_a_devices_speed_is_published_or_measured_or_unknown(small, monkeypatch)
     assert speed(torch.float32, device="cuda", gpu="v100") == (15.7e12, 900e9)
     assert "no figures for a1000" in speed(device="cuda", gpu="a1000")
     assert "can't be measured" in speed(launcher="slurm")
-    monkeypatch.setattr(hours, "measured_flops", {torch.bfloat16: 800e9}.get)
+    monkeypatch.setattr(hours, "measured_flops", lambda dtype, _: 1600e9 / dtype.itemsize)
     assert speed(processes=2) == (400e9, assumptions.CPU_BYTES_A_SECOND / 2)
 
 

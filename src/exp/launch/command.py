@@ -18,6 +18,7 @@ from exp.config.choices import Inherited, inherit_nothing
 from exp.config.compose import check_same_scale, register_base, register_saved, to_run_config
 from exp.config.credentials import hide_in_override, mask
 from exp.config.flat import flattened, is_under
+from exp.config.lacking import noting_lacks
 from exp.config.open_settings import AUTO, filled
 from exp.config.overrides import check_overrides, group_choices, overridden_keys, swept_keys
 from exp.config.schema import SAMPLING_FIELDS, RunConfig
@@ -88,7 +89,8 @@ class Command:
             self._sweep.accept()
             return search.run()
         try:
-            Halving(job.folder.path.parent, self._searched).describe()
+            with noting_lacks():  # which each job's dry run has shown
+                Halving(job.folder.path.parent, self._searched).describe()
         finally:
             status = self._sweep.conclude()
         return status

@@ -5,7 +5,7 @@ import math
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING
 
 from exp.config.schema import RunConfig
@@ -27,6 +27,10 @@ class Cost:
     bytes_read: float = 0
     decoded_layers: float = 0
     passed_layers: float = 0
+    float32_flops: float = 0  # of a reward's model that keeps that precision, whatever the run's
+
+    def in_float32(self) -> "Cost":
+        return replace(self, flops=0, float32_flops=self.flops + self.float32_flops)
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(*map(sum, zip(astuple(self), astuple(other), strict=True)))
@@ -51,13 +55,14 @@ class Device:
     kind: str
     flops: float  # a second, in the run's precision
     bandwidth: float  # bytes a second
+    float32_flops: float
     origin: str  # of these figures
 
     def seconds(self, work: Work, end: int) -> dict[str, float]:
         """By phase, at that end of the range."""
         products, memory, decoded, passed, start = (pair[end] for pair in astuple(EFFICIENCY[self.kind]))
         phases = {
-            phase: cost.flops / (products * self.flops)
+            phase: (cost.flops / self.flops + cost.float32_flops / self.float32_flops) / products
             + cost.bytes_read / (memory * self.bandwidth)
             + cost.decoded_layers * decoded
             + cost.passed_layers * passed
@@ -121,30 +126,35 @@ def device_of(config: RunConfig, dtype: "torch.dtype") -> Device | str:
         if not is_here:
             return "the nodes' CPUs can't be measured from here. Try it on one of them, with launcher=local."
         processes, threads = hardware.processes or 1, torch.get_num_threads()
-        flops = measured_flops(dtype) * min((hardware.threads or threads) / threads, 1 / processes)
+        share = min((hardware.threads or threads) / threads, 1 / processes)
+        flops, in_float32 = (share * measured_flops(each, hardware.onednn) for each in (dtype, torch.float32))
         origin = f"the {flops / 1e9:.0f} GFLOP/s in {precision} just measured here"
-        return Device("cpu", flops, CPU_BYTES_A_SECOND / processes, origin)
+        return Device("cpu", flops, CPU_BYTES_A_SECOND / processes, in_float32, origin)
     name = hardware.gpu or (torch.cuda.get_device_name() if is_here and torch.cuda.is_available() else "")
     plain = re.sub(r"(?<=rtx)[ _-]", "", name.lower())
     if not (gpu := next((gpu for gpu in GPUS if re.search(rf"{gpu}(?!\d)", plain)), None)):
         return f"there are no figures for {name or 'an unnamed GPU'}. They exist for hardware.gpu={', '.join(GPUS)}."
     in_16_bits, in_float32, bandwidth = GPUS[gpu]
     tflops = in_float32 if dtype.itemsize == 4 else in_16_bits
-    return Device("cuda", tflops * 1e12, bandwidth * 1e9, f"the {gpu}'s published {tflops:g} TFLOP/s in {precision}")
+    origin = f"the {gpu}'s published {tflops:g} TFLOP/s in {precision}"
+    return Device("cuda", tflops * 1e12, bandwidth * 1e9, in_float32 * 1e12, origin)
 
 
 @functools.cache
-def measured_flops(dtype: "torch.dtype") -> float:
+def measured_flops(dtype: "torch.dtype", onednn: bool | None) -> float:
     """Of the quickest of many products, which other programs have disturbed least."""
     import torch
+
+    from exp.models.onednn import onednn_products
 
     tokens, width, outputs = _MEASURED_SHAPE
     inputs, weights = torch.ones(tokens, width, dtype=dtype), torch.ones(outputs, width, dtype=dtype)
     times: list[float] = []
-    while len(times) < 2 or sum(times[1:]) < _SECONDS_MEASURED:  # the first builds the kernel
-        began = time.perf_counter()
-        torch.nn.functional.linear(inputs, weights)
-        times.append(time.perf_counter() - began)
+    with onednn_products(onednn):
+        while len(times) < 2 or sum(times[1:]) < _SECONDS_MEASURED:  # the first builds the kernel
+            began = time.perf_counter()
+            torch.nn.functional.linear(inputs, weights)
+            times.append(time.perf_counter() - began)
     return 2 * tokens * width * outputs / min(times)
 
 

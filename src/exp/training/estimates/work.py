@@ -122,9 +122,9 @@ class Tally:
         self.parts: dict[str, Part] = {}  # that were sampled or scored
         self.policy = self.size_of(policy)
 
-    def size_of(self, model: nn.Module) -> ModelSize:
+    def size_of(self, model: nn.Module, dtype: torch.dtype | None = None) -> ModelSize:
         if model not in self.sizes:
-            self.sizes[model] = ModelSize.of(model, self.dtype, self.config.model.gradient_checkpointing)
+            self.sizes[model] = ModelSize.of(model, dtype or self.dtype, self.config.model.gradient_checkpointing)
         return self.sizes[model]
 
     def add(self, phase: str, cost: Cost, times: float = 1) -> None:
@@ -158,14 +158,16 @@ class Tally:
 
     def reward(self, phase: str, part: Part, replies: Replies, times: float = 1) -> None:
         for reward in (reward for reward in part.rewards.each if reward.function.source):
-            model, settings = self.size_of(reward.function.model), part.settings.reward[reward.name].arguments
+            dtype = reward.function.model.dtype if self.config.hardware.bf16 else torch.float32
+            model, settings = self.size_of(reward.function.model, dtype), part.settings.reward[reward.name].arguments
             at_once = settings.get("batch_size", 1)
             if reward.function.writes_text:
                 question = replies.length + assumed.RUBRIC_TOKENS
                 answers = Replies(replies.rows, 1, question, 0, *self._lengths(settings.get("max_new_tokens", 0)))
-                self.add(phase, answers.sampling(model, at_once, part.sampler.speed.token_budget), times)
+                cost = answers.sampling(model, at_once, part.sampler.speed.token_budget)
             else:
-                self.add(phase, replies.apart().scoring(model, at_once * replies.length), times)
+                cost = replies.apart().scoring(model, at_once * replies.length)
+            self.add(phase, cost.in_float32() if dtype == torch.float32 else cost, times)
 
     def evaluate(self, task: Task, times: float = 1) -> None:
         for part in task.parts.values():

@@ -139,6 +139,18 @@ def test_hours_are_set_against_the_time_limit(small, round_figures, job_seconds,
     assert expected in lines[-1][1]
 
 
+def test_samplers_take_all_rows_and_with_a_lag_work_beside_the_trainers(known, round_figures):
+    config = config_of(*known[1:], "hardware=8xa100", "hardware.processes=3", "hardware.samplers=1")
+    slow = rehearse(config, "none").needs.work.ends[1]
+    assert slow["sampling"].flops == pytest.approx(3 * (flops(4 + 4 * 4, 0, 4) + flops(128, 128, 12)))
+    assert slow["updating"].flops == pytest.approx(3 * 4 * flops(12 + 64, 64, 8))
+    hour = Cost(flops=312e12 * 1800)
+    work = Work([{"sampling": hour * 10, "updating": hour * 20}] * 2, torch.bfloat16, 0)
+    lagged = config.model_copy(update={"algo": config.algo.model_copy(update={"lag": 1})})
+    assert "30 to 60 h, or 90 to 180 GPU-hours" in describe_time(work, config, None)[0][1]
+    assert "20 to 40 h, or 60 to 120 GPU-hours" in describe_time(work, lagged, None)[0][1]
+
+
 def test_a_devices_speed_is_published_or_measured_or_unknown(small, monkeypatch):
     config = config_of(*small)
 

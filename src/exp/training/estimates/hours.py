@@ -82,24 +82,34 @@ def describe_time(work: Work | None, config: RunConfig, job_seconds: float | Non
     if isinstance(device := device_of(config, work.dtype), str):
         return [("time", f"not estimated: {device}")]
     quick, slow = (device.seconds(work, end) for end in (0, 1))
-    least, most = sum(quick.values()), sum(slow.values())
+    overlaps = bool(config.hardware.samplers and config.algo.arguments.get("lag"))
+    least, most = _in_all(quick, overlaps), _in_all(slow, overlaps)
+    jobs = [
+        _requeues(total, phases[START], job_seconds or math.inf) for total, phases in ((least, quick), (most, slow))
+    ]
+    basis = [*work.guesses, device.describe(), *["sampling while the other devices train"] * overlaps]
     total = f"about {_span(math.sqrt(least * most))}, likely {_span(least, most)}"
     if device.kind == "cuda":
-        gpu_hours = (_rounded(seconds * config.hardware.world_size / 3600) for seconds in (least, most))
+        gpu_hours = (_rounded(seconds * config.hardware.devices / 3600) for seconds in (least, most))
         total += ", or {} to {} GPU-hours".format(*gpu_hours)
     return [
         ("time", total),
         ("", ", ".join(f"{phase} {_span(quick[phase], slow[phase])}" for phase in slow if slow[phase] > most / 200)),
-        ("", f"it rests on {'; '.join([*work.guesses, device.describe()])}"),
+        ("", f"it rests on {'; '.join(basis)}"),
         *([("", f"unknown, and not counted: {'; '.join(work.uncounted)}")] if work.uncounted else []),
-        *(_describe_jobs(config, requeues(quick, job_seconds), requeues(slow, job_seconds)) if job_seconds else []),
+        *(_describe_jobs(config, *jobs) if job_seconds else []),
     ]
 
 
-def requeues(phases: Mapping[str, float], job_seconds: float) -> float:
+def _in_all(phases: Mapping[str, float], overlaps: bool) -> float:
+    """With `overlaps`, the shorter of sampling and learning passes during the other."""
+    learning = phases.get("rewards", 0) + phases.get("updating", 0)
+    return sum(phases.values()) - overlaps * min(phases.get("sampling", 0), learning)
+
+
+def _requeues(total: float, start: float, job_seconds: float) -> float:
     """Each job starts anew."""
-    start = phases[START]
-    return math.ceil((sum(phases.values()) - start) / (job_seconds - start)) - 1 if job_seconds > start else math.inf
+    return math.ceil((total - start) / (job_seconds - start)) - 1 if job_seconds > start else math.inf
 
 
 def _describe_jobs(config: RunConfig, fewest: float, most: float) -> list[tuple[str, str]]:

@@ -149,10 +149,13 @@ class Tally:
         return mean, min(limit, mean * assumed.LONGEST_REPLY)
 
     def sample(self, phase: str, part: Part, replies: Replies, times: float = 1) -> None:
-        speed, gpu_gb = part.sampler.speed, self.config.hardware.gpu_memory_gb
+        speed, hardware, taken = part.sampler.speed, self.config.hardware, self._taken
+        if hardware.samplers:  # which share out all rows, and hold only the policy
+            replies = replace(replies, rows=replies.rows * hardware.world_size / hardware.samplers)
+            taken = self.policy.weight_bytes
         is_fast, at_once = speed.fast or bool(self.config.trainer.get("use_vllm")), speed.max_rows
-        if is_fast and speed.fills_memory and gpu_gb:
-            probe, free = AttentionProbe([], int(self.policy.cache_bytes)), gpu_gb * 2**30 - self._taken
+        if is_fast and speed.fills_memory and hardware.gpu_memory_gb:
+            probe, free = AttentionProbe([], int(self.policy.cache_bytes)), hardware.gpu_memory_gb * 2**30 - taken
             at_once = probe.rows_in(free, int(replies.prompt + part.longest_reply), part.policy.architecture.vocab_size)
         self.add(phase, replies.sampling(self.policy, at_once, speed.token_budget, is_fast), times)
 

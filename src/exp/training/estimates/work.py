@@ -122,9 +122,9 @@ class Tally:
         self.parts: dict[str, Part] = {}  # that were sampled or scored
         self.policy = self.size_of(policy)
 
-    def size_of(self, model: nn.Module) -> ModelSize:
+    def size_of(self, model: nn.Module, dtype: torch.dtype | None = None) -> ModelSize:
         if model not in self.sizes:
-            self.sizes[model] = ModelSize.of(model, self.dtype, self.config.model.gradient_checkpointing)
+            self.sizes[model] = ModelSize.of(model, dtype or self.dtype, self.config.model.gradient_checkpointing)
         return self.sizes[model]
 
     def add(self, phase: str, cost: Cost, times: float = 1) -> None:
@@ -149,23 +149,28 @@ class Tally:
         return mean, min(limit, mean * assumed.LONGEST_REPLY)
 
     def sample(self, phase: str, part: Part, replies: Replies, times: float = 1) -> None:
-        speed, gpu_gb = part.sampler.speed, self.config.hardware.gpu_memory_gb
+        speed, hardware, taken = part.sampler.speed, self.config.hardware, self._taken
+        if hardware.samplers:  # which share out all rows, and hold only the policy
+            replies = replace(replies, rows=replies.rows * hardware.world_size / hardware.samplers)
+            taken = self.policy.weight_bytes
         is_fast, at_once = speed.fast or bool(self.config.trainer.get("use_vllm")), speed.max_rows
-        if is_fast and speed.fills_memory and gpu_gb:
-            probe, free = AttentionProbe([], int(self.policy.cache_bytes)), gpu_gb * 2**30 - self._taken
+        if is_fast and speed.fills_memory and hardware.gpu_memory_gb:
+            probe, free = AttentionProbe([], int(self.policy.cache_bytes)), hardware.gpu_memory_gb * 2**30 - taken
             at_once = probe.rows_in(free, int(replies.prompt + part.longest_reply), part.policy.architecture.vocab_size)
         self.add(phase, replies.sampling(self.policy, at_once, speed.token_budget, is_fast), times)
 
     def reward(self, phase: str, part: Part, replies: Replies, times: float = 1) -> None:
         for reward in (reward for reward in part.rewards.each if reward.function.source):
-            model, settings = self.size_of(reward.function.model), part.settings.reward[reward.name].arguments
+            dtype = reward.function.model.dtype if self.config.hardware.bf16 else torch.float32
+            model, settings = self.size_of(reward.function.model, dtype), part.settings.reward[reward.name].arguments
             at_once = settings.get("batch_size", 1)
             if reward.function.writes_text:
                 question = replies.length + assumed.RUBRIC_TOKENS
                 answers = Replies(replies.rows, 1, question, 0, *self._lengths(settings.get("max_new_tokens", 0)))
-                self.add(phase, answers.sampling(model, at_once, part.sampler.speed.token_budget), times)
+                cost = answers.sampling(model, at_once, part.sampler.speed.token_budget)
             else:
-                self.add(phase, replies.apart().scoring(model, at_once * replies.length), times)
+                cost = replies.apart().scoring(model, at_once * replies.length)
+            self.add(phase, cost.in_float32() if dtype == torch.float32 else cost, times)
 
     def evaluate(self, task: Task, times: float = 1) -> None:
         for part in task.parts.values():

@@ -25,6 +25,10 @@ install: .venv/installed ## Create .venv with the tested versions
 	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[ifeval]'
 	touch $@
 
+.venv/installed-agents: .venv/installed # likewise
+	$(BIN)/pip install --quiet --constraint constraints.txt openai-agents smolagents
+	touch $@
+
 .venv/installed-trackers: .venv/installed # likewise
 	$(BIN)/pip install --quiet --constraint constraints.txt wandb mlflow-skinny trackio
 	touch $@
@@ -35,7 +39,7 @@ run: install ## Train the demonstration; add overrides with ARGS='seed=1'
 test: .venv/installed-openenv .venv/installed-instructions ## Run the tests, but for the slow ones
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: .venv/installed-trackers ## Run the tests that need several ranks, SLURM or a tracker
+test-slow: .venv/installed-trackers .venv/installed-agents ## Run the tests that need several ranks, SLURM or a tracker
 	$(PYTEST) -m slow $(ARGS)
 
 chaos: install ## Kill runs, fill their disk, hang them and more, and check that nothing is lost

@@ -26,13 +26,12 @@ _OF_OTHER_REPLIES = {
 class PairWriter:
     """Written by rank 0. A step counts once its row is in the metrics, which says how long the file was then."""
 
-    def __init__(self, task: Task, done: Row, steps: int, demonstrates: bool) -> None:
+    def __init__(self, task: Task, done: Row, steps: int, method: str) -> None:
         self._job, self._encoder, folder = task.job, task.dataset.encoder, task.job.folder
         self._counts = Counter({name: value for name, value in done.items() if name not in ("step", "bytes")})
-        self._file = folder.demonstrations if demonstrates else folder.pairs
+        self._file = folder.demonstrations if method in ("demonstrations", "episodes") else folder.pairs
         self._unfinished, self._kind = folder.checkpoints / self._file.name, self._file.stem
-        self._fault = _demonstration_fault if demonstrates else _pair_fault
-        self._row = _demonstration if demonstrates else _pair
+        self._method, self._lowest = method, task.rewards.ranges["reward"][0]
         if not self._job.is_main:
             return
         folder.update_record("running", steps=steps, data=task.splits.whole_fingerprint)
@@ -57,16 +56,29 @@ class PairWriter:
     def add(self, step: int, made: Sequence[tuple[Record, list[Row]]]) -> None:
         if not self._job.is_main:
             return
-        faults = [self._fault(ranked, self._encoder) for _, ranked in made]
-        rows = [self._row(*one) for one, fault in zip(made, faults, strict=True) if not fault]
+        faults = [self._fault(ranked) for _, ranked in made]
+        rows = [row for one, fault in zip(made, faults, strict=True) if not fault for row in self._rows(*one)]
         self._counts.update(f"{_LEFT_OUT}{fault}" for fault in faults if fault)
         cut = sum(row["stop"] == "length" for _, ranked in made for row in ranked)
         self._counts.update({self._kind: len(rows), "cut_replies": cut})
         with needing_room(self._unfinished):
             append_rows(self._unfinished, rows, durably=True)
-        self._recorder.samples(step, [row for _, ranked in made for row in ranked])
+        samples = (row for _, ranked in made for row in ranked)
+        self._recorder.samples(step, [{k: v for k, v in row.items() if k != "conversations"} for row in samples])
         self._recorder.commit(step, {**self._counts, "bytes": self._unfinished.stat().st_size})
         self._progress.update(step, self._kind, self._counts[self._kind])
+
+    def _fault(self, ranked: Sequence[Row]) -> str | None:
+        if self._method != "episodes":
+            return (_demonstration_fault if self._method == "demonstrations" else _pair_fault)(ranked, self._encoder)
+        if not (best := _best_whole_episode(ranked)):
+            return "every episode failed or was cut"
+        return "the lowest reward" if best["reward"] <= self._lowest else None
+
+    def _rows(self, record: Record, ranked: Sequence[Row]) -> list[Row]:
+        if self._method == "episodes":
+            return list(_best_whole_episode(ranked)["conversations"])
+        return [(_demonstration if self._method == "demonstrations" else _pair)(record, ranked)]
 
     def close(self) -> None:
         if self._job.is_main:
@@ -88,6 +100,12 @@ class PairWriter:
         if counts["cut_replies"]:
             limit = job.config.trainer["max_completion_length"]
             job.note(f"{counts['cut_replies']} replies were cut at trainer.max_completion_length={limit}")
+
+
+def _best_whole_episode(ranked: Sequence[Row]) -> Row:
+    """Empty if there is none."""
+    ended = (row for row in ranked if not ("failure" in row or row["metrics"]["env/unfinished"]))
+    return next((row for row in ended if all(call["stop"] != "length" for call in row["calls"])), {})
 
 
 def _demonstration_fault(replies: Sequence[Row], encoder: PromptEncoder) -> str | None:

@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from transformers import PreTrainedModel
 from trl import GRPOConfig
 
+from exp.algos.agent_teacher import TeacherBehindUrl, conversations_of
 from exp.algos.base import SamplingAlgorithm, with_work, without_deepspeed
 from exp.algos.pair_files import PairWriter
 from exp.config.scale import FULL_COMPLETION_LENGTH, Sizes
-from exp.config.schema import RunConfig
+from exp.config.schema import AGENT, RunConfig
 from exp.config.trainer import HEEDED_WITHOUT_TRAINING, checked_trainer
 from exp.data.chat.dialect import THINK, THOUGHT_END
 from exp.data.chat.tool_calls import with_text_arguments
@@ -53,10 +54,10 @@ Teacher = Callable[[Prompts], list[list[Row]]]  # for each prompt, samples from 
 
 @dataclass
 class MakePairs(SamplingAlgorithm):
-    method: Literal["teacher", "best_of_n", "demonstrations"] = "teacher"
+    method: Literal["teacher", "best_of_n", "demonstrations", "episodes"] = "teacher"
     positive: str = "Give a helpful, correct and complete answer."
     negative: str = "Give a careless answer that is vague or wrong."
-    samples: Annotated[int, Field(ge=2)] = 4
+    samples: PositiveInt = 4
     temperature: NonNegativeFloat = 1.0
     prompts_per_step: PositiveInt = 16
     url: Url | None = None
@@ -75,7 +76,7 @@ class MakePairs(SamplingAlgorithm):
     full_sizes = Sizes(trainer={"max_completion_length": FULL_COMPLETION_LENGTH}, algo={"prompts_per_step": 256})
 
     def __post_init__(self) -> None:
-        self.needs_reward = self.method == "best_of_n"
+        self.needs_reward = self.method in ("best_of_n", "episodes")
 
     @property
     def _system_prompts(self) -> list[str]:
@@ -94,8 +95,16 @@ class MakePairs(SamplingAlgorithm):
 
     def complete(self, config: RunConfig) -> RunConfig:
         problems = {
-            "algo=pairs plays in no environment. Set env=none.": config.env,
+            "algo=pairs plays in no environment. Set env=none.": config.env and config.env.target != AGENT,
+            "algo=pairs runs an agent only for its best episodes. Set algo.method=episodes.": config.env
+            and self.method != "episodes",
+            "algo.method=episodes runs an agent. Set env=agent.": self.method == "episodes" and not config.env,
+            "algo.method=best_of_n needs two replies. Raise algo.samples.": self.method == "best_of_n"
+            and self.samples < 2,
             "algo.method=best_of_n samples from model.path. Remove algo.url.": self.url and self.method == "best_of_n",
+            "A server has no weights to measure a reward's scale with. Remove reward.NAME.normalize=measured.": self.url
+            and self.needs_reward
+            and any(reward.normalize == "measured" for reward in config.reward.values()),
             "algo.served_model and algo.key_variable are for a server. Set algo.url.": not self.url
             and (self.served_model or self.key_variable),
             "algo.keep_thoughts is for a server: a local teacher's are always kept. Remove it.": not self.url
@@ -123,7 +132,7 @@ class MakePairs(SamplingAlgorithm):
         teacher, ranks = self._teacher(task, resumed=bool(done)), PartialState()
         ranks.wait_for_everyone()  # all have read how far it had come
         clock.enter("sampling")
-        with closing(PairWriter(task, done, steps, self.method == "demonstrations")) as writer:
+        with closing(PairWriter(task, done, steps, self.method)) as writer:
             for step in range(done.get("step", 0), steps):
                 numbers = range(step * size, min((step + 1) * size, len(prompts)))
                 mine = [(number, prompts[number]) for number in numbers[ranks.process_index :: ranks.num_processes]]
@@ -136,6 +145,8 @@ class MakePairs(SamplingAlgorithm):
         task = self._task(job)
         if self.url:
             self._teacher(task, resumed=False)
+            if self.method == "episodes":
+                show_sample(task, trial)
             return Needs()
         model = task.policy.load_start()
         job.say([*task.plan(model), *describe_sampling_run(task, describe_own_sampler(task), task.eval_sampling)])
@@ -166,13 +177,30 @@ class MakePairs(SamplingAlgorithm):
             job.say([("teacher", address), ("data", task.splits.origin), ("", task.splits.describe())])
             job.say([describe_temperature(task.eval_sampling)])
             named = {"model": self.served_model} if self.served_model else {}
+            if setup := task.dataset.collector.agent:
+                server = TeacherBehindUrl(endpoint, settings | named, self.threads, self.keep_thoughts)
+                part = replace(task.dataset, collector=replace(task.dataset.collector, agent=replace(setup, teacher=server)))
+                return partial(_ranked, Actor(part, lambda: nullcontext(lambda *_: [])), self.samples, job.config.seed)
             return partial(RemoteTeacher(endpoint, settings | named, self.keep_thoughts).reply_with, system_prompts)
         local = LocalTeacher(task, task.load_for_sampling())
         job.say([describe_temperature(task.eval_sampling)])
         normalize_rewards(task, local.model, job.folder.path if resumed else None)
-        return (
-            partial(local.reply_with, system_prompts) if system_prompts else partial(local.best_and_worst, self.samples)
-        )
+        if system_prompts:
+            return partial(local.reply_with, system_prompts)
+        return partial(_ranked, Actor.of(task.dataset, local.model, task.eval_sampling), self.samples, job.config.seed)
+
+
+def _ranked(actor: Actor, samples: int, seed: int, prompts: Prompts) -> list[list[Row]]:
+    """The row of an agent's episode has its `conversations` too."""
+    _, rollouts, rows = actor.roll_out(draws_for(prompts, range(samples), seed), in_groups=True)
+    rows = [
+        {**row, "reward": total, **({"conversations": conversations_of(r.episode.calls)} if r.episode else {})}
+        for row, r, total in zip(rows, rollouts, actor.part.rewards.totals(rows, samples), strict=True)
+    ]
+    groups = (rows[start : start + samples] for start in range(0, len(rows), samples))
+    return [
+        sorted((row for row in group if row["reward"] is not None), key=lambda row: -row["reward"]) for group in groups
+    ]
 
 
 @dataclass(frozen=True)
@@ -182,28 +210,16 @@ class LocalTeacher:
     task: Task
     model: PreTrainedModel
 
-    def best_and_worst(self, samples: int, prompts: Prompts) -> list[list[Row]]:
-        rewards, rows = (
-            self.task.rewards,
-            self._roll_out(self.task.dataset.collector, prompts, range(samples), in_groups=True),
-        )
-        rows = [{**row, "reward": total} for row, total in zip(rows, rewards.totals(rows, samples), strict=True)]
-        groups = (rows[start : start + samples] for start in range(0, len(rows), samples))
-        return [
-            sorted((row for row in group if row["reward"] is not None), key=lambda row: -row["reward"])
-            for group in groups
-        ]
-
     def reply_with(self, system_prompts: Sequence[str], prompts: Prompts) -> list[list[Row]]:
         collectors = _collectors_with(self.task, system_prompts)
         sides = [self._roll_out(collector, prompts, [n]) for n, collector in enumerate(collectors)]
         return [list(pair) for pair in zip(*sides, strict=True)]
 
     def _roll_out(
-        self, collector: RolloutCollector, prompts: Prompts, samples: Sequence[int], **options: Any
+        self, collector: RolloutCollector, prompts: Prompts, samples: Sequence[int]
     ) -> list[Row]:
         actor = Actor.of(replace(self.task.dataset, collector=collector), self.model, self.task.eval_sampling)
-        return actor.roll_out(draws_for(prompts, samples, self.task.job.config.seed), **options).rows
+        return actor.roll_out(draws_for(prompts, samples, self.task.job.config.seed)).rows
 
 
 def _collectors_with(task: Task, system_prompts: Sequence[str]) -> list[RolloutCollector]:

@@ -15,7 +15,7 @@ from exp.config.components import INSTRUCTIONS
 from exp.config.flat import Settings, merged
 from exp.config.open_settings import AUTO, LENGTH
 from exp.config.parts import MIX, UNFILTERED
-from exp.config.schema import SAMPLING_FIELDS, TOOLS
+from exp.config.schema import AGENT, SAMPLING_FIELDS, TOOLS
 from exp.config.shipped import CONF_DIR, is_users_prompt
 from exp.config.suggest import did_you_mean
 from exp.errors import UserError
@@ -128,7 +128,7 @@ def _bring_rewards(values: Settings, groups: Groups, brings: Settings, names: li
     if brings.get("env") and not values.get("env"):
         values["env"] = groups.required("env", brings["env"], "env")
     if (env := values.get("env")) and isinstance(env, dict) and env.get("_target_") != TOOLS:
-        names = ["env"]
+        names = names if env.get("_target_") == AGENT and (names or env.get("command")) else ["env"]
     if "rm" in given or not names:
         names = [name for name in given if name in _OF_FILES]
     values["origins"] |= {f"reward.{name}": _BROUGHT for name in names if name not in given}

@@ -26,6 +26,7 @@ FORMAT_VERSION = 2
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # of both `eval` and `trainer`
 INTERNAL = ("format_version", "origins", "reward_is_open")  # fields of a run that are not settings
 TOOLS = "exp.environments.tools.Tools"
+AGENT = "exp.environments.agents.program.Agent"
 ACCURACY = "exp.rewards.verifiable.Accuracy"
 JUDGE = "exp.rewards.judge.Judge"
 

@@ -13,16 +13,21 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from exp.config.components import factory
+from exp.config.parts import data_key
 from exp.config.schema import DatasetConfig, EnvConfig, RunConfig
 from exp.data.chat.encoding import PromptEncoder
 from exp.data.reading import load_encoder
 from exp.data.records import Text
 from exp.data.rows import Record
+from exp.environments.agents.chat import NO_TOOLS, ChatFormat
+from exp.environments.agents.episode import AgentEpisode, AgentSetup
+from exp.environments.agents.program import Agent
+from exp.environments.agents.server import ChatServer
 from exp.environments.episode import Arena, LiveEpisode, call_environment, close_environment
 from exp.environments.episode import Draw as Draw
 from exp.environments.protocol import Environment
 from exp.environments.scheduler import Scheduler
-from exp.environments.tools import Tools
+from exp.environments.tools import Tools, declared_tools
 from exp.errors import UserError
 from exp.rollout.record import Request, Rollout, SampleFunction
 from exp.user_code.calls import Timeout
@@ -30,8 +35,10 @@ from exp.user_code.isolation import OwnSettings, loading, own_random_numbers
 
 OnCollected = Callable[[int, Record, Rollout], None]  # with the draw's index
 
+_EPISODE_REWARD = "exp.rewards.episode.EpisodeReward"
 _MOST_WAITING = 256  # episodes in async calls at once, unless env.max_episodes says otherwise
 _PATIENCE = 0.05  # seconds. Calls that end within this of each other go on in one batch.
+_AGENTS_PATIENCE = 0.25  # since their clients take turns at the interpreter
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,8 @@ class RolloutCollector:
     policy_prompt: Callable[[Record], Text] = itemgetter("prompt")  # rewards read the record's own
     timeout: float | None = None  # seconds for one call of the environment
     overlaps: bool = False  # whether episodes go each at its own pace, since they wait on async code or threads
+    chat: ChatFormat | None = None  # reads calls of the tools that the environment declares
+    agent: AgentSetup | None = None
     settings: OwnSettings = field(default_factory=OwnSettings, compare=False, repr=False)
 
     def collect(
@@ -65,7 +74,9 @@ class RolloutCollector:
         def finish_reply(index: int, reply: Rollout) -> None:
             finish(index, draws[index].record, reply)
 
-        if self.config and self.new_environment and draws:
+        if self.config and self.agent and draws:
+            self._run_agents(draws, sample, finish)
+        elif self.config and self.new_environment and draws:
             self._play(draws, sample, finish)
         else:
             requests = list(map(self._request, draws))
@@ -81,10 +92,9 @@ class RolloutCollector:
             if pool:  # an error or Ctrl-C doesn't wait for a call that hangs
                 stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             if self.overlaps:
-                stack.enter_context(self.settings.applied_beside_sampler())
-                stack.enter_context(own_random_numbers(only_torch=True))
+                stack.enter_context(self._isolated_beside_sampler())
             limit, slots = Timeout("timeout.env", self.timeout), asyncio.Semaphore(config.max_episodes or _MOST_WAITING)
-            arena = Arena(scheduler, self.new_environment, config.max_turns, self.room, limit, pool, slots)
+            arena = Arena(scheduler, self.new_environment, config.max_turns, self.room, limit, pool, slots, self.chat)
             episodes = [LiveEpisode(arena, n, d, self.encoder.for_record(d.record)) for n, d in enumerate(draws)]
             stack.callback(self._abandon, episodes)
             plays, at_once = [(n, e.play) for n, e in enumerate(episodes)], config.max_episodes or len(draws)
@@ -92,6 +102,27 @@ class RolloutCollector:
             for start in range(0, len(draws), size):
                 wave = plays[start : start + size]
                 scheduler.run(wave, at_once, lambda n: finish(n, episodes[n].record, episodes[n].rollout()))
+
+    def _run_agents(self, draws: Sequence[Draw], sample: SampleFunction, finish: OnCollected) -> None:
+        assert self.config and self.agent
+        setup = self.agent
+        scheduler, server = Scheduler(sample, self._isolated, _AGENTS_PATIENCE), ChatServer()
+        episodes = [
+            AgentEpisode(setup, server, scheduler, n, draw, self.encoder.for_record(draw.record), self.room)
+            for n, draw in enumerate(draws)
+        ]
+        with self._isolated_beside_sampler():
+            scheduler.run(
+                [(n, episode.play) for n, episode in enumerate(episodes)],
+                setup.agent.episodes_at_once(self.config),
+                lambda n: finish(n, episodes[n].record, episodes[n].rollout()),
+                beside=server.running(),
+            )
+
+    @contextmanager
+    def _isolated_beside_sampler(self) -> Iterator[None]:
+        with self.settings.applied_beside_sampler(), own_random_numbers(only_torch=True):
+            yield
 
     def _abandon(self, episodes: Sequence[LiveEpisode]) -> None:
         with self.settings.applied(), own_random_numbers(only_torch=True), ExitStack() as stack:
@@ -111,7 +142,7 @@ class RolloutCollector:
 
 
 def load_collector(
-    config: RunConfig, dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, room: int | None
+    config: RunConfig, dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, room: int | None, note: Callable[[str], None] = print,
 ) -> RolloutCollector:
     options = dict(config.trainer.get("chat_template_kwargs") or {})
     if config.env is None:
@@ -121,6 +152,10 @@ def load_collector(
         new: Callable[[], Any] = factory(config.env, "env", count_tokens=lambda text: len(tokenizer.tokenize(text)))
         environment = call_environment("__init__", new, Timeout("timeout.env", timeout))
         close_environment(environment, Timeout("timeout.env", timeout))
+    if isinstance(environment, Agent):
+        encoder = load_encoder(tokenizer, dataset, options)
+        setup = _agent_setup(environment, config, encoder, note)
+        return RolloutCollector(encoder, room, config.env, agent=setup, settings=settings)
     if missing := [name for name in ("reset", "step") if not callable(getattr(environment, name, None))]:
         raise UserError(f"env._target_={config.env.target} has no {missing[0]} method. It needs reset and step.")
     overlaps = config.env.threads > 1 or _is_async(environment)
@@ -131,7 +166,30 @@ def load_collector(
         encoder = load_encoder(tokenizer, dataset, {**options, "tools": environment.schemas()})
         environment.check_template(encoder)
         return collector(encoder, new_environment=partial(_new_tools, new, config))
-    return collector(load_encoder(tokenizer, dataset, options), new_environment=new, gives_rewards=True)
+    encoder, chat = load_encoder(tokenizer, dataset, options), None
+    if tools := declared_tools(environment):
+        encoder, chat = encoder.with_options({"tools": tools}), _chat_format(encoder, "An environment with tools")
+        if not chat.response_template:
+            raise UserError(f"env: it declares tools. {NO_TOOLS.format(data_key())}")
+    return collector(encoder, new_environment=new, gives_rewards=True, chat=chat)
+
+
+def _agent_setup(agent: Agent, config: RunConfig, encoder: PromptEncoder, note: Callable[[str], None]) -> AgentSetup:
+    assert config.env
+    if agent.is_plain and config.env.threads == 1:
+        note("the agent plays one episode at a time, which is slow. Make it async, or if it is thread-safe set env.threads=64")
+    may_pay = not config.reward or any(reward.target == _EPISODE_REWARD for reward in config.reward.values())
+    template = _chat_format(encoder, "env=agent").response_template
+    return AgentSetup(agent, template, config.env.max_turns, config.timeout.env, may_pay, note)
+
+
+def _chat_format(encoder: PromptEncoder, user: str) -> ChatFormat:
+    if not encoder.chat:
+        raise UserError(f"{user} needs a chat template. Use a chat model, or give {data_key()}.template=FILE.")
+    chat = ChatFormat.of(encoder)
+    if chat.response_template:  # saved with the model, so that `transformers serve` reads its calls too
+        encoder.tokenizer.response_template = chat.response_template
+    return chat
 
 
 def _is_async(environment: Any) -> bool:

@@ -18,6 +18,9 @@ from exp.config.redaction import redact_error
 from exp.data.chat.encoding import PromptEncoder
 from exp.data.records import Message, Text, as_messages, as_plain
 from exp.data.rows import BadRow, Record
+from exp.data.chat.tool_calls import with_text_arguments
+from exp.environments.agents.chat import ChatFormat, Prompt, with_call_ids
+from exp.environments.agents.requests import ApiError, ChatRequest, as_template_message
 from exp.environments.protocol import EpisodeFailed, Step
 from exp.environments.scheduler import Scheduler
 from exp.environments.tools import Tools
@@ -52,6 +55,7 @@ class Arena:
     timeout: Timeout  # for one call of the environment
     pool: Executor | None  # for plain functions, if the user has allowed threads
     async_slots: asyncio.Semaphore
+    chat: ChatFormat | None  # if the environment declares tools
 
 
 @contextmanager
@@ -161,10 +165,16 @@ class LiveEpisode:
         self._replies.append(reply := await self._arena.scheduler.reply(self._number, request))
         self._append(reply.completion_ids, reply)
         self._messages += as_messages(reply.text, "assistant")
-        answer = None if self._failure else await self._step(reply.text)
+        answer = None if self._failure else await self._step(reply)
         return Step(None, None, True) if self._failure else _checked(answer)
 
-    async def _step(self, text: str) -> Any:
+    async def _step(self, reply: Rollout) -> Any:
+        text = reply.text
+        if self._arena.chat:
+            asked = ChatRequest([], self._encoder.template.options["tools"])
+            message = self._arena.chat.read(reply, Prompt((), self._encoder.render(self.record["prompt"]), ""), asked)
+            calls = with_text_arguments(with_call_ids(message, self._turn_seed)).get("tool_calls", [])
+            return await self._call("step", partial(self._environment.step, tool_calls=calls), text)
         if not (isinstance(self._environment, Tools) and self._environment.overlaps):
             return await self._call("step", self._environment.step, text)
         with self._noting_failure():
@@ -252,7 +262,20 @@ def _own_copy(answer: Any) -> Any:
     """An environment may use the same list or dict again, in another turn or episode."""
     if isinstance(answer, tuple):
         return tuple(dict(part) if isinstance(part, dict) else _own_copy(part) for part in answer)
-    return copied(answer) if _is_text(answer) else answer
+    if not isinstance(answer, list):
+        return answer
+    messages = list(map(_from_openai, answer))
+    return copied(messages) if _is_text(messages) else answer
+
+
+def _from_openai(message: Any) -> Any:
+    """There, a message that calls tools may have no content, and has their arguments as text."""
+    if not (isinstance(message, dict) and "role" in message and message.get("tool_calls")):
+        return message
+    try:
+        return {**message, **as_template_message(message)}
+    except ApiError as problem:
+        raise UserError(f"env: {problem}") from None
 
 
 def _is_text(value: Any) -> bool:

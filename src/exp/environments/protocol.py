@@ -21,7 +21,10 @@ class Environment(Protocol):
         """Begin the episode of this row of the dataset. Returns the prompt, or None to use the row's own."""
 
     def step(self, text: str) -> Step:
-        """Answer one reply. A plain (observation, reward, done) does too."""
+        """Answer one reply. A plain (observation, reward, done) does too.
+
+        With a further parameter `tool_calls`, it gets the reply's calls of the instance's `tools`, in OpenAI's form.
+        """
 
 
 class EpisodeFailed(Exception):

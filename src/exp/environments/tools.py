@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Awaitable, Callable, Collection
 from functools import cache, partial, wraps
-from inspect import iscoroutinefunction
+from inspect import iscoroutinefunction, signature
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -17,6 +17,7 @@ from exp.config.components import import_object
 from exp.config.parts import data_key
 from exp.config.redaction import redact_known
 from exp.data.chat.encoding import PromptEncoder
+from exp.data.chat.tool_calls import tools_in
 from exp.data.records import Message
 from exp.data.rows import BadRow, Record
 from exp.data.thoughts import without_thoughts
@@ -44,10 +45,7 @@ class Tools:
 
     def schemas(self) -> list[dict[str, Any]]:
         """For the chat template."""
-        try:
-            return [get_json_schema(function) for function in self._functions.values()]
-        except Exception as error:  # it has a class of its own for each kind of omission
-            raise UserError(f"env.functions: {first_line(error)} Give type hints and an `Args:` docstring.") from None
+        return [_schema_of(function, "env.functions") for function in self._functions.values()]
 
     def check_template(self, encoder: PromptEncoder) -> None:
         """That it shows the tools and their results, and writes calls in a form that `calls_in` reads."""
@@ -146,6 +144,26 @@ class Tools:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc'])):.60}: {fault['msg']}" for fault in error.errors()[:3])
             raise TypeError("; ".join(faults)) from None
+
+
+def declared_tools(environment: Any) -> list[dict[str, Any]]:
+    """Its `tools`, as functions or in OpenAI's form. Only a `step` that takes `tool_calls` makes them the model's."""
+    if "tool_calls" not in list(signature(environment.step).parameters)[1:]:
+        return []
+    tools = getattr(environment, "tools", None)
+    if not (tools and isinstance(tools, list | tuple) and all(callable(t) or isinstance(t, dict) for t in tools)):
+        raise UserError("env: step takes tool_calls, so the environment needs `tools`: a list of functions or schemas.")
+    try:
+        return tools_in([_schema_of(tool, "env: tools") if callable(tool) else tool for tool in tools], "tools")
+    except BadRow:
+        raise UserError("env: each of its `tools` must be a function, or a JSON schema with a name.") from None
+
+
+def _schema_of(function: Callable[..., Any], where: str) -> dict[str, Any]:
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # it has a class of its own for each kind of omission
+        raise UserError(f"{where}: {first_line(error)} Give type hints and an `Args:` docstring.") from None
 
 
 @cache

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from numbers import Real
 from typing import Any
 
@@ -28,7 +29,7 @@ from exp.rewards.model_inputs import InputEncoder
 from exp.rewards.protocol import Pooled, with_prefill_moved
 from exp.rewards.ranges import NO_RANGE, SHARE, Ranges, range_of_sum
 from exp.rewards.reward import Reward, why_not_a_column
-from exp.rollout.record import Rollout
+from exp.rollout.record import Exchange, Rollout
 from exp.user_code.isolation import own_random_numbers
 
 Scores = dict[str, float | None]  # reward name -> value; None where it declined to score
@@ -246,6 +247,7 @@ def _row(record: Mapping[str, Any], rollout: Rollout, scores: Scores, measured: 
     numbers = {name: float(v) for name, v in measured.items() if isinstance(v, Real | np.bool_) and math.isfinite(v)}
     optional = {
         "turns": rollout.episode.messages if rollout.episode and len(rollout.episode.messages) > 1 else None,
+        "calls": rollout.episode and _saved_calls(rollout.episode.calls),
         "failure": rollout.episode and rollout.episode.failure,
         "metrics": numbers,
         "counts": {name: v.count for name, v in measured.items() if isinstance(v, Pooled) and v.count > 1},
@@ -253,6 +255,16 @@ def _row(record: Mapping[str, Any], rollout: Rollout, scores: Scores, measured: 
     }
     row = {"prompt": record["prompt"], "completion": rollout.text, "stop": rollout.stop, "rewards": scores}
     return row | {name: value for name, value in optional.items() if value}
+
+
+def _saved_calls(calls: Sequence[Exchange]) -> list[dict[str, Any]]:
+    """Each begins with the first `kept` messages of the call before it and its reply, which are not repeated."""
+    saved, before = [], list[Any]()
+    for call in calls:
+        kept = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(before, call.messages, strict=False))))
+        saved.append({"kept": kept, "messages": call.messages[kept:], "reply": call.reply, "stop": call.stop})
+        before = [*call.messages, call.reply]
+    return saved
 
 
 def prompt_readers(configs: Mapping[str, RewardConfig], for_lengths: bool) -> list[InputEncoder]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from exp.data.records import Message
 
@@ -18,12 +18,31 @@ class Request:
     continues: bool = field(default=False, compare=False)  # a later request may begin with this one and its reply
 
 
+class Call(NamedTuple):
+    """One of an agent's calls: the tokens that the model read, and how many it then wrote."""
+
+    prompt_ids: tuple[int, ...]
+    length: int
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The same call as the agent saw it."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    variables: dict[str, Any]  # for the chat template
+    reply: Message
+    stop: StopReason
+
+
 @dataclass(frozen=True)
 class Episode:
     reward: float | None
     messages: list[Message]  # the model's replies, and the observations between them
     metrics: dict[str, float | None]
     failure: str = ""  # why the environment gave it up, if it did
+    calls: list[Exchange] = field(default_factory=list)  # an agent's, whose `messages` hold only its answer
 
 
 @dataclass(frozen=True)
@@ -39,6 +58,7 @@ class Rollout:
     # The sampler's, after the temperature and before any filter or penalty, and NaN for an environment's tokens.
     log_probs: tuple[float, ...] | None = field(default=None, compare=False)
     candidates: Candidates | None = None
+    calls: tuple[Call, ...] = ()  # an agent's, whose replies lie end to end in `completion_ids`
 
 
 OnFinish = Callable[[int, Rollout], None]  # with the index of the request

@@ -85,6 +85,8 @@ def prompt_turns(row: Row) -> list[tuple[str, str]]:
 
 
 def reply_turns(row: Row) -> list[tuple[str, str]]:
+    if row.get("calls"):
+        return [*(turn for call in enumerate(row["calls"], 1) for turn in _call_turns(*call)), ("answer", row["completion"])]
     return list(map(_turn, row["turns"])) if row.get("turns") else [("reply", row["completion"])]
 
 
@@ -103,6 +105,11 @@ def describe_place(row: Row) -> str:
 def notes_of(row: Row) -> list[tuple[str, str]]:
     """What the rewards and the environment said of it."""
     return [*row.get("extra", {}).items(), *([("failure", row["failure"])] if row.get("failure") else [])]
+
+
+def _call_turns(number: int, call: Row) -> list[tuple[str, str]]:
+    start = f"keeps {call['kept']} messages of the last call and its reply" if call["kept"] else "a new conversation"
+    return [(f"call {number}", start), *map(_turn, call["messages"]), ("reply", _turn(call["reply"])[1])]
 
 
 def _turn(message: Row) -> tuple[str, str]:

@@ -23,7 +23,7 @@ SIGNATURE = "signature.json"
 _PICKLES = (".pkl", ".pt", ".pth", ".bin")
 _UNSAFE_NAMES = (*IMPORT_PATH_KEYS, "trust_remote_code", "url", "python")  # in any section
 _RUNS_CODE = (
-    *("launcher.setup", "launcher.wrapper", "launcher.options", "hardware.deepspeed.other"),
+    *("env.command", "launcher.setup", "launcher.wrapper", "launcher.options", "hardware.deepspeed.other"),
     *("export.hub_id", "trainer.log_completions_hub_repo", "trainer.vllm_server_base_url", "trainer.vllm_server_host"),
     "secrets",  # which would copy variables of the environment into any setting
 )

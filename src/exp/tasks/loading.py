@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from exp.config.measures import preference_of
 from exp.config.parts import PartSettings, set_settings, sources_of, training_settings, working_on
@@ -46,10 +46,12 @@ def read_task(job: Job, speed: Speed, hold_out: HoldOut, checks_room: bool = Tru
     policy = PolicyLoader(config.model, config.hardware, job.device)
     sampler = Sampler(policy.tokenizer, speed, policy.precision.compute)
 
+    note = cache(job.note)
+
     def read(settings: PartSettings, hold_out: HoldOut) -> Part:
         pick = _rows_of_source(config, settings)
         with working_on(settings.key):
-            return _read_part(job, policy, sampler, settings, hold_out, pick, checks_room)
+            return _read_part(job, policy, sampler, settings, hold_out, pick, checks_room, note)
 
     sets = [read(set_settings(config, name), "all") for name in config.eval.sets]
     trained = [read(settings, hold_out) for settings in training_settings(config)]
@@ -67,13 +69,14 @@ def _read_part(
     hold_out: HoldOut,
     pick: Callable[[Source], Source] | None,
     checks_room: bool,
+    note: Callable[[str], None],
 ) -> Part:
     config, dataset = job.config, settings.dataset
     if job.device.type != "meta":  # a rehearsal may be on a login node, and finds out by trying the rewards
         check_sandbox(settings.reward)
     tokenizer = policy.tokenizer if _shares_tokenizer(config, settings) else copy(policy.tokenizer)
     room = _room_for_prompt(settings, policy.context_length) if checks_room else None
-    collector = load_collector(config, dataset, tokenizer, room)
+    collector = load_collector(config, dataset, tokenizer, room, note)
     readers, trained = prompt_readers(settings.reward, dataset.bounds_length), trained_questions(config.model.path)
     splits = load_splits(
         dataset, collector.encoder, room, readers=readers, hold_out=hold_out, pick=pick, trained=trained

@@ -13,6 +13,7 @@ from exp.config.parts import about_part, working_on
 from exp.config.scale import describe_sampling
 from exp.config.schema import Normalization
 from exp.data.splits import Splits
+from exp.config.schema import AGENT, EnvConfig
 from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.private import own_attention_kernel
@@ -163,12 +164,11 @@ class Task:
             kernel = f"sdpa on the fast path, else {kernel}"
         env = self.job.config.env
         measured = [name for name, reward in self.job.config.reward.items() if reward.normalize == "measured"]
-        turns = "turns" if env and env.max_turns > 1 else "turn"
         return [
             ("policy", f"{self.job.config.model.path} in {self.policy.precision.describe()}, {kernel}; {weights}"),
             *details,
             *self.training.describe(),
-            *([("env", f"{env.target}, for at most {env.max_turns} {turns}")] if env else []),
+            *([("env", _describe_env(env))] if env else []),
             *(
                 ("reward", each.describe() + (_AS_MEASURED if each.name in measured else ""))
                 for each in self.rewards.each
@@ -184,3 +184,9 @@ class Task:
         sampling, limit = describe_sampling(part.settings.eval), part.eval_sampling.max_new_tokens
         replies = f"replies are {sampling}, of at most {limit} tokens"
         return part.describe("set", replies, f"scored by {rewards or 'the loss'}")
+
+
+def _describe_env(env: EnvConfig) -> str:
+    if env.target == AGENT:
+        return f"the agent {env.arguments['function'] or env.arguments['command']}, for at most {env.max_turns} calls"
+    return f"{env.target}, for at most {env.max_turns} {'turns' if env.max_turns > 1 else 'turn'}"

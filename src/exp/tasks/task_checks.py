@@ -123,6 +123,8 @@ def _has_value(record: Record, path: str) -> bool:
 
 def check_episode_reward(collector: RolloutCollector, rewards: Rewards) -> None:
     names = [reward.name for reward in rewards.each if reward.function.is_paid_by_environment]
+    if collector.agent and not collector.agent.agent.command:  # what a function returns shows only when it runs
+        return
     if names and not collector.gives_rewards:
         raise UserError(
             f"reward.{names[0]} needs an environment that pays, such as env=guess. Choose one, or another reward."

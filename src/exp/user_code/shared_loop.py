@@ -36,9 +36,11 @@ class _Call:
         except BaseException as error:  # a future can't carry a StopIteration into a coroutine
             self.ended.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
 
-    def cancel(self) -> None:
-        if not self.started.cancel() and (task := self.started.result()):
+    def cancel(self) -> asyncio.Task[Any] | None:
+        """Returns its task, if it has begun."""
+        if task := None if self.started.cancel() else self.started.result():
             task.get_loop().call_soon_threadsafe(task.cancel)
+        return task
 
 
 class _SharedLoop:
@@ -89,18 +91,14 @@ async def call_async(name: str, work: Callable[[], Awaitable[Any]], timeout: Tim
     ended = asyncio.wrap_future(call.ended)
     _shared.submit(call)
     try:
-        task = await asyncio.wrap_future(call.started)
+        await asyncio.wrap_future(call.started)
         if (await asyncio.wait([ended], timeout=timeout.seconds))[0]:
             return ended.result()
-        place = place_of(call.awaited)
-        call.cancel()
-        await asyncio.wait([ended], timeout=_TIME_TO_CANCEL)
-        if task and getattr(call.awaited, "cr_running", False):
-            _shared.abandon(task.get_loop())
-        raise TimedOut.at(place, name, timeout.setting, timeout.seconds or 0)
-    except asyncio.CancelledError:
-        call.cancel()
-        raise
+        raise TimedOut.at(place_of(call.awaited), name, timeout.setting, timeout.seconds or 0)
     finally:
+        if not ended.done() and (task := call.cancel()):
+            await asyncio.wait([ended], timeout=_TIME_TO_CANCEL)
+            if getattr(call.awaited, "cr_running", False):
+                _shared.abandon(task.get_loop())
         if not ended.cancel():
             ended.exception()  # or asyncio would log it as lost

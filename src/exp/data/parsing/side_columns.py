@@ -45,7 +45,7 @@ _GOOD = (*_YES, "yes", "good", "chosen", "accepted", "desirable", "correct")
 _BAD = (*_NO, "-1", "no", "bad", "rejected", "undesirable", "incorrect")
 _EARLIER_TURNS = re.compile(r"""\[\s*([\[(]\s*["']|\{.*?["'](role|from)["']\s*:)""")  # pairs of texts, or messages
 # Arguments of `apply_chat_template` itself, which never reach the template as variables.
-_NOT_VARIABLES = frozenset(
+NOT_VARIABLES = frozenset(
     "conversation messages chat_template tokenize add_generation_prompt continue_final_message padding truncation "
     "max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs".split()
 )
@@ -209,7 +209,7 @@ def _variables(value: Any, column: str) -> dict[str, Any]:
     variables = written_out(value) if isinstance(value, str) else value
     if not isinstance(variables, dict):
         raise BadRow(f'{column} is {value!r:.60}. Write an object, such as {{"enable_thinking": false}}.')
-    if reserved := sorted(_NOT_VARIABLES & variables.keys()):
+    if reserved := sorted(NOT_VARIABLES & variables.keys()):
         raise BadRow(f"{column} sets {reserved[0]}, which is no variable of a template. Remove it.")
     return variables
 

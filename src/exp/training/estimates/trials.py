@@ -57,12 +57,16 @@ def _show_part(part: Part, trial: Trial) -> None:
         (record,), (rollout,) = collector.collect(
             [draw], lambda requests, _=None: [stopper.finish(r, reply_ids) for r in requests]
         )
-        if rollout.episode and rollout.episode.failure:
-            raise UserCodeError(f"the episode failed: {rollout.episode.failure}")
+        if (failure := rollout.episode and rollout.episode.failure) and not rollout.calls:
+            raise UserCodeError(f"the episode failed: {failure}")
     read = tokenizer.decode(rollout.prompt_ids)
     whose = f"{part.settings.name}: " if part.settings.name else ""
     reads = "might read" if is_stand_in(tokenizer) else "reads"
     lines = [("sample", f"{whose}the policy {reads} {read!r}, and suppose it says {rollout.text!r}")]
+    if rollout.calls:  # an agent may well fail on a reply that is made up
+        outcome = f"fails: {failure}" if failure else f"answers {rollout.text!r}"
+        lines = [("sample", f"{whose}the policy reads {read!r}, and suppose it says {_MADE_UP_REPLY!r}")]
+        lines.append(("warning" if failure else "", f"after {len(rollout.calls)} such calls, the agent {outcome}"))
     if not all(rollout.own_tokens):
         lines.append(("", f"the episode then runs {tokenizer.decode(rollout.completion_ids)!r}"))
     config = part.job.config

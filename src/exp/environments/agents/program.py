@@ -1,0 +1,135 @@
+"""Run the user's agent once: a function in this process, or a command in a process group of its own."""
+
+import asyncio
+import inspect
+import json
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import psutil
+
+from exp.config.components import import_object
+from exp.config.schema import EnvConfig
+from exp.data.rows import Record
+from exp.environments.protocol import EpisodeFailed
+from exp.errors import UserError
+from exp.user_code.calls import Timeout, call, copied
+from exp.user_code.shared_loop import call_async
+from exp.user_code.timeouts import in_background, interrupt_thread
+
+_OFFERED = ("example", "base_url", "api_key", "model")
+_MOST_FUNCTIONS, _MOST_COMMANDS = 256, 32  # at once, unless env.max_episodes says otherwise
+_LONGEST_ANSWER, _LONGEST_ERROR = 2**20, 500  # bytes, from the end
+# The pipe closes when the run does, even by SIGKILL, and the command's group then ends itself.
+_WITH_LIFELINE = '(read _ <"/dev/fd/$1"; kill -KILL 0) >/dev/null 2>&1 & exec /bin/sh -c "$2"'
+
+
+class Agent:
+    def __init__(self, function: str | None = None, command: str | None = None) -> None:
+        if bool(function) == bool(command):
+            raise UserError("env=agent needs either env.function=module.fn or env.command='...', and not both.")
+        self.command = command
+        self._function: Any = function and import_object(function, "env.function")
+        self._wanted = _wanted_by(self._function, f"env.function={function}") if function else _OFFERED
+
+    @property
+    def takes_key(self) -> bool:
+        return "api_key" in self._wanted
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.command or inspect.iscoroutinefunction(self._function))
+
+    def episodes_at_once(self, config: EnvConfig) -> int:
+        if self.is_plain:
+            return min(config.threads, config.max_episodes or config.threads)
+        return config.max_episodes or (_MOST_COMMANDS if self.command else _MOST_FUNCTIONS)
+
+    async def run(self, example: Record, base_url: str, api_key: str, model: str) -> Any:
+        """What it returns or prints. Cancelling this stops it."""
+        if self.command:
+            variables = {"BASE_URL": base_url, "API_BASE": base_url, "API_KEY": api_key, "MODEL": model}
+            return await _run_command(self.command, example, {f"OPENAI_{n}": v for n, v in variables.items()})
+        offered = dict(zip(_OFFERED, (copied(example), base_url, api_key, model), strict=True))
+        work = partial(self._function, **{name: offered[name] for name in self._wanted})
+        return await (_in_a_thread(work) if self.is_plain else call_async("the agent", work, Timeout("timeout.env")))
+
+
+def _wanted_by(function: Any, setting: str) -> tuple[str, ...]:
+    if not callable(function):
+        raise UserError(f"{setting} must name a function.")
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if unknown := [p.name for p in named if p.default is p.empty and p.name not in _OFFERED]:
+        raise UserError(f"{setting} needs {unknown[0]}, but can be given only {', '.join(_OFFERED)}.")
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    wanted = _OFFERED if takes_all else tuple(p.name for p in named if p.name in _OFFERED)
+    if "base_url" not in wanted:
+        raise UserError(f"{setting} has no parameter base_url, so it can't reach the policy. Pass that to its client.")
+    return wanted
+
+
+async def _in_a_thread(work: Callable[[], Any]) -> Any:
+    def outcome() -> tuple[Any, BaseException | None]:
+        try:
+            return call("the agent", work, Timeout("timeout.env")), None
+        except BaseException as error:  # not every kind can pass through a future
+            return None, error
+
+    thread, future = in_background(outcome)
+    try:
+        result, error = await asyncio.shield(asyncio.wrap_future(future))
+    finally:
+        if not future.done():
+            interrupt_thread(thread)
+    if error:
+        raise error
+    return result
+
+
+async def _run_command(command: str, example: Record, variables: dict[str, str]) -> str:
+    """Through files, since a child that it leaves behind would hold a pipe open."""
+    inherited = {name: value for name, value in os.environ.items() if "OPENAI_" not in name.upper()}
+    with ExitStack() as stack:
+        row, out, errors = (stack.enter_context(TemporaryFile()) for _ in range(3))
+        row.write(json.dumps(example, default=str).encode() + b"\n")
+        row.seek(0)
+        for end in (lifeline := os.pipe()):
+            stack.callback(os.close, end)
+        process = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", _WITH_LIFELINE, "sh", str(lifeline[0]), command),
+            stdin=row,
+            stdout=out,
+            stderr=errors,
+            env=inherited | variables,
+            pass_fds=lifeline[:1],
+            start_new_session=True,
+        )
+        try:
+            await process.wait()
+        finally:
+            _kill_all_of(process)
+            await process.wait()
+        if process.returncode:
+            raise EpisodeFailed(f"the command ended with status {process.returncode}: {_tail(errors, _LONGEST_ERROR)}")
+        return _tail(out, _LONGEST_ANSWER)
+
+
+def _kill_all_of(process: asyncio.subprocess.Process) -> None:
+    """Its group, and its descendants that have left the group."""
+    with suppress(psutil.Error):
+        for child in psutil.Process(process.pid).children(recursive=True) if process.returncode is None else ():
+            with suppress(psutil.Error):
+                child.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _tail(file: IO[bytes], size: int) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+    return file.read().decode(errors="replace").strip()

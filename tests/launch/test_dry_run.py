@@ -120,6 +120,7 @@ def test_only_a_dry_run_does_without_weights(cli, exp, small, policy, tmp_path):
         "algo=ppo algo.critic=rm reward=[rm,custom] reward.rm.path=rm",
         "algo=distill algo.teacher={policy} model.special_tokens.pad_token=PAD",
         "algo=eval reward=[judge,custom] reward.judge.path=bare reward.judge.rubric=Kind",
+        "env=tools env.functions=[user_environments.add]",
     ],
 )
 def test_a_config_alone_is_enough(cli, small, policy, tmp_path, overrides):

@@ -101,9 +101,27 @@ def test_evaluations_reward_models_critics_and_extra_rounds_count(known, tmp_pat
 
 
 def test_dpo_passes_both_replies_through_the_policy_and_the_reference(known):
-    kept = [word for word in known if not word.startswith(("reward", "trainer.num_gen", "trainer.max_completion"))]
+    kept = without(known, "reward", "trainer.num_gen", "trainer.max_completion")
     tokens = 3 * 4 * 2 * 2 * 11  # an epoch is two steps of 8 pairs, and a reply has 3 tokens
     assert work_of(*kept, "algo=dpo").ends[1]["updating"].flops == pytest.approx(4 * flops(tokens, tokens, 5.5))
+
+
+def without(words, *starts):
+    return [word for word in words if not word.startswith(starts)]
+
+
+def test_pairs_are_sampled_for_every_prompt(known):
+    kept = [*without(known, "trainer."), "trainer.max_completion_length=8"]
+    slow = work_of(*kept, "algo=pairs", "algo.method=best_of_n", "algo.prompts_per_step=2").ends[1]
+    assert slow["sampling"].flops == pytest.approx(12 * (flops(12, 0, 4) + flops(64, 64, 12)))
+
+
+def test_rewards_in_context_counts_its_rounds_and_steps(known):
+    kept = without(known, "trainer.max_steps", "trainer.num_gen")
+    stages = ["algo.offline_steps=5", "algo.rounds=2", "algo.round_steps=1", "algo.round_samples=6"]
+    slow = work_of(*kept, "algo=ric", "reward=[custom,length]", *stages).ends[1]
+    assert slow["sampling"].flops == pytest.approx(2 * (flops(4 + 6 * 4, 0, 4) + flops(48, 48, 12)))
+    assert slow["updating"].flops == pytest.approx(3 * flops(7 * 8 * 16, 7 * 8 * 16, 8))
 
 
 @pytest.fixture

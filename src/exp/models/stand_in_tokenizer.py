@@ -5,11 +5,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizer
 
-_PIECE = re.compile(r" ?[A-Za-z]{1,6}|\d{1,3}| ?\S|\s", re.DOTALL)  # at most 7 bytes, so that an id fits in 64 bits
+_PIECE = re.compile(r" ?[A-Za-z]{1,6}|\d{1,3}| ?\S|[ \n]{1,7}|\s")  # at most 7 bytes, so that an id fits in 64 bits
 
 
 class StandInTokenizer(PreTrainedTokenizer):
-    """It cuts English into about as many tokens as a real one. A token's id is its bytes, so it needs no vocabulary."""
+    """It cuts English into somewhat more tokens than a real one. A token's id is its bytes, so it needs no vocabulary."""
 
     def __init__(self) -> None:
         from trl.chat_template_utils import qwen3_instruct_2507_chat_template as with_tools

@@ -8,7 +8,6 @@ SHORT_REPLY = 0.25  # of the limit. At the slow end every reply reaches the limi
 LONGEST_REPLY = 2  # times the mean, in a batch
 FEW_TURNS = 0.5  # of env.max_turns
 OBSERVATION_TOKENS = 32  # between two turns
-RUBRIC_TOKENS = 150  # around what a judge grades
 CPU_BYTES_A_SECOND = 50e9  # from a machine's memory
 LOADED_BYTES_A_SECOND: Pair = (2e9, 0.3e9)  # of weights, at the start
 

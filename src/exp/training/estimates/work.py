@@ -13,7 +13,9 @@ from torch import nn
 
 from exp.config.scale import samples_per_prompt
 from exp.config.schema import RunConfig
+from exp.data.records import reply_to
 from exp.rewards.code.reward import Code
+from exp.rewards.protocol import RewardFunction
 from exp.rollout.cache_size import AttentionProbe
 from exp.tasks.part import Part
 from exp.tasks.task import Task
@@ -164,12 +166,12 @@ class Tally:
             dtype = reward.function.model.dtype if self.config.hardware.bf16 else torch.float32
             model, settings = self.size_of(reward.function.model, dtype), part.settings.reward[reward.name].arguments
             at_once = settings.get("batch_size", 1)
+            read = replace(replies.apart(), prompt=_tokens_around_a_reply(part, reward.function))
             if reward.function.writes_text:
-                question = replies.length + assumed.RUBRIC_TOKENS
-                answers = Replies(replies.rows, 1, question, 0, *self._lengths(settings.get("max_new_tokens", 0)))
+                answers = Replies(read.rows, 1, read.length, 0, *self._lengths(settings.get("max_new_tokens", 0)))
                 cost = answers.sampling(model, at_once, part.sampler.speed.token_budget)
             else:
-                cost = replies.apart().scoring(model, at_once * replies.length)
+                cost = read.scoring(model, at_once * read.length)
             self.add(phase, cost.in_float32() if dtype == torch.float32 else cost, times)
 
     def evaluate(self, task: Task, times: float = 1) -> None:
@@ -183,6 +185,15 @@ class Tally:
         """Rows that go through the policy whole, over all devices."""
         mine = rows / self.config.hardware.world_size
         self.add(phase, self.policy.forward(mine * length, mine * length, length / 2, mine / at_once), sweeps)
+
+
+def _tokens_around_a_reply(part: Part, function: RewardFunction) -> float:
+    """That a reward's model reads, as the policy's tokenizer counts them."""
+    texts = [
+        function.reads(row, reply_to(row["prompt"], ""), part.encoder.for_record(row).render(row["prompt"])) or ""
+        for row in spread_rows(part, _PROMPTS_READ)
+    ]
+    return statistics.fmean(map(len, part.policy.tokenizer(texts, add_special_tokens=False)["input_ids"]))
 
 
 def count_work(

@@ -58,7 +58,8 @@ def test_the_recipe_is_shown_as_each_model_will_read_it_and_no_run_is_made(cli, 
     Dataset.from_dict({"prompt": [f"{a} {b}" for a in tiny.WORDS for b in tiny.WORDS]}).save_to_disk("data")
     judge = tiny.save(tmp_path / "judge", tiny.classifier())
     paths = [f"model.path={large}", f"model.tokenizer={policy}", f"reward.rm.path={judge}", "dataset.path=data"]
-    result = cli("experiment=rm_grpo", *paths, "dry_run=true", "trainer.save_strategy=no", "model.lora.r=8")
+    choices = ["trainer.save_strategy=no", "model.lora.r=8", "hardware/deepspeed=zero3"]
+    result = cli("experiment=rm_grpo", *paths, "dry_run=true", *choices)
     assert result.status == 0, result.err
     for expected in ("8 x a100", "64 prompts x 8 samples", "policy reads '<s> user", "rm reads '<s> user", "rm gives"):
         assert expected in result.out

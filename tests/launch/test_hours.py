@@ -91,12 +91,15 @@ def test_evaluations_reward_models_critics_and_extra_rounds_count(known, tmp_pat
     rm = ["reward=[rm,custom]", f"reward.rm.path={tiny.save(tmp_path / 'rm', tiny.classifier())}"]
     ppo = ["algo=ppo", "algo.critic=policy", "trainer.num_ppo_epochs=1", "trainer.kl_coef=0"]
     work = work_of(*known, *rm, *ppo, "eval.every=1", "algo.dynamic_sampling.rounds=1")
-    slow, a_token = work.ends[1], 2 * (BODY + 32) + 4 * 64 * 8  # of the reward model, with its score layer
-    assert slow["rewards"].float32_flops == pytest.approx(3 * 2 * 8 * 16 * a_token)
+    slow, a_token = (
+        work.ends[1],
+        2 * (BODY + 32) + 4 * 64 * 8.5,
+    )  # the reward model has a score layer, and reads an <end>
+    assert slow["rewards"].float32_flops == pytest.approx(3 * 2 * 8 * 17 * a_token)
     assert slow["updating"].flops == pytest.approx(3 * 4 * (flops(76, 64, 8) + flops(76, 0, 8)))
     an_evaluation = flops(4 + 8 * 4, 0, 4) + flops(128, 128, 12)
     assert slow["evaluating"].flops == pytest.approx(4 * an_evaluation)
-    assert slow["evaluating"].float32_flops == pytest.approx(4 * 16 * 16 * a_token)
+    assert slow["evaluating"].float32_flops == pytest.approx(4 * 16 * 17 * a_token)
     assert work.uncounted == ["waiting for reward.custom"]
 
 

@@ -9,7 +9,7 @@ _PIECE = re.compile(r" ?[A-Za-z]{1,6}|\d{1,3}| ?\S|[ \n]{1,7}|\s")  # at most 7 
 
 
 class StandInTokenizer(PreTrainedTokenizer):
-    """It cuts English into somewhat more tokens than a real one. A token's id is its bytes, so it needs no vocabulary."""
+    """Its counts are somewhat above a real one's. A token's id is its bytes, so it needs no vocabulary."""
 
     def __init__(self) -> None:
         from trl.chat_template_utils import qwen3_instruct_2507_chat_template as with_tools

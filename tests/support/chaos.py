@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 import chaos_jobs
+import chaos_network
 import chaos_storage
 import chaos_user_code
 import tiny
@@ -25,7 +26,7 @@ ALGORITHMS = {
     "ppo": ["algo=ppo", "algo.critic=policy", "trainer.adap_kl_ctrl=true"],
 }
 SCENARIOS = {f"{a}-{b}": ALGORITHMS[a] + LAYOUTS[b] for a in ALGORITHMS for b in LAYOUTS}
-FAULTS = chaos_storage.FAULTS | chaos_user_code.FAULTS | chaos_jobs.FAULTS
+FAULTS = chaos_storage.FAULTS | chaos_user_code.FAULTS | chaos_jobs.FAULTS | chaos_network.FAULTS
 STEPS_PER_KILL = 6
 
 

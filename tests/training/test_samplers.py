@@ -193,6 +193,7 @@ def test_the_batch_counts_the_trainers_and_slurm_is_asked_for_all(small, tmp_pat
     plan = " ".join(cli(*small, "hardware.samplers=2", "dry_run=true").out.split())
     assert "3 x cpu, 2 for sampling and 1 for training" in plan
     assert "on 2 devices set aside, with the adapter sent" in plan and "The dry run passed" in plan
+    assert "on a sampler: runtime" in plan
 
 
 def assert_same_samples(run, other):

@@ -80,7 +80,7 @@ def describe_time(work: Work | None, config: RunConfig, job_seconds: float | Non
     least, most = sum(quick.values()), sum(slow.values())
     total = f"about {_span(math.sqrt(least * most))}, likely {_span(least, most)}"
     if device.kind == "cuda":
-        gpu_hours = (_rounded(seconds * config.hardware.world_size / 3600) for seconds in (least, most))
+        gpu_hours = (_rounded(seconds * config.hardware.devices / 3600) for seconds in (least, most))
         total += ", or {} to {} GPU-hours".format(*gpu_hours)
     return [
         ("time", total),

@@ -74,6 +74,10 @@ def estimate(task: Task, policy: nn.Module, training: TrainingSetup | None = Non
             offloaded += sum(parts.values())
         else:
             resident |= parts
+    saved, final = _saved_bytes(config, trained, task.policy.precision.weights, weights)
+    if hardware.samplers:
+        sampler = _sampler(task, policy, training.batch)
+        return Needs(resident, {}, update, offloaded, saved, final, task.downloads, sampler=sampler)
     per_device = training.batch.per_generation // hardware.world_size
     engine = engine_of(config.trainer, is_sharded)
     sampling = {
@@ -86,14 +90,27 @@ def estimate(task: Task, policy: nn.Module, training: TrainingSetup | None = Non
         sampling = _vllm(task, policy)
         if is_colocated(config.trainer) and not config.trainer.get("vllm_enable_sleep_mode"):
             resident, sampling = resident | sampling, {}
-    saved, final = _saved_bytes(config, trained, task.policy.precision.weights, weights)
     return Needs(resident, sampling, update, offloaded, saved, final, task.downloads)
 
 
+def _sampler(task: Task, policy: nn.Module, batch: BatchPlan) -> dict[str, float]:
+    config, weights = task.job.config, _weight_bytes(policy, task)
+    parts = {"runtime": float(_RUNTIME[config.hardware.device])}
+    if config.trainer.get("use_vllm"):
+        return parts | _vllm(task, policy)
+    parts |= {"weights": weights, "copy for merging the adapter": weights * _merged_share(task)}
+    taken, rows = sum(parts.values()), -(-batch.per_generation // config.hardware.samplers)
+    return parts | {
+        "cache": max(_evaluation_cache(task, taken), _ModelShape(task).cache(rows, batch.group_size, taken))
+    }
+
+
 def _evaluation_cache(task: Task, taken: float) -> float:
+    hardware = task.job.config.hardware
+
     def of(part: Part) -> float:
         samples = samples_per_prompt(part.settings.eval)
-        rows = -(-len(part.splits.held_out) // task.job.config.hardware.world_size) * samples
+        rows = -(-len(part.splits.held_out) // (hardware.samplers or hardware.world_size)) * samples
         return _ModelShape(part).cache(rows, samples, taken)
 
     return max(map(of, task.parts.values()))

@@ -27,10 +27,12 @@ class Needs:
     final_model: float = 0
     downloads: Downloads = ()
     work: Work | None = None  # from which its time is estimated
+    sampler: dict[str, float] = field(default_factory=dict)  # all that each of `hardware.samplers` holds
 
     @property
     def parts(self) -> dict[str, float]:
-        return self.resident | max(self.sampling, self.update, key=lambda phase: sum(phase.values()))
+        phases = (self.resident | self.sampling, self.resident | self.update, self.sampler)
+        return max(phases, key=lambda parts: sum(parts.values()))
 
     @property
     def peak(self) -> float:
@@ -44,6 +46,7 @@ def describe_needs(needs: Needs, config: RunConfig) -> list[tuple[str, str]]:
     available = f", of {capacity / _GB:.1f} GB" if capacity else ""
     lines = [("memory", f"about {needs.peak / _GB:.1f} GB for each device{available}")]
     phases = {"throughout": needs.resident, "sampling": needs.sampling, "updating": needs.update}
+    phases["on a sampler"] = needs.sampler
     for phase, parts in phases.items():
         if listed := ", ".join(f"{name} {size / _GB:.2f}" for name, size in parts.items() if size >= 5e6):
             lines.append(("", f"{phase}: {listed}"))
@@ -100,6 +103,7 @@ def _remedies(needs: Needs, config: RunConfig) -> list[str]:
         "reward models": [(True, "a smaller reward model")],
         "gathered weights": [(True, "trainer.use_vllm=true, or trainer.ds3_gather_for_generation=false")],
         "vLLM": [
+            (config.hardware.samplers, "a lower trainer.vllm_gpu_memory_utilization"),
             (not config.trainer.get("vllm_enable_sleep_mode"), "trainer.vllm_enable_sleep_mode=true"),
             (True, "a lower trainer.vllm_gpu_memory_utilization, or trainer.vllm_mode=server"),
         ],
@@ -109,6 +113,8 @@ def _remedies(needs: Needs, config: RunConfig) -> list[str]:
             (True, "a lower algo.token_budget, or for a mixture of experts, trainer.per_device_train_batch_size"),
         ],
     }
+    if needs.parts == needs.sampler:  # which holds the model whole
+        steps["weights"] = [(not model.quantization and is_whole, "model.quantization=4bit")]
     largest = sorted(needs.parts.items(), key=lambda part: -part[1])
     remedies = [
         (name, size, next((text for open_, text in steps.get(name, []) if open_), None)) for name, size in largest

@@ -149,7 +149,10 @@ class Tally:
         return mean, min(limit, mean * assumed.LONGEST_REPLY)
 
     def sample(self, phase: str, part: Part, replies: Replies, times: float = 1) -> None:
-        speed, gpu_gb = part.sampler.speed, self.config.hardware.gpu_memory_gb
+        hardware = self.config.hardware
+        if hardware.samplers:  # which share the replies of all trainers
+            replies = replace(replies, rows=replies.rows * hardware.world_size / hardware.samplers)
+        speed, gpu_gb = part.sampler.speed, hardware.gpu_memory_gb
         is_fast, at_once = speed.fast or bool(self.config.trainer.get("use_vllm")), speed.max_rows
         if is_fast and speed.fills_memory and gpu_gb:
             probe, free = AttentionProbe([], int(self.policy.cache_bytes)), gpu_gb * 2**30 - self._taken

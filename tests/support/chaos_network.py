@@ -81,7 +81,7 @@ def _cut_twice(home, nodes, first, second):
             set_link("down")
         results = [finish(process) for process in processes]
     assert all(result.returncode for result in results), results
-    assert "No rank made progress" in results[0].stderr, results[0].stderr
+    assert "No rank made progress" in results[0].stdout + results[0].stderr, results[0]
     assert not any(subprocess.check_output(["ip", "netns", "pids", node]) for node in nodes)
     set_link("up")
     with running_on(nodes, *command) as processes:
@@ -89,7 +89,7 @@ def _cut_twice(home, nodes, first, second):
     assert not any(result.returncode for result in results), results
     assert "from step" in results[0].stdout, results[0].stdout
     assert_same_run(folder, whole)
-    yield f"cut the link for {SHORT_CUT} s in step {first}: went on; for good in step {second}: stopped, resumed, identical"
+    yield f"link cut for {SHORT_CUT} s in step {first}: went on; for good in step {second}: stopped, resumed, identical"
 
 
 FAULTS = {"cut-link": cut_link}

@@ -103,7 +103,7 @@ def _remedies(needs: Needs, config: RunConfig) -> list[str]:
         "reward models": [(True, "a smaller reward model")],
         "gathered weights": [(True, "trainer.use_vllm=true, or trainer.ds3_gather_for_generation=false")],
         "vLLM": [
-            (config.hardware.samplers, "a lower trainer.vllm_gpu_memory_utilization"),
+            (config.hardware.samplers > 0, "a lower trainer.vllm_gpu_memory_utilization"),
             (not config.trainer.get("vllm_enable_sleep_mode"), "trainer.vllm_enable_sleep_mode=true"),
             (True, "a lower trainer.vllm_gpu_memory_utilization, or trainer.vllm_mode=server"),
         ],

@@ -25,6 +25,7 @@ from exp.models.tokenizer import declared_end_ids, read_tokenizer
 from exp.models.trunk import is_language_model, language_model_class
 from exp.progress import made_progress
 from exp.rewards.judge.verdicts import CUE, Answer, before_verdict
+from exp.rollout.attention import without_cudnn
 from exp.rollout.record import Request
 from exp.rollout.sampler import Sampler, Speed
 from exp.rollout.settings import Sampling
@@ -154,7 +155,7 @@ class LocalJudge:
         if len(ids) > self._context:  # a text may take more tokens than it was written in
             return Answer(written, problem=self._cut)
         inputs = torch.tensor([ids], device=self._device)
-        with self.model.get_output_embeddings().register_forward_hook(self._unrounded_verdicts):
+        with without_cudnn(), self.model.get_output_embeddings().register_forward_hook(self._unrounded_verdicts):
             logits = self.model(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
         probabilities = logits.cpu().double().softmax(-1)[self._verdict_ids].tolist()
         made_progress()

@@ -23,6 +23,7 @@ PARTS: dict[str, tuple[object, ...]] = {  # a module of this package, and the ar
     "memory-full": ("memory", "0.5b", "model.lora=null"),
     "memory-4b": ("memory", "4b", "model.gradient_checkpointing=true"),
     **{f"speed-{shape}-{tokens}": ("speed", shape, tokens) for shape in ("0.5b", "4b") for tokens in (256, 2048)},
+    "speed-zero3": ("zero",),
     "tests-one-rank": (
         "suite",
         1,

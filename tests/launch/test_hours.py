@@ -91,19 +91,40 @@ def test_evaluations_reward_models_critics_and_extra_rounds_count(known, tmp_pat
     rm = ["reward=[rm,custom]", f"reward.rm.path={tiny.save(tmp_path / 'rm', tiny.classifier())}"]
     ppo = ["algo=ppo", "algo.critic=policy", "trainer.num_ppo_epochs=1", "trainer.kl_coef=0"]
     work = work_of(*known, *rm, *ppo, "eval.every=1", "algo.dynamic_sampling.rounds=1")
-    slow, a_token = work.ends[1], 2 * (BODY + 32) + 4 * 64 * 8  # of the reward model, with its score layer
-    assert slow["rewards"].float32_flops == pytest.approx(3 * 2 * 8 * 16 * a_token)
+    slow, a_token = (
+        work.ends[1],
+        2 * (BODY + 32) + 4 * 64 * 8.5,
+    )  # the reward model has a score layer, and reads an <end>
+    assert slow["rewards"].float32_flops == pytest.approx(3 * 2 * 8 * 17 * a_token)
     assert slow["updating"].flops == pytest.approx(3 * 4 * (flops(76, 64, 8) + flops(76, 0, 8)))
     an_evaluation = flops(4 + 8 * 4, 0, 4) + flops(128, 128, 12)
     assert slow["evaluating"].flops == pytest.approx(4 * an_evaluation)
-    assert slow["evaluating"].float32_flops == pytest.approx(4 * 16 * 16 * a_token)
+    assert slow["evaluating"].float32_flops == pytest.approx(4 * 16 * 17 * a_token)
     assert work.uncounted == ["waiting for reward.custom"]
 
 
 def test_dpo_passes_both_replies_through_the_policy_and_the_reference(known):
-    kept = [word for word in known if not word.startswith(("reward", "trainer.num_gen", "trainer.max_completion"))]
+    kept = without(known, "reward", "trainer.num_gen", "trainer.max_completion")
     tokens = 3 * 4 * 2 * 2 * 11  # an epoch is two steps of 8 pairs, and a reply has 3 tokens
     assert work_of(*kept, "algo=dpo").ends[1]["updating"].flops == pytest.approx(4 * flops(tokens, tokens, 5.5))
+
+
+def without(words, *starts):
+    return [word for word in words if not word.startswith(starts)]
+
+
+def test_pairs_are_sampled_for_every_prompt(known):
+    kept = [*without(known, "trainer."), "trainer.max_completion_length=8"]
+    slow = work_of(*kept, "algo=pairs", "algo.method=best_of_n", "algo.prompts_per_step=2").ends[1]
+    assert slow["sampling"].flops == pytest.approx(12 * (flops(12, 0, 4) + flops(64, 64, 12)))
+
+
+def test_rewards_in_context_counts_its_rounds_and_steps(known):
+    kept = without(known, "trainer.max_steps", "trainer.num_gen")
+    stages = ["algo.offline_steps=5", "algo.rounds=2", "algo.round_steps=1", "algo.round_samples=6"]
+    slow = work_of(*kept, "algo=ric", "reward=[custom,length]", *stages).ends[1]
+    assert slow["sampling"].flops == pytest.approx(2 * (flops(4 + 6 * 4, 0, 4) + flops(48, 48, 12)))
+    assert slow["updating"].flops == pytest.approx(3 * flops(7 * 8 * 16, 7 * 8 * 16, 8))
 
 
 @pytest.fixture

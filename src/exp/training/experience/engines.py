@@ -83,8 +83,8 @@ class Engine(ServedPolicy):
 
     @contextmanager
     def serving(self, sampling: Sampling) -> Iterator[SampleFunction]:
-        with self.policy() as policy:
-            yield lambda requests, _=None: self._task.sampler.sample(policy, requests, sampling, False)
+        with self.policy() as policy, self._task.sampler.serving(policy, sampling) as sample:
+            yield sample
 
     def why_not_fast(self) -> str | None:
         return f"only transformers' generate has {', '.join(self._sampling.extra)}" if self._sampling.extra else None
@@ -245,11 +245,8 @@ class ContinuousBatching(Engine):
     @contextmanager
     def sampling(self, **limits: Any) -> Iterator[SampleFunction]:
         with self.policy() as policy, self._task.sampler.inference(policy) as model:
-            yield (
-                lambda requests, _=None: (
-                    self._sample(model, requests, replace(self._sampling, **limits)) if requests else []
-                )
-            )
+            sampling = replace(self._sampling, **limits)
+            yield lambda requests, _=None: self._sample(model, requests, sampling) if requests else []
 
     def why_not_fast(self) -> str | None:
         return None

@@ -49,7 +49,7 @@ class TeacherBehindUrl:
 
 
 def conversations_of(calls: Sequence[Exchange]) -> list[Row]:
-    """Rows for SFT that teach each call's reply once, after what that call read. Calls that build on each other share one."""
+    """Rows for SFT that teach each reply once, after what its call read. Calls that build on each other share one."""
     return list(_conversations(list(reversed(calls))))[::-1]
 
 
@@ -57,7 +57,9 @@ def _conversations(latest_first: list[Exchange]) -> Iterator[Row]:
     while latest_first:
         last = latest_first[0]
         whole = [*last.messages, last.reply]
-        held = [one for one in latest_first if one == replace(last, **_turn_of(whole, len(one.messages)), stop=one.stop)]
+        held = [
+            one for one in latest_first if one == replace(last, **_turn_of(whole, len(one.messages)), stop=one.stop)
+        ]
         latest_first = [one for one in latest_first if one not in held]
         taught = {len(one.messages) for one in held}
         messages = [{**m, "weight": int(n in taught)} if m["role"] == "assistant" else m for n, m in enumerate(whole)]

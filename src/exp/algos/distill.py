@@ -103,7 +103,7 @@ class DistillTrainer(GRPOTrainer):
 
     def divergences(self, rollouts: Sequence[Rollout]) -> list[float]:
         """Each held-out reply's mean divergence from the teacher. Every rank must call this, with replies or not."""
-        rows = [Tokens(rollout.prompt_ids, rollout.completion_ids) for rollout in rollouts]
+        rows = [replace(Tokens.of(rollout), candidates=None) for rollout in rollouts]
         with self.task.sampler.inference(self.model):
             scores = self.passes_with_teacher.score(self.model_wrapped, rows)
         if not rollouts:

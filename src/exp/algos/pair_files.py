@@ -31,7 +31,7 @@ class PairWriter:
         self._counts = Counter({name: value for name, value in done.items() if name not in ("step", "bytes")})
         self._file = folder.demonstrations if method in ("demonstrations", "episodes") else folder.pairs
         self._unfinished, self._kind = folder.checkpoints / self._file.name, self._file.stem
-        self._method, self._lowest = method, task.rewards.ranges["reward"][0]
+        self._method, self._range = method, task.rewards.ranges["reward"]
         if not self._job.is_main:
             return
         folder.update_record("running", steps=steps, data=task.splits.whole_fingerprint)
@@ -73,7 +73,7 @@ class PairWriter:
             return (_demonstration_fault if self._method == "demonstrations" else _pair_fault)(ranked, self._encoder)
         if not (best := _best_whole_episode(ranked)):
             return "every episode failed or was cut"
-        return "the lowest reward" if best["reward"] <= self._lowest else None
+        return "the lowest reward" if not self._range.is_open and best["reward"] <= self._range.low else None
 
     def _rows(self, record: Record, ranked: Sequence[Row]) -> list[Row]:
         if self._method == "episodes":

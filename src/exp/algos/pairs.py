@@ -179,7 +179,9 @@ class MakePairs(SamplingAlgorithm):
             named = {"model": self.served_model} if self.served_model else {}
             if setup := task.dataset.collector.agent:
                 server = TeacherBehindUrl(endpoint, settings | named, self.threads, self.keep_thoughts)
-                part = replace(task.dataset, collector=replace(task.dataset.collector, agent=replace(setup, teacher=server)))
+                part = replace(
+                    task.dataset, collector=replace(task.dataset.collector, agent=replace(setup, teacher=server))
+                )
                 return partial(_ranked, Actor(part, lambda: nullcontext(lambda *_: [])), self.samples, job.config.seed)
             return partial(RemoteTeacher(endpoint, settings | named, self.keep_thoughts).reply_with, system_prompts)
         local = LocalTeacher(task, task.load_for_sampling())
@@ -215,9 +217,7 @@ class LocalTeacher:
         sides = [self._roll_out(collector, prompts, [n]) for n, collector in enumerate(collectors)]
         return [list(pair) for pair in zip(*sides, strict=True)]
 
-    def _roll_out(
-        self, collector: RolloutCollector, prompts: Prompts, samples: Sequence[int]
-    ) -> list[Row]:
+    def _roll_out(self, collector: RolloutCollector, prompts: Prompts, samples: Sequence[int]) -> list[Row]:
         actor = Actor.of(replace(self.task.dataset, collector=collector), self.model, self.task.eval_sampling)
         return actor.roll_out(draws_for(prompts, samples, self.task.job.config.seed)).rows
 

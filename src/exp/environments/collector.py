@@ -142,7 +142,11 @@ class RolloutCollector:
 
 
 def load_collector(
-    config: RunConfig, dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, room: int | None, note: Callable[[str], None] = print,
+    config: RunConfig,
+    dataset: DatasetConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    room: int | None,
+    note: Callable[[str], None] = print,
 ) -> RolloutCollector:
     options = dict(config.trainer.get("chat_template_kwargs") or {})
     if config.env is None:
@@ -177,7 +181,9 @@ def load_collector(
 def _agent_setup(agent: Agent, config: RunConfig, encoder: PromptEncoder, note: Callable[[str], None]) -> AgentSetup:
     assert config.env
     if agent.is_plain and config.env.threads == 1:
-        note("the agent plays one episode at a time, which is slow. Make it async, or if it is thread-safe set env.threads=64")
+        note(
+            "the agent plays one episode at a time. To be quicker, make it async, or if it is thread-safe set env.threads"
+        )
     may_pay = not config.reward or any(reward.target == _EPISODE_REWARD for reward in config.reward.values())
     template = _chat_format(encoder, "env=agent").response_template
     return AgentSetup(agent, template, config.env.max_turns, config.timeout.env, may_pay, note)

@@ -16,9 +16,9 @@ import numpy as np
 
 from exp.config.redaction import redact_error
 from exp.data.chat.encoding import PromptEncoder
+from exp.data.chat.tool_calls import with_text_arguments
 from exp.data.records import Message, Text, as_messages, as_plain
 from exp.data.rows import BadRow, Record
-from exp.data.chat.tool_calls import with_text_arguments
 from exp.environments.agents.chat import ChatFormat, Prompt, with_call_ids
 from exp.environments.agents.requests import ApiError, ChatRequest, as_template_message
 from exp.environments.protocol import EpisodeFailed, Step

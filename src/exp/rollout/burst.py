@@ -31,6 +31,7 @@ class ActiveSequence:
     is_over: bool = False
     continues: bool = False  # as its request says
     seat: Seat | None = None  # in our cache, if that is the one used
+    request: Request | None = None
 
     @property
     def position(self) -> int:
@@ -103,7 +104,8 @@ class Burst:
                     )
                 row.tokens.append(int(token))
                 row.log_probs.append(log_prob)
-                row.is_over = stopper.reason(row.tokens) is not None
+                is_enough = row.request and stopper.meets_own_limit(row.request, row.tokens)
+                row.is_over = bool(is_enough or stopper.reason(row.tokens))
                 if row.is_over:
                     break
         made_progress()

@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import accumulate, chain, groupby, pairwise
 
 import torch
 from torch import Tensor
 
 from exp.rollout.attention import on_device
 from exp.rollout.flex import FlexLayout
-from exp.rollout.record import Candidates
+from exp.rollout.record import Call, Candidates, Rollout
 from exp.rollout.tiles import TiledLayout
 from exp.rollout.tree import PrefixTree, shared_length
 
@@ -25,6 +25,21 @@ class Tokens:
     prompt_ids: tuple[int, ...]
     completion_ids: tuple[int, ...]
     candidates: Candidates | None = None  # which limit the softmax
+    calls: tuple[Call, ...] = ()  # an agent's, whose replies lie end to end in `completion_ids`
+
+    @classmethod
+    def of(cls, rollout: Rollout) -> "Tokens":
+        return cls(rollout.prompt_ids, rollout.completion_ids, rollout.candidates, rollout.calls)
+
+    def sequences(self) -> list["Tokens"]:
+        """What the model reads to score these tokens: the row itself, or each of its calls."""
+        if not (self.calls and self.completion_ids):
+            return [Tokens(self.prompt_ids, self.completion_ids, self.candidates)]
+        parts = (slice(*ends) for ends in pairwise(accumulate((call.length for call in self.calls), initial=0)))
+        return [
+            Tokens(call.prompt_ids, self.completion_ids[part], self.candidates and self.candidates[part])
+            for call, part in zip(self.calls, parts, strict=True)
+        ]
 
 
 def by_prompt(prompts: Iterable[tuple[int, ...]]) -> list[list[int]]:
@@ -37,7 +52,7 @@ def by_prompt(prompts: Iterable[tuple[int, ...]]) -> list[list[int]]:
 
 def plan_packs(rows: Sequence[Tokens], budget: int) -> list[list[int]]:
     """Indices of the rows in each pack. In the order of their tokens, the rows that share the most are neighbours."""
-    order = sorted(range(len(rows)), key=lambda index: _read_tokens(rows[index]))
+    order = sorted(range(len(rows)), key=lambda index: list(map(_read_tokens, rows[index].sequences())))
     pieces = [_Piece()]
     for _, members in groupby(order, key=lambda index: rows[index].prompt_ids):
         group = list(members)
@@ -61,20 +76,25 @@ class _Piece:
     tokens: int = 0  # distinct ones
     longest_prompt: int = 0
     longest_row: int = 0
-    last: tuple[int, ...] = ()
+    last: tuple[tuple[int, ...], ...] = ()  # the sequences of its last row
 
     def extended(self, rows: Sequence[Tokens], indices: Sequence[int]) -> "_Piece":
         piece = self
         for index in indices:
-            read = _read_tokens(rows[index])
-            tokens = piece.tokens + len(read) - shared_length(piece.last, read)
-            longest = max(piece.longest_prompt, len(rows[index].prompt_ids)), max(piece.longest_row, len(read))
+            sequences = rows[index].sequences()
+            read, prompt = tuple(map(_read_tokens, sequences)), max(len(one.prompt_ids) for one in sequences)
+            tokens = piece.tokens + _distinct_tokens(piece.last + read) - _distinct_tokens(piece.last)
+            longest = max(piece.longest_prompt, prompt), max(piece.longest_row, _distinct_tokens(read))
             piece = _Piece((*piece.members, index), tokens, *longest, read)
         return piece
 
     def fits(self, budget: int) -> bool:
         """A prompt that nearly fills the budget may overdraw it, or it would be repeated for every completion."""
         return self.tokens <= max(budget, self.longest_prompt + budget // 4, self.longest_row)
+
+
+def _distinct_tokens(sequences: Sequence[tuple[int, ...]]) -> int:
+    return sum(len(after) - shared_length(before, after) for before, after in pairwise([(), *sorted(sequences)]))
 
 
 def _read_tokens(row: Tokens) -> tuple[int, ...]:
@@ -127,11 +147,14 @@ class Pack:
 
 def plan_padded(rows: Sequence[Tokens], budget: int) -> list[list[int]]:
     """For a model that can't take packs: batches of rows of like length, whose padding counts toward the budget."""
-    lengths = [len(row.prompt_ids) + len(row.completion_ids) for row in rows]
+    each = [[len(one.prompt_ids) + len(one.completion_ids) for one in row.sequences()] for row in rows]
+    lengths, count = list(map(max, each)), 0
     batches: list[list[int]] = []
     for index in sorted(range(len(rows)), key=lengths.__getitem__):
-        if not batches or (len(batches[-1]) + 1) * lengths[index] > budget:
+        count += len(each[index])
+        if not batches or count * lengths[index] > budget:
             batches.append([])
+            count = len(each[index])
         batches[-1].append(index)
     return batches
 

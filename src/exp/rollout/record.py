@@ -16,6 +16,9 @@ class Request:
     group: int
     seed: int
     continues: bool = field(default=False, compare=False)  # a later request may begin with this one and its reply
+    # An agent's own limits. They only save work: a sampler may write on past them, and the agent's server cuts.
+    max_tokens: int | None = None
+    stop_strings: tuple[str, ...] = ()
 
 
 class Call(NamedTuple):

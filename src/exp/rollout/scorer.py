@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,13 @@ class TokenScores:
     values: Tensor | None = None  # of the state before each token
     balancing_loss: Tensor | None = None  # the experts', of the whole pass
     divergence: Tensor | None = None  # from a teacher's distribution
+
+    @classmethod
+    def joined(cls, parts: Sequence["TokenScores"]) -> "TokenScores":
+        """Those of several sequences of one pass, end to end."""
+        first, names = parts[0], ("log_probs", "entropy", "values", "divergence")
+        known = [name for name in names if getattr(first, name) is not None and len(parts) > 1]
+        return replace(first, **{name: torch.cat([getattr(part, name) for part in parts]) for name in known})
 
     def detached(self) -> "TokenScores":
         others = self.entropy, self.values, self.balancing_loss, self.divergence

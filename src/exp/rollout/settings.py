@@ -1,6 +1,7 @@
 """How to sample, and when a completion is over."""
 
 import hashlib
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -53,6 +54,12 @@ class Stopper:
             if any(stop in tail for stop in self._sampling.stop_strings):
                 return "stop_string"
         return "length" if len(completion) >= self._sampling.max_new_tokens else None
+
+    def meets_own_limit(self, request: Request, completion: Sequence[int]) -> bool:
+        if not (request.max_tokens or request.stop_strings):
+            return False
+        limits = Sampling(request.max_tokens or sys.maxsize, frozenset(), stop_strings=request.stop_strings)
+        return Stopper(self._tokenizer, limits).reason(completion) is not None
 
     def finish(
         self,

@@ -86,7 +86,10 @@ def prompt_turns(row: Row) -> list[tuple[str, str]]:
 
 def reply_turns(row: Row) -> list[tuple[str, str]]:
     if row.get("calls"):
-        return [*(turn for call in enumerate(row["calls"], 1) for turn in _call_turns(*call)), ("answer", row["completion"])]
+        return [
+            *(turn for call in enumerate(row["calls"], 1) for turn in _call_turns(*call)),
+            ("answer", row["completion"]),
+        ]
     return list(map(_turn, row["turns"])) if row.get("turns") else [("reply", row["completion"])]
 
 

@@ -11,9 +11,8 @@ from transformers import PreTrainedModel, TrainerState
 
 from exp.config.parts import about_part, working_on
 from exp.config.scale import describe_sampling
-from exp.config.schema import Normalization
+from exp.config.schema import AGENT, EnvConfig, Normalization
 from exp.data.splits import Splits
-from exp.config.schema import AGENT, EnvConfig
 from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.private import own_attention_kernel

@@ -61,7 +61,8 @@ class Batch:
 
         return cls(
             rows=[
-                Tokens(r.prompt_ids, r.completion_ids[:n], r.candidates) for r, n in zip(rollouts, lengths, strict=True)
+                replace(Tokens.of(r), completion_ids=r.completion_ids[:n])
+                for r, n in zip(rollouts, lengths, strict=True)
             ],
             mask=(mask := table(lambda rollout: rollout.own_tokens, False)),
             was_cut=torch.tensor(was_cut, device=device),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -86,14 +87,20 @@ class Passes:
             made_progress()
 
     def forward(self, model: nn.Module, rows: Sequence[Tokens]) -> list[TokenScores]:
+        """An episode's calls are scored as sequences of their own, and their scores joined again."""
+        each = [row.sequences() for row in rows or [_FILLER]]
+        scores = iter(self._score_sequences(model, [sequence for sequences in each for sequence in sequences]))
+        return [TokenScores.joined(list(islice(scores, len(sequences)))) for sequences in each]
+
+    def _score_sequences(self, model: nn.Module, rows: Sequence[Tokens]) -> list[TokenScores]:
         made_progress()
         device = self.accelerator.device
         call = partial(self.call_model, model) if self.call_model else model
         with self.accelerator.autocast(), quick_head(device):
             if self.packs:
-                return score_packed(call, rows or [_FILLER], device, self.balances_experts)
+                return score_packed(call, rows, device, self.balances_experts)
             head = self.plain_head_temperature
-            return score_padded(call, rows or [_FILLER], device, head, self.pad_to, self.balances_experts)
+            return score_padded(call, rows, device, head, self.pad_to, self.balances_experts)
 
     def _packing(self, model: nn.Module) -> AbstractContextManager[None]:
         return packed(model) if self.packs else nullcontext()

@@ -98,7 +98,9 @@ class ChatFormat:
         """As in the exported template, the agent's system message takes the place of the dataset's."""
         if unread := [name for name in request.variables if name not in self.encoder.template.text]:
             raise ApiError(f"The chat template has no {unread[0]}. Leave it out.", "unsupported_parameter", unread[0])
-        encoder = self.encoder.with_options({**request.variables, **({"tools": request.tools} if request.tools else {})})
+        encoder = self.encoder.with_options(
+            {**request.variables, **({"tools": request.tools} if request.tools else {})}
+        )
         if request.messages[0]["role"] == "system":
             encoder.template.system = None
         return encoder
@@ -137,7 +139,7 @@ def _start_of_a_call(encoder: PromptEncoder, request: ChatRequest) -> tuple[int,
     """The tokens that all calls of the allowed tools begin with."""
     calls = (_calling(name, arguments) for name in request.must_call for arguments in ({}, {"a": 1}, {"z": "z"}))
     written = [encoder.encode_reply(request.messages, [call]) for call in calls]
-    return tuple(commonprefix(written)) if written else ()  # type: ignore[arg-type]  # noqa: RUF071
+    return tuple(commonprefix(written)) if written else ()  # noqa: RUF071
 
 
 def _calling(name: str, arguments: dict[str, Any]) -> Message:

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -54,7 +54,14 @@ class _Answered:
 
 class AgentEpisode:
     def __init__(
-        self, setup: AgentSetup, server: ChatServer, scheduler: Scheduler, number: int, draw: Draw, encoder: PromptEncoder, room: int | None,
+        self,
+        setup: AgentSetup,
+        server: ChatServer,
+        scheduler: Scheduler,
+        number: int,
+        draw: Draw,
+        encoder: PromptEncoder,
+        room: int | None,
     ) -> None:
         self.record = draw.record
         self._setup, self._server, self._scheduler = setup, server, scheduler
@@ -199,7 +206,7 @@ class AgentEpisode:
         seed = self._seed_for(derive_seed(*prompt.ids))
 
         async def sampled() -> tuple[Message, Rollout, int]:
-            asked = Request(prompt.ids, self._draw.group, seed, continues=True)
+            asked = Request(prompt.ids, self._draw.group, seed, True, request.max_tokens, request.stop)
             reply = chat.cut(await self._scheduler.reply(self._number, asked), request)
             return with_call_ids(chat.read(reply, prompt, request), seed), reply, seed
 

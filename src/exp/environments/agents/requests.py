@@ -11,9 +11,13 @@ from exp.data.parsing.side_columns import NOT_VARIABLES
 from exp.data.records import Message, thought_of
 from exp.data.rows import BadRow
 
-_OVERRULED = frozenset("temperature top_p top_k min_p seed repetition_penalty frequency_penalty presence_penalty".split())
+_OVERRULED = frozenset(
+    "temperature top_p top_k min_p seed repetition_penalty frequency_penalty presence_penalty".split()
+)
 # These concern OpenAI's own bookkeeping, and change no reply.
-_IDLE = frozenset("model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention".split())
+_IDLE = frozenset(
+    "model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention".split()
+)
 _DEFAULTS = {"n": 1, "logprobs": False, "logit_bias": {}, "response_format": {"type": "text"}, "modalities": ["text"]}
 
 

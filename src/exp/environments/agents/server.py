@@ -96,7 +96,9 @@ class ChatServer:
 
     async def _models(self, request: Request) -> Response:
         self._episode_of(request)
-        return JSONResponse({"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "exp"}]})
+        return JSONResponse(
+            {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "exp"}]}
+        )
 
     async def _complete(self, request: Request) -> Response:
         answer = self._episode_of(request)
@@ -125,7 +127,11 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 
 def _whole(completion: Completion) -> dict[str, Any]:
-    message, read, written = with_text_arguments(completion.message), completion.prompt_tokens, completion.completion_tokens
+    message, read, written = (
+        with_text_arguments(completion.message),
+        completion.prompt_tokens,
+        completion.completion_tokens,
+    )
     reason = "length" if completion.was_cut else "tool_calls" if "tool_calls" in message else "stop"
     if "tool_calls" in message:
         message = {**message, "content": message["content"] or None}
@@ -159,4 +165,4 @@ def _keep_from_proxies() -> None:
     proxies = getproxies()
     exempt = proxies.get("no", "")
     if proxies.keys() & {"http", "all"} and exempt != "*" and _HOST not in exempt.split(","):
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{_HOST}".lstrip(",")  # noqa: SIM112
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{_HOST}".lstrip(",")

@@ -113,6 +113,22 @@ def test_two_nodes_save_at_the_warning_requeue_once_and_equal_an_uninterrupted_r
     assert_same_run(folder, whole)
 
 
+def test_a_node_that_only_samples_outlasts_the_save_and_is_requeued_with_the_job(cli, run, small, tmp_path):
+    marker, folder = tmp_path / "paused", tmp_path / "apart"
+    whole = run(*PAUSING, "hardware.threads=1", name="whole")
+    apart = ["launcher=slurm", "hardware.nodes=2", "hardware.samplers=1", "hardware.threads=1", f"run_dir={folder}"]
+    assert cli(*small, *PAUSING, *apart, f"launcher.setup=['export PAUSE_MARKER={marker} PAUSE_AT=1']").status == 0
+    wait_for_pause(folder, marker)
+    ask("scancel", "--signal=USR2", job := job_of(folder))
+    wait_until(lambda: "Stopping" in log_of(folder))
+    marker.write_text("go on")
+    wait_until(lambda: state(job) in ("FAILED", "COMPLETED"))
+    record = read(folder / "run.json")
+    assert (record["status"], record["slurm"]["requeues"]) == ("finished", 1), log_of(folder)
+    assert "resume   from step 2" in log_of(folder)
+    assert_same_weights(folder, whole)
+
+
 def test_a_sweep_is_one_array_that_is_cancelled_and_resumed_as_one(cli, exp, small, tmp_path, monkeypatch):
     marker, jobs = tmp_path / "paused", [tmp_path / "sweep" / name for name in "01"]
     monkeypatch.setenv("PAUSE_MARKER", str(marker))

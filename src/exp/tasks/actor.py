@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -59,7 +59,7 @@ class Actor:
     def of(cls, part: Playable, policy: Policy, sampling: Sampling) -> "Actor":
         if isinstance(policy, ServedPolicy):
             return cls(part, lambda: policy.serving(sampling))
-        return cls(part, lambda: nullcontext(lambda requests, _=None: part.sampler.sample(policy, requests, sampling)))
+        return cls(part, lambda: part.sampler.serving(policy, sampling))
 
     def roll_out(self, draws: Sequence[Draw], state: TrainerState | None = None, **options: Any) -> ScoredRollouts:
         records, rollouts = self.sample(draws)

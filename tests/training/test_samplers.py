@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import Future
+from contextlib import nullcontext
 from datetime import timedelta
 
 import psutil
@@ -59,10 +60,10 @@ def serving(small, tmp_path, monkeypatch):
     started, loaded, load = [], threading.Semaphore(0), server.load_trainable
     monkeypatch.setattr(server, "load_trainable", lambda *arguments: (load(*arguments), loaded.release())[0])
 
-    def begin(*overrides, trainers=1, samplers=1):
+    def begin(*overrides, trainers=1, samplers=1, **fields):
         config, every = complete(*small, *overrides), links(trainers, samplers)
         for link in every[trainers:]:
-            job = Job(config, RunFolder(tmp_path), CPU, link.rank, Console())
+            job = Job(config, RunFolder(tmp_path), CPU, link.rank, Console(), **fields)
             started.append((every[0], in_thread(server.serve, job, link)))
             assert loaded.acquire(timeout=120)
         return every[:trainers]
@@ -143,7 +144,7 @@ def test_groups_are_dealt_in_turn_and_sampled_with_those_of_other_trainers(small
 
     monkeypatch.setattr(server, "_answer", noting)
     monkeypatch.setattr(Sampler, "check_fast_path", lambda *_: None)  # it swaps globals, which these threads share
-    monkeypatch.setattr(Sampler, "sample", lambda _, __, requests, *___: [echo(request) for request in requests])
+    monkeypatch.setattr(Sampler, "serving", lambda *_: nullcontext(lambda requests: list(map(echo, requests))))
 
     def play(link, turns):
         samplers = Samplers(link, Stop())
@@ -161,6 +162,19 @@ def test_groups_are_dealt_in_turn_and_sampled_with_those_of_other_trainers(small
 
 def echo(request):
     return Rollout(request.prompt_ids, (request.seed,), (True,), request.group, "length", "é\ud800")
+
+
+def test_a_signal_to_a_sampler_alone_stops_the_trainers(small, tmp_path, serving):
+    (link,) = serving(stop=(told := Stop()))
+    trainer = build_trainer(tmp_path, *small, ONE, link=link)
+    trainer.engine.take_weights(trainer.model, 0)
+    (stop := trainer.task.job.stop).defer()
+    with stop.listening():
+        sample_in(trainer.engine.sampling())
+        assert not stop.received
+        told.received = signal.SIGHUP
+        sample_in(trainer.engine.sampling())
+    assert stop.received == signal.SIGTERM
 
 
 def test_a_lost_sampler_is_named():

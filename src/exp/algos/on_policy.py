@@ -158,7 +158,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         balances = bool(balancing_coefficient(policy, config.trainer.get("router_aux_loss_coef")))
         others = self.critic_trunk(policy, task), balances, self.frozen_teacher(task)
         needs = estimate(task, policy, TrainingSetup(batch, has_reference, *others))
-        return replace(needs, sampling=needs.sampling | {"cache": 0}).peak
+        return replace(needs, sampling=needs.sampling | {"cache": 0}, sampler={}).peak
 
     def critic_trunk(self, policy: PreTrainedModel, task: Task) -> nn.Module | None:
         """For a rehearsal: the part of a critic that is a model of its own."""

@@ -109,7 +109,7 @@ class _WithOurSampler:
         _put_in(self._model, weights, self._device)
 
     def serving(self, session: Session) -> AbstractContextManager[SampleFunction]:
-        return nullcontext(lambda requests, _=None: self._sampler.sample(self._model, requests, session.sampling))
+        return self._sampler.serving(self._model, session.sampling)
 
 
 class _WithVLLM:

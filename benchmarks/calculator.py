@@ -115,7 +115,9 @@ def main() -> None:
             run_stage(episodes, "experiment=calculator_episodes", f"algo.url={url}", *given.episodes)
     run_stage(sft, "experiment=calculator_sft", f"dataset.path={episodes}", *given.sft)
     run_stage(grpo, "experiment=calculator_grpo", f"model.path={sft}", "export.merge=true", *given.grpo)
-    run_stage(start, "experiment=calculator_grpo", "algo=eval", *(one for one in given.grpo if one.startswith("dataset.")))
+    run_stage(
+        start, "experiment=calculator_grpo", "algo=eval", *(one for one in given.grpo if one.startswith("dataset."))
+    )
     for name, run, label in (
         ("at first", start, "after"),
         ("after SFT", grpo, "before"),

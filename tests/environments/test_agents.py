@@ -17,6 +17,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from trl import chat_template_utils
 
+import fake_vllm
 import tiny
 import user_agents
 from benchmarks.calculator import scripted_teacher
@@ -40,7 +41,9 @@ def plain(small):
 
 def byte_tokenizer(template=None):
     special = ["<|im_end|>", "<|im_start|>", "<|eot_id|>", "<s>"]
-    core = Tokenizer(models.BPE({t: n for n, t in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core = Tokenizer(
+        models.BPE({t: n for n, t in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
@@ -83,12 +86,18 @@ def calling(name, **arguments):
 
 
 LLAMA_CALL = '{"name": "add", "parameters": {"a": 2, "b": 3}}'
-XML_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>\n</function>\n</tool_call>"
+XML_CALL = "<tool_call>\n<function=add>\n"
+XML_CALL += "<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>\n</function>\n</tool_call>"
 
 
 @pytest.mark.parametrize(
     ("template", "call"),
-    [(None, calling("add", a=2, b=3)), ("qwen3", calling("add", a=2, b=3)), ("llama3_1", LLAMA_CALL), ("qwen3_coder", XML_CALL)],
+    [
+        (None, calling("add", a=2, b=3)),
+        ("qwen3", calling("add", a=2, b=3)),
+        ("llama3_1", LLAMA_CALL),
+        ("qwen3_coder", XML_CALL),
+    ],
     ids=["ours", "qwen3", "llama", "xml"],
 )
 def test_a_loop_on_the_openai_client_needs_only_the_base_url(template, call):
@@ -247,7 +256,9 @@ def test_a_wrong_agent_is_refused(settings, expected):
 def test_a_command_gets_no_key_of_the_users_and_leaves_no_process(tmp_path, monkeypatch, ending):
     for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "AZURE_OPENAI_ENDPOINT"):
         monkeypatch.setenv(name, "the-users-own")
-    script = f"cd {shlex.quote(str(tmp_path))}; cat > row; env | grep OPENAI_ > seen; sleep 600 & echo $! > child; {ending}"
+    script = (
+        f"cd {shlex.quote(str(tmp_path))}; cat > row; env | grep OPENAI_ > seen; sleep 600 & echo $! > child; {ending}"
+    )
     (tmp_path / "agent.sh").write_text(script)
     (rollout,) = play([f"env.command='sh {tmp_path}/agent.sh'", "timeout.env=2"], lambda _: "Yes")
     assert ("status 3" if ending == "exit 3" else "2 seconds") in rollout.episode.failure
@@ -348,7 +359,7 @@ def test_a_run_resumes_to_the_same_episodes_and_shows_their_calls(cli, exp, plai
 def test_a_dry_run_tries_the_agent(cli, plain):
     result = cli(*plain, *DELEGATES, "dry_run=true")
     assert (result.status, "after 5 such calls" in " ".join(result.out.split())) == (0, True), result.err
-    result = cli(*plain, "env=agent", "env.command=true", "reward=length", "dry_run=true")
+    result = cli(*plain, "env=agent", "env.command=cat", "reward=length", "dry_run=true")
     assert (result.status, "never called the model" in result.err) == (2, True), result.err
 
 
@@ -356,25 +367,50 @@ def test_a_teachers_best_episodes_become_sft_data(cli, tmp_path):
     model = tiny.causal_lm(vocab_size=260, max_position_embeddings=1024, eos_token_id=0, bos_token_id=3)
     shared = ["hardware=cpu", f"model.path={tiny.save(tmp_path / 'model', model, byte_tokenizer())}"]
     with scripted_teacher() as url:
-        settings = [*shared, "experiment=calculator_episodes", f"algo.url={url}", "dataset.size=4", "dataset.eval_size=2"]
+        settings = [
+            *shared,
+            "experiment=calculator_episodes",
+            f"algo.url={url}",
+            "dataset.size=4",
+            "dataset.eval_size=2",
+        ]
         made, misled = cli(*settings, "run_dir=made"), cli(*settings, "dataset.asides=1")
     assert made.status == 0, made.err
     assert (misled.status, "the lowest reward" in misled.err) == (2, True), misled.err
     rows = read(tmp_path / "made" / "demonstrations.jsonl")
     assert {tuple(message.get("weight") for message in row["messages"]) for row in rows} == {(None, 1, None, 1)}
-    settings = [*shared, "experiment=calculator_sft", "dataset.path=made", "dataset.eval_size=1", "dry_run=true"]
+    settings = [*shared, "experiment=calculator_sft", "dataset.path=made", "dataset.eval_size=2", "dry_run=true"]
     result = cli(*settings, "trainer.per_device_train_batch_size=1")
     shown = " ".join(result.out.split())
     assert ("Tool:" in shown, 'learns \'<tool_call>{"name": "calculator"' in shown) == (True, True), result.err + shown
 
 
-def test_a_local_teachers_best_episode_is_kept(cli, plain, tmp_path):
-    settings = [one for one in plain if not one.startswith(("trainer.", "eval.")) or "completion" in one]
-    result = cli(*settings, *DELEGATES, "algo=pairs", "algo.method=episodes", "algo.samples=2", "dataset.size=2",
-                 "trainer.max_completion_length=12", "run_dir=made")
-    samples = read(tmp_path / "made" / "samples.jsonl")
+def test_a_local_teachers_best_whole_episode_is_kept(cli, plain, tmp_path):
+    settings = [one for one in plain if not one.startswith(("trainer.", "eval.", "dataset.eval"))]
+    settings += ["algo=pairs", "algo.method=episodes", "dataset.size=1", "trainer.max_completion_length=30"]
+    result = cli(*settings, *DELEGATES, "run_dir=made")
+    assert result.status == 0, result.err
+    samples, rows = (read(tmp_path / "made" / f"{name}.jsonl") for name in ("samples", "demonstrations"))
     whole = [row for row in samples if all(call["stop"] != "length" for call in row["calls"])]
-    assert (result.status == 0) == bool(whole), result.err
+    taught = [message["content"] for row in rows for message in row["messages"] if message.get("weight")]
+    best = max(whole, key=lambda row: row["reward"])
+    assert sorted(taught) == sorted(call["reply"]["content"] for call in best["calls"])
+
+
+def test_agents_train_in_a_mix_through_vllm(cli, plain, prompts, tmp_path, monkeypatch):
+    fake_vllm.install(monkeypatch)
+    sources = (
+        f"+dataset.sources.{name}={{dataset:episodes,size:8,eval_size:2,rewards:[env],seed:{n}}}"
+        for n, name in enumerate("ab")
+    )
+    settings = [one for one in plain if not one.startswith("dataset")]
+    settings += ["dataset=mix", *sources, "trainer.use_vllm=true", "trainer.top_k=5", "trainer.max_steps=1"]
+    result = cli(*settings, *DELEGATES, "run_dir=run")
+    assert result.status == 0, result.err
+    assert {(row["source"], len(row["calls"])) for row in read(tmp_path / "run" / "samples.jsonl")} == {
+        ("a", 5),
+        ("b", 5),
+    }
 
 
 @pytest.mark.slow

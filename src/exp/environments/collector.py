@@ -182,11 +182,11 @@ def _agent_setup(agent: Agent, config: RunConfig, encoder: PromptEncoder, note: 
     assert config.env
     if agent.is_plain and config.env.threads == 1:
         note(
-            "the agent plays one episode at a time. To be quicker, make it async, or if it is thread-safe set env.threads"
+            "the agent plays one episode at a time. For more, make it async, or if it is thread-safe set env.threads"
         )
     may_pay = not config.reward or any(reward.target == _EPISODE_REWARD for reward in config.reward.values())
-    template = _chat_format(encoder, "env=agent").response_template
-    return AgentSetup(agent, template, config.env.max_turns, config.timeout.env, may_pay, note)
+    _chat_format(encoder, "env=agent")
+    return AgentSetup(agent, config.env.max_turns, config.timeout.env, may_pay, note)
 
 
 def _chat_format(encoder: PromptEncoder, user: str) -> ChatFormat:

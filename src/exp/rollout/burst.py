@@ -29,9 +29,12 @@ class ActiveSequence:
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     is_over: bool = False
-    continues: bool = False  # as its request says
     seat: Seat | None = None  # in our cache, if that is the one used
     request: Request | None = None
+
+    @property
+    def continues(self) -> bool:
+        return bool(self.request and self.request.continues)
 
     @property
     def position(self) -> int:
@@ -43,7 +46,7 @@ Group = list[ActiveSequence]  # with one prompt
 
 
 def start_sequences(requests: Sequence[Request]) -> list[ActiveSequence]:
-    return [ActiveSequence(r.prompt_ids, random.Random(r.seed), continues=r.continues) for r in requests]
+    return [ActiveSequence(r.prompt_ids, random.Random(r.seed), request=r) for r in requests]
 
 
 def prompt_groups(rows: Sequence[ActiveSequence], largest: int) -> list[Group]:

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -37,12 +37,17 @@ _LIMITS = ("max_turns", "context_length_exceeded")
 @dataclass(frozen=True)
 class AgentSetup:
     agent: Agent
-    response_template: ResponseTemplate | None
     max_calls: int
     timeout: float | None  # seconds that the agent may take with no call under way
     may_pay: bool  # whether reward=env is there to take a number
     note: Callable[[str], None]  # which says each text once
     teacher: Teacher | None = None  # answers in the policy's place
+    _parsers: dict[str, ResponseTemplate | None] = field(default_factory=dict)  # by chat template, as a mix has several
+
+    def format_for(self, encoder: PromptEncoder) -> ChatFormat:
+        if encoder.template.text not in self._parsers:
+            self._parsers[encoder.template.text] = ChatFormat.of(encoder).response_template
+        return ChatFormat(encoder, self._parsers[encoder.template.text])
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class AgentEpisode:
         self.record = draw.record
         self._setup, self._server, self._scheduler = setup, server, scheduler
         self._number, self._draw, self._room = number, draw, room
-        self._chat = ChatFormat(encoder, setup.response_template)
+        self._chat = setup.format_for(encoder)
         self._seconds = setup.timeout or _USUAL_TIMEOUT
         self._deadline: asyncio.Timeout | None = None  # while the agent runs
         self._under_way: set[asyncio.Task[Any]] = set()

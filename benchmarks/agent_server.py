@@ -15,8 +15,7 @@ from openai import AsyncOpenAI
 from transformers import AutoTokenizer
 
 from exp.config.compose import CONF_DIR
-from exp.config.schema import DatasetConfig, EnvConfig
-from exp.config.schema import AGENT
+from exp.config.schema import AGENT, DatasetConfig, EnvConfig
 from exp.data.reading import load_encoder
 from exp.environments.agents.calculator import CALCULATOR
 from exp.environments.agents.episode import AgentSetup
@@ -62,7 +61,9 @@ def main() -> None:
         played = [rollout.episode for rollout in collector.collect(draws, sample)[1] if rollout.episode]
         work, calls = time.process_time() - began, sum(len(episode.calls) for episode in played)
         wait = statistics.median(episode.reward or 0 for episode in played)
-        return f"| {episodes} | {words} | {calls} of {episodes * _CALLS} | {wait * 1e3:.1f} | {work / calls * 1e3:.1f} |"
+        return (
+            f"| {episodes} | {words} | {calls} of {episodes * _CALLS} | {wait * 1e3:.1f} | {work / calls * 1e3:.1f} |"
+        )
 
     measure(1, 100)
     print("| Episodes at once | Words in a prompt | Calls answered | Wait for a call, ms | CPU time of a call, ms |")

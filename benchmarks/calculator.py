@@ -8,6 +8,7 @@ Stages that are done are not run again.
 import argparse
 import asyncio
 import json
+import random
 import re
 import socket
 import subprocess
@@ -17,6 +18,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +29,13 @@ from exp.environments.agents.calculator import solve
 
 
 class Teacher(BaseHTTPRequestHandler):
-    """It multiplies the question's numbers, so it shows the form of a call, and not what to put in it."""
+    """It multiplies any two of the question's numbers, so it shows the form of a call, and not what to put in it."""
 
     def do_POST(self) -> None:
         last = json.loads(self.rfile.read(int(self.headers["content-length"])))["messages"][-1]
-        arguments = json.dumps({"expression": " * ".join(re.findall(r"\d+", last["content"]))})
+        numbers = re.findall(r"\d+", last["content"])
+        chosen = random.Random(last["content"]).choice(list(combinations(numbers, min(2, len(numbers)))))
+        arguments = json.dumps({"expression": " * ".join(chosen)})
         call = {"id": "call", "type": "function", "function": {"name": "calculator", "arguments": arguments}}
         message = {"content": f"The answer is {last['content']}."} if last["role"] == "tool" else {"tool_calls": [call]}
         self.send_response(200)

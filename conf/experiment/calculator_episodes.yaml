@@ -1,10 +1,10 @@
 # @package _global_
-# The calculator agent against a teacher, which algo.url or model.path names, on problems with no number to spare.
+# The calculator agent against a teacher, which algo.url or model.path names. Every finished episode is kept.
 defaults:
   - override /model: smollm2_135m
   - override /dataset: products
   - override /env: agent
-  - override /reward: accuracy
+  - override /reward: finished
   - override /algo: pairs
 
 name: calculator_episodes
@@ -14,12 +14,9 @@ env:
   max_turns: 3
 dataset:
   template: ${shipped:templates/tools.jinja}
-  asides: 0
+  seed: 1 # other problems than calculator_grpo's
   size: 200
   eval_size: 8
-reward:
-  accuracy:
-    extract: last_number
 algo:
   method: episodes
   samples: 1

@@ -14,4 +14,4 @@ trainer:
   per_device_train_batch_size: 4
   gradient_accumulation_steps: 1
   learning_rate: 1e-3
-  max_steps: 40
+  max_steps: 30

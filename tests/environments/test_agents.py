@@ -374,10 +374,11 @@ def test_a_teachers_best_episodes_become_sft_data(cli, tmp_path):
             "dataset.size=4",
             "dataset.eval_size=2",
         ]
-        made, misled = cli(*settings, "run_dir=made"), cli(*settings, "dataset.asides=1")
+        made = cli(*settings, "dataset.size=16", "reward=accuracy", "run_dir=made")
     assert made.status == 0, made.err
-    assert (misled.status, "the lowest reward" in misled.err) == (2, True), misled.err
     rows = read(tmp_path / "made" / "demonstrations.jsonl")
+    right = [row["prompt"] for row in read(tmp_path / "made" / "samples.jsonl") if row["reward"] == 1]
+    assert (len(right) < 16, [row["messages"][0]["content"] for row in rows]) == (True, right)
     assert {tuple(message.get("weight") for message in row["messages"]) for row in rows} == {(None, 1, None, 1)}
     settings = [*shared, "experiment=calculator_sft", "dataset.path=made", "dataset.eval_size=2", "dry_run=true"]
     result = cli(*settings, "trainer.per_device_train_batch_size=1")

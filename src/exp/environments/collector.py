@@ -181,9 +181,7 @@ def load_collector(
 def _agent_setup(agent: Agent, config: RunConfig, encoder: PromptEncoder, note: Callable[[str], None]) -> AgentSetup:
     assert config.env
     if agent.is_plain and config.env.threads == 1:
-        note(
-            "the agent plays one episode at a time. For more, make it async, or if it is thread-safe set env.threads"
-        )
+        note("the agent plays one episode at a time. For more, make it async, or if it is thread-safe set env.threads")
     may_pay = not config.reward or any(reward.target == _EPISODE_REWARD for reward in config.reward.values())
     _chat_format(encoder, "env=agent")
     return AgentSetup(agent, config.env.max_turns, config.timeout.env, may_pay, note)

@@ -22,7 +22,9 @@ async def solve(example: dict[str, Any], base_url: str, api_key: str, model: str
     client = _client().with_options(base_url=base_url, api_key=api_key)
     messages: list[Any] = [{"role": "user", "content": example["prompt"]}]
     for _ in range(_MOST_CALLS):
-        response = await client.chat.completions.create(model=model, messages=messages, tools=[CALCULATOR])
+        response = await client.chat.completions.create(
+            model=model, messages=messages, tools=[CALCULATOR], temperature=0
+        )
         messages.append(reply := response.choices[0].message)
         if not reply.tool_calls:
             return reply.content or ""

@@ -13,6 +13,7 @@ import torch
 from rich.console import Console
 
 import chaos_jobs
+import distilling
 import fake_vllm
 from exp.config.schema import HardwareConfig
 from exp.errors import LinkError, UserError
@@ -60,12 +61,13 @@ def serving(small, tmp_path, monkeypatch):
     started, loaded, load = [], threading.Semaphore(0), server.load_trainable
     monkeypatch.setattr(server, "load_trainable", lambda *arguments: (load(*arguments), loaded.release())[0])
 
-    def begin(*overrides, trainers=1, samplers=1, **fields):
-        config, every = complete(*small, *overrides), links(trainers, samplers)
+    def begin(*overrides, trainers=1, samplers=1, base=small, **fields):
+        config, every = complete(*base, *overrides), links(trainers, samplers)
         for link in every[trainers:]:
             job = Job(config, RunFolder(tmp_path), CPU, link.rank, Console(), **fields)
-            started.append((every[0], in_thread(server.serve, job, link)))
-            assert loaded.acquire(timeout=120)
+            (sampler := in_thread(server.serve, job, link)).add_done_callback(lambda _: loaded.release())
+            assert loaded.acquire(timeout=120) and not sampler.done(), sampler.exception(0)
+            started.append((every[0], sampler))
         return every[:trainers]
 
     yield begin
@@ -111,6 +113,30 @@ def test_a_context_samples_as_the_trainer_would_have_when_it_was_made(small, tmp
     at_once = [in_thread(sample_in, context) for context in reversed(contexts)]
     assert [each.result(120) for each in reversed(at_once)] == expected
     assert expected[0] != expected[2] != expected[4]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "algo=ppo algo.critic=policy model.lora=null trainer.num_generations=1 model.dtype=bfloat16",
+        "algo=distill algo.teacher={teacher} model.gradient_checkpointing=true trainer.cast_lm_head_to_fp32=true",
+        "algo=rloo model.quantization=4bit model.dtype=bfloat16",
+        "env=custom env._target_=user_environments.OwnOpening reward=env env.max_turns=3 model.lora.tokens=['<end>']",
+    ],
+)
+def test_training_is_the_same_with_a_sampler(small, tmp_path, serving, overrides):
+    overrides = overrides.format(teacher=distilling.save_teacher(tmp_path / "teacher")).split()
+    dropped = ("reward",) if "reward=env" in overrides else ()
+    settings = [*(each for each in small if not each.startswith(dropped)), "trainer.save_strategy=no", *overrides]
+    (link,) = serving(*settings, base=())
+    trained = []
+    for more, options in (([ONE], {"link": link}), ([], {})):
+        trainer = build_trainer(tmp_path, *settings, *more, **options)
+        start = whole_weights(trainer)
+        trainer.train()
+        trained.append(whole_weights(trainer))
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+    assert any(not torch.equal(start[name], weight) for name, weight in trained[0].items())
 
 
 def test_only_the_adapter_is_sent_and_what_is_unused_is_dropped(small, tmp_path, monkeypatch):

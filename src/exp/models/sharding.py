@@ -136,11 +136,15 @@ def gather_by_layer(wrapped: Any) -> None:
 @contextmanager
 def gathered_model(model: nn.Module, wrapped: nn.Module) -> Iterator[None]:
     """Inside, `model` is whole, and each rank may call it as often as it likes. `wrapped` is DeepSpeed's engine."""
-    weights = list(model.parameters())
-    if any(map(_is_in_use, weights)):
-        release_gathered(wrapped)
-    with gathered(weights), _unhooked(wrapped):
+    release_if_in_use(model, wrapped)
+    with gathered(list(model.parameters())), _unhooked(wrapped):
         yield
+
+
+def release_if_in_use(model: nn.Module, wrapped: nn.Module) -> None:
+    """Before `gathered`, wherever a pass may have come since the last optimizer step."""
+    if any(map(_is_in_use, model.parameters())):
+        release_gathered(wrapped)
 
 
 def _is_in_use(weight: Any) -> bool:

@@ -14,7 +14,7 @@ from trl import GRPOConfig
 
 from exp.config.trainer import engine_of
 from exp.errors import UserError, first_line
-from exp.models.sharding import gather_throughout, gathered_model, release_gathered, shards_weights
+from exp.models.sharding import gather_throughout, gathered_model, release_gathered, release_if_in_use, shards_weights
 from exp.patching import replaced
 from exp.progress import made_progress
 from exp.rollout.generate import generation_config
@@ -214,6 +214,7 @@ class Remote(NeverGathering):
 
     def take_weights(self, wrapped: Any, step: int) -> None:
         super().take_weights(wrapped, step)
+        release_if_in_use(self._model, wrapped)
         self._snapshot = self._samplers.take_weights(self._model)
 
     def sampling(self, **limits: Any) -> AbstractContextManager[SampleFunction]:

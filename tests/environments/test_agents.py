@@ -1,10 +1,13 @@
 """`env=agent`: what the server honours and refuses, how episodes fail, and what is trained on."""
 
 import asyncio
+import itertools
 import json
 import math
 import re
 import shlex
+import signal
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -26,7 +29,7 @@ from exp.environments.collector import Draw, load_collector
 from exp.errors import UserError
 from exp.rollout import scorer
 from exp.rollout.settings import Sampling, Stopper
-from harness import ROOT, assert_same_weights, complete, execute, read
+from harness import ROOT, assert_same_weights, complete, execute, logged_steps, read
 from rig import build_trainer, collect, gradients, watch_rollouts
 from user_agents import ADD, said
 
@@ -265,10 +268,22 @@ def test_a_command_gets_no_key_of_the_users_and_leaves_no_process(tmp_path, monk
     seen = (tmp_path / "seen").read_text()
     assert ("the-users-own" in seen, "OPENAI_BASE_URL=http://127.0.0.1:" in seen) == (False, True)
     assert read(tmp_path / "row") == {"prompt": "2 and 3"}
+    assert_ends(int((tmp_path / "child").read_text()))
+
+
+def test_a_command_ends_when_its_run_is_killed(tmp_path):
+    command = f"sleep 600 & echo $! > {shlex.quote(str(tmp_path))}/child; kill -KILL $PPID; wait"
+    program = "import asyncio, sys; from exp.environments.agents.program import Agent; "
+    program += "asyncio.run(Agent(command=sys.argv[1]).run({}, '', '', ''))"
+    assert subprocess.run([sys.executable, "-c", program, command], check=False).returncode == -signal.SIGKILL
+    assert_ends(int((tmp_path / "child").read_text()))
+
+
+def assert_ends(pid):
     with suppress(psutil.NoSuchProcess):
-        child = psutil.Process(int((tmp_path / "child").read_text()))
-        while child.status() != psutil.STATUS_ZOMBIE:
-            assert child.create_time() > time.time() - 120
+        process = psutil.Process(pid)
+        while process.status() != psutil.STATUS_ZOMBIE:
+            assert process.create_time() > time.time() - 120
             time.sleep(0.01)
 
 
@@ -354,6 +369,17 @@ def test_a_run_resumes_to_the_same_episodes_and_shows_their_calls(cli, exp, plai
     assert [call["kept"] for call in whole[0]["calls"]][2:] == [0, 1, 0]
     shown = exp("samples", "whole", "--best", "1").out
     assert re.findall(r"call (\d):", shown) == list("12345")
+
+
+@pytest.mark.parametrize("algo", ["algo=grpo algo.fast=false", "algo=ppo"])
+def test_episodes_that_fail_are_counted_and_the_rest_learnt_from(cli, plain, tmp_path, algo):
+    turns = itertools.count()
+    user_agents.does.what = lambda client, _: (turn := next(turns)) % 2 and [ask(client), ask(client)] and turn
+    settings = [*plain, "env=agent", "env.function=user_agents.does", "reward=env", "dataset.eval_size=2"]
+    result = cli(*settings, *algo.split(), "trainer.max_steps=1", "run_dir=run")
+    assert result.status == 0, result.err
+    (step,) = logged_steps(tmp_path / "run")
+    assert (step["env/failed"], step["env/turns"], step["grad_norm"] > 0) == (0.5, 1, True)
 
 
 def test_a_dry_run_tries_the_agent(cli, plain):

@@ -83,10 +83,11 @@ async def _in_a_thread(work: Callable[[], Any]) -> Any:
 
     thread, future = in_background(outcome)
     try:
-        result, error = await asyncio.shield(asyncio.wrap_future(future))
-    finally:
-        if not future.done():
+        result, error = await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        if future.cancel():  # it has not ended
             interrupt_thread(thread)
+        raise
     if error:
         raise error
     return result

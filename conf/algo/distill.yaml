@@ -8,6 +8,7 @@ algo:
   teacher: ??? # a hub id, or a model, adapter or run folder, with the student's vocabulary
   beta: 1.0 # 1 is the reverse KL, 0 the forward KL, and between them is a Jensen-Shannon divergence
   reward_weight: 0.0 # of GRPO's loss beside the teacher's; at 0, rewards are only measured
+  # lag: 1 samples that many batches ahead, so that slow rewards hold up nothing; see docs/async.md
   fast: true # false takes padded micro-batches and transformers' generate
   token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
 

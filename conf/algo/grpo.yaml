@@ -4,6 +4,7 @@ algo:
   _target_: exp.algos.grpo.GRPO
   # advantage, loss: a function of your own, as module.function; see docs/extending.md
   # dynamic_sampling.rounds, .skip: spend fewer samples on prompts whose replies all score alike; see docs/sampling.md
+  # lag: 1 samples that many batches ahead, so that slow rewards hold up nothing; see docs/async.md
   fast: true # false takes padded micro-batches and transformers' generate
   token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
 

@@ -3,6 +3,7 @@
 algo:
   _target_: exp.algos.ppo.PPO
   critic: head # on the policy's trunk; or a separate model, started from the policy (policy) or a reward (rm)
+  # lag: 1 samples that many batches ahead, so that slow rewards hold up nothing; see docs/async.md
   fast: true # false takes padded batches and transformers' generate
   token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
 

@@ -29,6 +29,7 @@ from exp.tasks.part import Part
 from exp.tasks.task import Task
 from exp.training.batch import Batch, ScoredBatch
 from exp.training.estimates.needs import Needs
+from exp.training.experience.lag import Lag
 from exp.training.passes import Passes, ScoredRows
 from exp.training.teacher import DivergenceSettings, Teacher, prepare_student
 
@@ -136,8 +137,9 @@ class Distill(GRPO):
         fast: bool = True,
         max_rows: PositiveInt | None = None,
         token_budget: PositiveInt | None = None,
+        lag: Lag = 0,
     ) -> None:
-        super().__init__(fast, max_rows, token_budget)
+        super().__init__(fast, max_rows, token_budget, lag=lag)
         self._model = ModelConfig(path=teacher, revision=teacher_revision, trust_remote_code=teacher_trust_remote_code)
         self._beta, self._reward_weight = beta, reward_weight
 

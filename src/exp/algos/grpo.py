@@ -22,6 +22,7 @@ from exp.objectives.masked import reply_mean
 from exp.rollout.packing import by_prompt
 from exp.training.batch import Batch, ScoredBatch
 from exp.training.experience.dynamic_sampling import DynamicSampling
+from exp.training.experience.lag import Lag
 from exp.training.objective import UserFunction, UserObjective
 from exp.training.step import OnPolicyTrainer
 
@@ -32,6 +33,7 @@ AVERAGING: dict[str, losses.Averaging] = {  # by trainer.loss_type
     "dr_grpo": "constant",
     "luspo": "reply_sum",
 }
+_TOKEN_CLIP_RANGE = 0.2, 0.2  # GSPO's own is for the mean over a reply, and hundreds of times narrower
 _VLLM_MODE = "vllm_importance_sampling_mode"
 
 
@@ -47,6 +49,12 @@ class GRPOTrainer(OnPolicyTrainer):
     @property
     def averaging(self) -> losses.Averaging:
         return AVERAGING[self.args.loss_type]
+
+    @property
+    def stale_clip_range(self) -> tuple[float, float] | None:
+        if self.objective.loss or self.args.loss_type in ("cispo", "vespo"):  # which bound the weight, and mask nothing
+            return None
+        return _TOKEN_CLIP_RANGE if self.args.importance_sampling_level == "sequence" else self.clip_range
 
     def add_advantages(self, batch: Batch) -> Batch:
         """A group may lie across ranks, so each rank finds the advantages of all."""
@@ -88,7 +96,10 @@ class GRPOTrainer(OnPolicyTrainer):
         if self.objective.loss:
             return self.objective.token_losses(batch.for_loss()) * self._corrections(batch)
         loss = self.policy_loss(batch) * self._corrections(batch)
-        return loss + self.args.beta * self.kl(batch) if self.args.beta else loss
+        if not self.args.beta:
+            return loss
+        is_stale = self.corrects_sampler and self.source.lag
+        return loss + self.args.beta * (self.kl(batch) * self.sampler_ratios(batch)[1] if is_stale else self.kl(batch))
 
     def policy_loss(self, batch: ScoredBatch) -> Tensor:
         args, log_ratio, advantages = self.args, self.log_ratio(batch), batch.advantages
@@ -122,15 +133,15 @@ class GRPOTrainer(OnPolicyTrainer):
         return [reply for group in groups if not any(moves[reply] for reply in group) for reply in group]
 
     def _corrections(self, batch: ScoredBatch) -> Tensor:
-        """A factor on each token's loss, which leaves it out or corrects for vLLM's probabilities."""
+        """A factor on each token's loss, which leaves it out or corrects for the sampler's probabilities."""
         args, factors = self.args, batch.kept
         if args.off_policy_mask_threshold is not None:
-            sampled = batch.sampler_log_probs if args.use_vllm else batch.old_log_probs
+            sampled = batch.sampler_log_probs if args.use_vllm or self.source.lag else batch.old_log_probs
             limit = args.off_policy_mask_threshold
             factors = factors & losses.off_policy_mask(batch.log_probs, sampled, batch.advantages, batch.mask, limit)
         if not self.corrects_sampler:
             return factors
-        _, ratio = self.sampler_ratios(batch)
+        ratio = self.sampler_weights(batch)
         is_in_weights = args.loss_type == "vespo" and not self.objective.loss
         return factors * (ratio > 0 if is_in_weights else ratio)
 
@@ -165,8 +176,7 @@ class GRPOTrainer(OnPolicyTrainer):
         self.record_policy_loss(batch)
         if self.balancing_coef:
             self.record(aux_loss=metrics.by_micro_batch(batch.balancing_loss, size).mean(-1))
-        if self.corrects_sampler:
-            self.monitor.observe_sampler_ratios(*self.sampler_ratios(batch), batch.mask)
+        self.record_sampler_ratios(batch)
         if self.entropy_bonus.is_on:
             loss = metrics.by_micro_batch((self.token_losses(batch) * batch.mask).sum(-1) * batch.weights, size).sum(-1)
             steps = 1 if self.averaging == "batch_tokens" else self.current_gradient_accumulation_steps
@@ -208,8 +218,10 @@ class GRPO(OnPolicyAlgorithm):
         loss: str | None = None,
         loss_kwargs: dict[str, Any] | None = None,
         dynamic_sampling: DynamicSampling | None = None,
+        lag: Lag = 0,
     ) -> None:
         super().__init__(fast, max_rows, token_budget)
+        self.lag = lag
         self.dynamic_sampling = DynamicSampling.of(dynamic_sampling)
         self.objective = UserObjective(
             UserFunction.load("algo.advantage", advantage, advantage_kwargs),

@@ -33,6 +33,7 @@ from exp.training.estimates.plan import (
 from exp.training.estimates.sizes import with_sampled_steps
 from exp.training.estimates.trials import check_same_data, show_sample, try_trainer
 from exp.training.experience.dynamic_sampling import DynamicSampling
+from exp.training.experience.lag import describe_lag, with_lag_defaults
 from exp.training.experience.vllm.settings import check_vllm, plan_vllm, within_context
 from exp.training.loop import train
 from exp.training.objective import UserObjective
@@ -64,6 +65,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         },
     )
     objective = UserObjective()
+    lag = 0
     dynamic_sampling = DynamicSampling()
     takes_parts = True
 
@@ -76,7 +78,8 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
         """Load the parts, and say the plan."""
 
     def complete(self, config: RunConfig) -> RunConfig:
-        trainer = self.complete_trainer(checked_trainer(config.trainer, self.argument_class), config)
+        trainer = with_lag_defaults(checked_trainer(config.trainer, self.argument_class), config)
+        trainer = self.complete_trainer(trainer, config)
         batch = plan_batch(trainer, config.hardware.world_size)
         self.objective.check(batch.prompts, batch.group_size)
         self.dynamic_sampling.check(config, batch)
@@ -159,6 +162,7 @@ class OnPolicyAlgorithm(SamplingAlgorithm):
             ("batch", batch.describe()),
             ("length", length.describe()),
             *self.dynamic_sampling.describe(task, batch, length.epochs),
+            *describe_lag(task),
             *describe_sampling_run(task, describe_training_sampler(task), length.steps),
             *warn_of_many_epochs(task, length),
         ]

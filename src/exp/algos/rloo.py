@@ -62,7 +62,7 @@ class RLOOTrainer(GRPOTrainer):
     def _clipped(self, batch: ScoredBatch) -> tuple[Tensor, Tensor]:
         log_ratios = batch.log_probs - batch.old_log_probs
         if self.corrects_sampler:  # a reply has one loss, so a token's weight can only go on its gradient
-            log_ratios = log_ratios.detach() + self.sampler_ratios(batch)[1] * (log_ratios - log_ratios.detach())
+            log_ratios = log_ratios.detach() + self.sampler_weights(batch) * (log_ratios - log_ratios.detach())
         return clipped_policy_loss(reply_sum(log_ratios, batch.mask), batch.advantages[:, :1], *self.clip_range)
 
     def _kl_of_replies(self, batch: Batch) -> Tensor:

@@ -79,6 +79,7 @@ ALGO_ROLES = KeyRoles(
         "_target_": Role.WEIGHTS,
         "critic": Role.WEIGHTS,
         "dynamic_sampling": Role.DATA_ORDER,
+        "lag": Role.DATA_ORDER,
         "max_rows": Role.INCIDENTAL,
         "token_budget": Role.INCIDENTAL,
         "teacher": Role.EVALUATION,

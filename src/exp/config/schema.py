@@ -231,6 +231,8 @@ class RewardConfig(Component):
     # looks only at form.
     range: Annotated[ScoreRange | None, Role.KEEPS_SCORES | Role.RESUMABLE] = None
     shapes: Annotated[bool | None, Role.KEEPS_SCORES | Role.RESUMABLE] = None
+    # That the function may be given one group at a time, on so many threads at once.
+    concurrency: Annotated[Annotated[int, Field(ge=1, le=10_000)] | None, Role.KEEPS_SCORES | Role.INCIDENTAL] = None
 
 
 DECLARING_KEYS = fields_with(RewardConfig, Role.KEEPS_SCORES | Role.RESUMABLE)

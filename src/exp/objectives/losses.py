@@ -94,6 +94,11 @@ def bounded(ratio: Tensor, low: float | None, high: float | None, truncate: bool
     return within if truncate else ratio.where(ratio == within, 0)
 
 
+def is_clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    """Where PPO's clipped loss has no gradient: the ratio has left its range, on the side that the advantage favours."""
+    return ((ratio < 1 - low) & (advantages < 0)) | ((ratio > 1 + high) & (advantages > 0))
+
+
 def off_policy_mask(
     log_probs: Tensor, sampler_log_probs: Tensor, advantages: Tensor, mask: Tensor, threshold: float
 ) -> Tensor:

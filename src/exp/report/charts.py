@@ -74,7 +74,7 @@ def curves(groups: Sequence[SeedGroup]) -> Iterator[tuple[str, str]]:
 
 def time_profile(groups: Sequence[SeedGroup]) -> Iterator[tuple[str, str]]:
     """A bar for the first run of each group."""
-    if not (runs := {f"#{g.number}": g.runs[0].phases for g in groups if len(g.runs[0].phases) > 1}):
+    if not (runs := {_with_idle_share(g): g.runs[0].phases for g in groups if len(g.runs[0].phases) > 1}):
         return
     with matplotlib.rc_context(_STYLE):
         axes = Figure((10, 1.4 + 0.3 * len(runs)), layout="constrained").subplots()
@@ -87,6 +87,13 @@ def time_profile(groups: Sequence[SeedGroup]) -> Iterator[tuple[str, str]]:
         axes.grid(False)
         axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=7)
         yield "Where the time went", _svg(axes)
+
+
+def _with_idle_share(group: SeedGroup) -> str:
+    idle = dict(group.runs[0].idle)
+    samplers = f", samplers {idle.pop('samplers'):.0%}" if "samplers" in idle else ""
+    shares = dict.fromkeys(f"{share:.0%}" for share in (min(idle.values()), max(idle.values()))) if idle else {}
+    return f"#{group.number}" + (f" (idle {' to '.join(shares)}{samplers})" if shares else "")
 
 
 def measures_against_kl(groups: Sequence[SeedGroup]) -> Iterator[tuple[str, str]]:

@@ -21,7 +21,7 @@ from exp.config.schema import SAMPLING_FIELDS, roles_of
 from exp.errors import UserError, first_line
 from exp.rewards.missing import counted_scores
 from exp.rewards.ranges import NO_RANGE, Range, range_of_sum
-from exp.runs.compute import device_seconds, seconds_by_phase
+from exp.runs.compute import device_seconds, idle_shares, seconds_by_phase
 from exp.runs.files import Row, read_json, read_rows
 from exp.runs.folder import RunFolder
 from exp.runs.migration import comparable, upgrade_metrics
@@ -88,6 +88,7 @@ class RunResults:
     ranges: dict[str, Range] = field(default_factory=dict)  # as saved, by `reward` or `rewards/NAME`
     shares: dict[str, float] = field(default_factory=dict)  # by which a mix's sources count
     phases: dict[str, float] = field(default_factory=dict)  # seconds
+    idle: dict[str, float] = field(default_factory=dict)  # by device, as a share of the steps' time
     branch: Branch | None = None
     problem: str = ""
     _means: dict[Any, dict[str, Scores]] = field(default_factory=dict, repr=False, compare=False)  # by log and scales
@@ -251,7 +252,7 @@ class RunResults:
         labels = (label for label in ("after", *steps, "before") if folder.evaluation_file(label).exists())
         self.evaluated_at = next(labels, "")
         self.before, self.latest = (RowsOnDisk(folder.evaluation_file(label), _check_reply) for label in self._labels)
-        self.device_seconds, self.phases = device_seconds(folder), seconds_by_phase(folder)
+        self.device_seconds, self.phases, self.idle = device_seconds(folder), seconds_by_phase(folder), idle_shares(folder)
         if branch := folder.read_record().branch:
             self.branch, self.settings["branch"] = branch, f"{Path(branch.trunk).name}@{branch.step}"
         self._check()

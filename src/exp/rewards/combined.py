@@ -1,12 +1,12 @@
 """All of a run's rewards: called on a batch, logged under names that don't clash, and summed by weight."""
 
-import asyncio
 import copy
 import logging
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -18,25 +18,27 @@ from accelerate.utils import gather_object
 from exp.config.components import build, import_object
 from exp.config.schema import JUDGE, Normalization, RewardConfig
 from exp.data.mix import SOURCE
-from exp.data.records import Text, reply_to
 from exp.errors import UserCodeError, UserError
 from exp.models.sharding import unsharded
 from exp.progress import made_progress
 from exp.rewards.missing import training_totals, weighted_sum
 from exp.rewards.model import RewardModel
 from exp.rewards.model_inputs import InputEncoder
-from exp.rewards.protocol import Pooled, with_prefill_moved
+from exp.rewards.protocol import Pooled
 from exp.rewards.ranges import NO_RANGE, SHARE, Ranges, range_of_sum
-from exp.rewards.reward import Reward, why_not_a_column
+from exp.rewards.reward import Reward
+from exp.rewards.scoring import Callers, Route, Scoring
 from exp.rollout.record import Rollout
-from exp.user_code.isolation import own_random_numbers
 
+Record = Mapping[str, Any]
+LogMetric = Callable[[str, float], None]
 Scores = dict[str, float | None]  # reward name -> value; None where it declined to score
 _TRAINER_METRICS = re.compile(
     r"step|epoch|loss|grad_norm|learning_rate|num_tokens|num_input_tokens_seen|tokens_per_second|step_time"
     r"|train_(runtime|tokens_per_second)|reward(_std|_low|_high)?|frac_reward_zero_std|entropy(_coef)?"
     r"|kl(_coef|_per_reply)?|approx_kl|(policy|value|aux)_loss|(value|return)_mean|explained_variance"
-    r"|teacher/divergence|optimizer_steps|untrained_ratio|cispo_clip_ratio|time/(step|sampling|reward)"
+    r"|teacher/divergence|optimizer_steps|untrained_ratio|cispo_clip_ratio"
+    r"|time/(step|sampling|tools|reward|update|idle(/.*)?)"
     r"|completions/(clipped_ratio|(mean|min|max)(_terminated)?_length)|(eval|sources|clip_ratio|sampling|vespo)/.*"
 )
 
@@ -45,8 +47,8 @@ class Rewards:
     def __init__(self, rewards: Sequence[Reward], beside: "Rewards | None" = None) -> None:
         """`beside` holds other rewards of the same run."""
         self.each = list(rewards)
-        # One loop for the whole run, since async clients bind to theirs.
-        self._loop: asyncio.AbstractEventLoop = beside._loop if beside else asyncio.new_event_loop()
+        self.callers: Callers = beside.callers if beside else Callers()
+        self.callers.has_plain_functions |= any(not (r.function.is_built_in or r.function.is_async) for r in rewards)
         checkers = [reward.name for reward in rewards if reward.function.checks_answers]
         self._names: MetricNames = beside._names if beside else MetricNames([r.name for r in rewards], checkers)
 
@@ -84,70 +86,39 @@ class Rewards:
         preferred.each = [replace(reward, share=preference.get(reward.name, 1.0)) for reward in self.each]
         return preferred
 
-    def score(
-        self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], in_groups: bool = False, **hooks: Any
-    ) -> list[Scores]:
-        """`hooks` are TRL's `trainer_state`, `log_metric` and `log_extra`, which do nothing unless given.
-
-        `in_groups` says that each group is here whole, and that its replies are to be compared only with each other.
-        """
-        if not records:
-            return []
-        prompts, completions, rendered = map(list, zip(*map(_exchange, records, rollouts), strict=True))
-        arguments = {
-            **{column: [record[column] for record in records] for column in records[0] if column != "prompt"},
-            "prompts": prompts,
-            "completions": completions,
-            "completion_ids": [list(rollout.completion_ids) for rollout in rollouts],
-            "rendered_prompts": rendered,
-            "episodes": [rollout.episode for rollout in rollouts],
-            **{"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore, **hooks},
-        }
-        with unsharded():  # a function may load its model on the first call
-            columns = {
-                reward.name: self._call(
-                    reward, arguments | reward.function.own_arguments(rollouts, in_groups), rollouts
-                )
-                for reward in self.each
-            }
-        return [{name: values[row] for name, values in columns.items()} for row in range(len(records))]
-
-    def _call(self, reward: Reward, arguments: Mapping[str, Any], rollouts: Sequence[Rollout]) -> list[float | None]:
-        has_environment = any(arguments["episodes"])
-
-        def named(name: str) -> str:
-            return self._names.logged_as(str(name), reward.name, has_environment)
-
-        def log_metric(name: str, value: float) -> None:
-            arguments["log_metric"](named(name), value)
-
-        def log_extra(name: str, values: Sequence[Any]) -> None:
-            if problem := why_not_a_column(values):
-                raise UserError(f"reward.{reward.name} gave log_extra {problem}. Give one value for each completion.")
-            arguments["log_extra"](named(name), values)
-
-        # Python's and NumPy's generators run on from call to call for one part: the environment, or else this reward.
-        first_of_the_users = next((each for each in self.each if not each.function.is_built_in), None)
-        keeps_generators = not has_environment and reward is first_of_the_users
-        tokens = hash(tuple((*rollout.prompt_ids, *rollout.completion_ids) for rollout in rollouts))
-        seed_key = reward.name, getattr(arguments["trainer_state"], "global_step", 0), tokens
-        with own_random_numbers(seed_key, only_torch=keeps_generators):
-            return reward.call({**arguments, "log_metric": log_metric, "log_extra": log_extra}, self._loop)
+    def score(self, records: Sequence[Record], rollouts: Sequence[Rollout], **options: Any) -> list[Scores]:
+        return [row["rewards"] for row in self.score_rows(records, rollouts, **options)]
 
     def score_rows(
-        self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any
+        self, records: Sequence[Record], rollouts: Sequence[Rollout], log_metric: LogMetric | None = None, **options: Any
     ) -> list[dict[str, Any]]:
-        """A row for each rollout, to be saved. Its `metrics` are the environment's, and numbers from `log_extra`."""
-        measured: list[dict[str, Any]] = [
-            {f"env/{name}": value for name, value in (r.episode.metrics if r.episode else {}).items()} for r in rollouts
-        ]
+        """A row for each rollout, to be saved. The `options` are those of `Scoring`."""
+        groups, has_environment = [r.group for r in rollouts], any(r.episode for r in rollouts)
+        pending = PendingRows(self, records, groups, has_environment=has_environment, **options)
+        pending.add_all(records, rollouts)
+        return pending.result(log_metric)
 
-        def log_extra(name: str, values: Sequence[Any]) -> None:
-            for row, value in zip(measured, values, strict=True):
-                row[name] = value
+    def routes(self, records: Sequence[Record]) -> list[Route]:
+        return [Route(self.each, range(len(records)))]
 
-        scores = self.score(records, rollouts, **hooks, log_extra=log_extra)
-        return list(map(_row, records, rollouts, scores, measured))
+    def rows_of(self, scoring: Scoring, log_metric: LogMetric | None) -> list[dict[str, Any]]:
+        """A row's `metrics` are the environment's, and numbers from `log_extra`."""
+        calls, replies = scoring.finish(), [scoring.replies[place] for place in range(len(scoring.replies))]
+        scores: list[Scores] = [dict.fromkeys(reward.name for reward in self.each) for _ in replies]
+        measured = [{f"env/{n}": v for n, v in (r.episode.metrics if r.episode else {}).items()} for _, r in replies]
+        for call in calls:
+            named = partial(self._names.logged_as, reward=call.reward.name, has_environment=scoring.has_environment)
+            for place, score in zip(call.places, call.scores, strict=True):
+                scores[place][call.reward.name] = score
+            for name, value in call.metrics:
+                (log_metric or _ignore)(named(name), value)
+            for name, values in call.extra:
+                for place, value in zip(call.places, values, strict=True):
+                    measured[place][named(name)] = value
+        return [self._row(*reply, *found) for reply, *found in zip(replies, scores, measured, strict=True)]
+
+    def _row(self, record: Record, rollout: Rollout, *found: Any) -> dict[str, Any]:
+        return _row(record, rollout, *found)
 
     def total(self, scores: Scores) -> float | None:
         """Of the scores that there are."""
@@ -184,16 +155,14 @@ class RoutedRewards(Rewards):
         """Each source has a total of its own."""
         return {**super().ranges, "reward": NO_RANGE}
 
-    def score_rows(
-        self, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any
-    ) -> list[dict[str, Any]]:
-        rows: dict[int, dict[str, Any]] = {}
-        for source in self._routes:
-            places = [place for place, record in enumerate(records) if record[SOURCE] == source]
-            own = [{column: value for column, value in records[place].items() if column != SOURCE} for place in places]
-            judged = self.of(source).score_rows(own, [rollouts[place] for place in places], **hooks)
-            rows |= {place: self.row_from(source, row) for place, row in zip(places, judged, strict=True)}
-        return [rows[place] for place in range(len(records))]
+    def routes(self, records: Sequence[Record]) -> list[Route]:
+        return [
+            Route(self.of(source).each, [n for n, record in enumerate(records) if record[SOURCE] == source], SOURCE)
+            for source in self._routes
+        ]
+
+    def _row(self, record: Record, rollout: Rollout, *found: Any) -> dict[str, Any]:
+        return {"source": record[SOURCE], **super()._row(record, rollout, *found)}
 
     def totals(self, rows: Sequence[Mapping[str, Any]], group_size: int) -> list[float | None]:
         each = {
@@ -206,21 +175,56 @@ class RoutedRewards(Rewards):
         return {"source": source, **row, "rewards": {each.name: row["rewards"].get(each.name) for each in self.each}}
 
 
-def score_whole_groups(
-    rewards: Rewards, records: Sequence[Mapping[str, Any]], rollouts: Sequence[Rollout], **hooks: Any
-) -> list[dict[str, Any]]:
-    """`Rewards.score_rows`, called on every rank. A group that is split between ranks is scored by one of them."""
-    ranks = PartialState()
-    if ranks.num_processes == 1 or not any(reward.function.compares_groups for reward in rewards.each):
-        return rewards.score_rows(records, rollouts, in_groups=True, **hooks)
-    own = {(ranks.process_index, row): pair for row, pair in enumerate(zip(records, rollouts, strict=True))}
-    batch = dict(gather_object(list(own.items())))
-    groups = dict.fromkeys(rollout.group for _, rollout in batch.values())
-    taken = set(list(groups)[ranks.process_index :: ranks.num_processes])
-    places = [place for place, (_, rollout) in batch.items() if rollout.group in taken]
-    rows = rewards.score_rows([batch[p][0] for p in places], [batch[p][1] for p in places], in_groups=True, **hooks)
-    judged = dict(gather_object(list(zip(places, rows, strict=True))))
-    return [judged[place] for place in own]
+class PendingRows:
+    """The rows of a batch that is being sampled or scored.
+
+    With `in_groups`, a reward may compare a group's replies. Then every rank makes the same calls here, and a group
+    that is split between ranks is scored by one of them.
+    """
+
+    def __init__(self, rewards: Rewards, records: Sequence[Record], groups: Sequence[int], **options: Any) -> None:
+        self._rewards, self._options = rewards, options
+        compares = options.get("in_groups") and any(reward.function.compares_groups for reward in rewards.each)
+        self._is_dealt_out = bool(compares) and PartialState().num_processes > 1
+        self._scoring = self._plan([], []) if self._is_dealt_out else self._plan(records, groups)
+        self._own: list[tuple[int, int]] = []  # where it is dealt out: the rank and place of its own replies,
+        self._taken: list[tuple[int, int]] = []  # and of those that it scores
+
+    def add(self, place: int, record: Record, rollout: Rollout) -> None:
+        """A reply that has just ended. For any one thread."""
+        if not self._is_dealt_out:
+            self._scoring.add(place, record, rollout)
+
+    def add_all(self, records: Sequence[Record], rollouts: Sequence[Rollout]) -> None:
+        if self._is_dealt_out:
+            records, rollouts = self._deal_out(records, rollouts)
+            self._scoring = self._plan(records, [rollout.group for rollout in rollouts])
+        self._scoring.add_all(records, rollouts)
+
+    def call_in_line(self) -> None:
+        self._scoring.call_in_line()
+
+    def result(self, log_metric: LogMetric | None = None) -> list[dict[str, Any]]:
+        rows = self._rewards.rows_of(self._scoring, log_metric)
+        if not self._is_dealt_out:
+            return rows
+        of_all_ranks = dict(gather_object(list(zip(self._taken, rows, strict=True))))
+        return [of_all_ranks[place] for place in self._own]
+
+    def abandon(self) -> None:
+        self._scoring.abandon()
+
+    def _plan(self, records: Sequence[Record], groups: Sequence[int]) -> Scoring:
+        return Scoring(self._rewards.callers, self._rewards.routes(records), groups, **self._options)
+
+    def _deal_out(self, records: Sequence[Record], rollouts: Sequence[Rollout]) -> tuple[list[Record], list[Rollout]]:
+        ranks = PartialState()
+        self._own = [(ranks.process_index, place) for place in range(len(records))]
+        batch = dict(gather_object(list(zip(self._own, zip(records, rollouts, strict=True), strict=True))))
+        groups = dict.fromkeys(rollout.group for _, rollout in batch.values())
+        taken = set(list(groups)[ranks.process_index :: ranks.num_processes])
+        self._taken = [place for place, (_, rollout) in batch.items() if rollout.group in taken]
+        return [batch[place][0] for place in self._taken], [batch[place][1] for place in self._taken]
 
 
 def check_group_size(rewards: Mapping[str, RewardConfig], size: int) -> None:
@@ -230,13 +234,6 @@ def check_group_size(rewards: Mapping[str, RewardConfig], size: int) -> None:
                 f"reward.{name}.mode=rank compares the replies to a prompt, and there is only one. Raise "
                 f"trainer.num_generations, or set reward.{name}.mode=score."
             )
-
-
-def _exchange(record: Mapping[str, Any], rollout: Rollout) -> tuple[Text, Text, str]:
-    """The prompt, the completion and the rendered prompt, as rewards get them."""
-    prompt = record["prompt"]
-    turns = rollout.episode.messages if rollout.episode and not isinstance(prompt, str) else None
-    return with_prefill_moved(prompt, turns or reply_to(prompt, rollout.text), rollout.prompt_text)
 
 
 def _row(record: Mapping[str, Any], rollout: Rollout, scores: Scores, measured: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from exp.config.credentials import note_secrets
 from exp.config.redaction import redact_error
 from exp.errors import UserCodeError, UserError, first_line
 from exp.progress import made_progress, seconds_since_stop_request
+from exp.user_code.calls import ABANDONED
 
 if TYPE_CHECKING:
     from openai import RetryEvent
@@ -76,7 +77,8 @@ class Endpoint:
         if key_variable and not self._key:
             raise UserError(f"{setting}.key_variable names {key_variable}, which is not set. Export it.")
         note_secrets({"key_variable": key_variable})
-        self._retries, self.setting, self._threads = retries, setting, threads
+        self._retries, self.setting = retries, setting
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="endpoint")  # for all calls, which may overlap
         self._answered_at = self._retry_at = -math.inf
         http = httpx2.Client(mounts=dict.fromkeys(_NEVER_BY_PROXY), limits=httpx2.Limits(max_connections=None))
         self._client = openai.OpenAI(api_key="unused", base_url=url, timeout=timeout, http_client=http)
@@ -87,10 +89,9 @@ class Endpoint:
 
     def post_each(self, bodies: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         """Several at once. Each answer, or `Refused`, comes as it arrives, with the place of its body."""
-        pool = ThreadPoolExecutor(self._threads, thread_name_prefix="endpoint")
         arrived, abandoned = SimpleQueue[Future](), threading.Event()
+        places = {self._pool.submit(self.post, body, abandoned.is_set): place for place, body in enumerate(bodies)}
         try:
-            places = {pool.submit(self.post, body, abandoned.is_set): place for place, body in enumerate(bodies)}
             for future in places:
                 future.add_done_callback(arrived.put)
             for _ in places:
@@ -98,16 +99,18 @@ class Endpoint:
                 yield places[future], error if isinstance(error := future.exception(), Refused) else future.result()
         finally:
             abandoned.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+            for future in places:
+                future.cancel()
 
     def _next_of(self, arrived: SimpleQueue[T]) -> T:
-        while True:
+        while not ABANDONED.get(Future()).done():
             if time.monotonic() < self._retry_at:  # a pause between tries is no hang
                 made_progress()
             if self._answered_at < self._retry_at and seconds_since_stop_request() > _PATIENCE_WHEN_STOPPING:
                 raise KeyboardInterrupt
             with suppress(Empty):
                 return arrived.get(timeout=0.1)
+        raise CancelledError
 
     def post(self, body: Any, is_abandoned: Callable[[], bool] = lambda: False) -> Any:
         failed_at = math.inf

@@ -1,5 +1,6 @@
 """`reward=http`: a server scores each batch, in chunks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -27,6 +28,11 @@ class HttpReward(RewardFunction):
         self._endpoint, self.columns = Endpoint(url, key_variable, timeout, retries, setting, threads), columns
         self.column_setting, self._batch_size = f"{setting}.columns", batch_size
         self._setting, self.description = setting, f"asks {url}"
+        self.concurrency = threads
+
+    def split(self, groups: Sequence[int]) -> list[Sequence[int]]:
+        places, size = range(len(groups)), self._batch_size or len(groups)
+        return [places[start : start + size] for start in places[::size]]
 
     def __call__(self, prompts: list[Text], completions: list[Text], **given: Any) -> list[Any]:
         batch = {"prompts": prompts, "completions": completions, **{c: values_at(given, c) for c in self.columns}}

@@ -1,6 +1,7 @@
 """What a run may ask of any reward, the wrapper that makes a plain callable answer it, and what rewards share."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,7 @@ class RewardFunction:
     is_paid_by_environment = False
     is_custom = False  # whether it has the settings of reward=custom
     writes_text = False  # which takes its model far longer than to classify
+    concurrency: int | None = None  # so many calls may run at once, on any threads, each with one share of `split`
 
     source: "ModelSource | None" = None  # of the model that it holds. Only with one does it have the next two.
     model: Any  # which loads when it is first used
@@ -52,12 +54,26 @@ class RewardFunction:
         return type(self).__module__.startswith("exp.")
 
     @property
+    def is_async(self) -> bool:
+        return any(map(inspect.iscoroutinefunction, (self.inner, type(self.inner).__call__)))
+
+    @property
     def checks_rows(self) -> bool:
         return type(self).check_row is not RewardFunction.check_row
 
     def check_row(self, record: Record) -> str | None:
         """Before training, refuses a row that it can't score, or returns a warning about it."""
         return None
+
+    def split(self, groups: Sequence[int]) -> list[Sequence[int]]:
+        """The places of the replies that share a call, given each reply's group. Only with a `concurrency`."""
+        places = defaultdict(list)
+        for place, group in enumerate(groups):
+            places[group].append(place)
+        return list(places.values())
+
+    def check_batch(self) -> None:
+        """After all calls for a batch. It may refuse to go on."""
 
     def follow(self, rules: Rules) -> None:
         """Those of the release that began the run."""

@@ -1,12 +1,11 @@
 """One of a run's rewards: loaded, called the way TRL calls it, and checked for what it returns."""
 
-import asyncio
 import copy
 import inspect
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -27,6 +26,7 @@ from exp.rewards.ranges import NO_RANGE, Range
 from exp.user_code.calls import Timeout, call, copied
 from exp.user_code.isolation import OwnSettings, loading
 from exp.user_code.timeouts import TimedOut
+from exp.user_code.turns import Isolation, TurnTakingLoop
 
 _ALWAYS_PASSED = (
     *("prompts", "completions", "completion_ids", "rendered_prompts", "episodes"),
@@ -89,6 +89,8 @@ class Reward:
         with loading(setting, settings):
             function = as_reward_function(build(config, setting, device=device))
         declared = _DECLARED_FOR.get(config.target, {}) | unclaimed_settings(config, DECLARING_KEYS)
+        if "concurrency" in declared and function.is_built_in:
+            raise UserError(f"{setting}.concurrency is for functions of your own. Remove it.")
         for attribute, value in declared.items():
             setattr(function, attribute, value)
         scale = config.normalize if isinstance(config.normalize, Normalization) else None
@@ -127,30 +129,43 @@ class Reward:
             return f"{advice} Does this function make one? {factory_advice(f'reward.{self.name}')}"
         return advice
 
-    def call(self, arguments: Mapping[str, Any], loop: asyncio.AbstractEventLoop) -> list[float | None]:
+    def begin(
+        self, arguments: Mapping[str, Any], loop: TurnTakingLoop, isolation: Isolation | None = None
+    ) -> Callable[[], list[float | None]]:
+        """Returns what gives the scores. An `async` function runs from now on, inside `isolation`; any other, then."""
         if self.function.takes_messages:
             arguments = _as_conversations(arguments)
         parameters = self.function.parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         own = {name: _own_copy(name, value) for name, value in arguments.items() if takes_all or name in parameters}
         setting, count = f"reward.{self.name}", len(arguments["prompts"])
+        timeout = Timeout("timeout.reward", self.timeout)
+
+        def plain() -> Any:
+            if inspect.isawaitable(values := self.function(**own)):
+                return loop.start(setting, _awaited(lambda: values, count), Timeout(timeout.setting))()
+            return _listed(values, count)
+
+        if self.function.is_async:
+            result = loop.start(setting, _awaited(partial(self.function, **own), count), timeout, isolation)
+        else:
+            result = partial(call, setting, plain, timeout)
+        return partial(self._scores, result, arguments["completions"])
+
+    def _scores(self, result: Callable[[], Any], completions: Sequence[Text]) -> list[float | None]:
+        setting = f"reward.{self.name}"
         try:
-            with self.settings.applied():
-                values = call(setting, partial(self._values, own, count), Timeout("timeout.reward", self.timeout), loop)
+            values = result()
         except TimedOut as error:
             raise TimedOut(f"{error}\nIf it is only slow, raise timeout.reward.") from None
         except (UserError, UserCodeError):
             raise
         except Exception as error:
-            raise self._failure(error, arguments["completions"][0]) from error
+            raise self._failure(error, completions[0]) from error
         made_progress()
         if self.function.is_custom and callable(values):
             raise UserError(f"{setting} returned a function. {factory_advice(setting)}")
-        return [None if number is None else self._scaled(number) for number in _numbers_in(values, count, setting)]
-
-    def _values(self, arguments: Mapping[str, Any], count: int) -> Any:
-        values = self.function(**arguments)
-        return _awaited(values, count) if inspect.isawaitable(values) else _listed(values, count)
+        return [None if n is None else self._scaled(n) for n in _numbers_in(values, len(completions), setting)]
 
     def _scaled(self, number: float) -> float:
         if (ends := self.function.range) and not Range(*ends).holds(number):
@@ -194,8 +209,8 @@ def _listed(values: Any, count: int) -> Any:
     return list(itertools.islice(values, count + 1)) if isinstance(values, Iterator) else values
 
 
-async def _awaited(values: Any, count: int) -> Any:
-    return _listed(await values, count)
+async def _awaited(begin: Callable[[], Any], count: int) -> Any:
+    return _listed(await begin(), count)
 
 
 def _as_conversations(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -51,6 +51,8 @@ _ADDED: Settings = {
     **dict.fromkeys(("eval.measure", "eval.patience", "reward.*.at_least", "reward.*.at_most")),
     **{"bounds.rate": 0.1, "bounds.damping": 3.0, "bounds.max_multiplier": 10.0},
     **dict.fromkeys(("reward.*.range", "reward.*.shapes", "eval.sets.*.range", "eval.sets.*.shapes")),
+    **dict.fromkeys(("reward.*.concurrency", "eval.sets.*.concurrency")),
+    "algo.lag": 0,
     "algo.levels": None,
     "algo.keep_thoughts": False,
     "algo.dynamic_sampling": None,

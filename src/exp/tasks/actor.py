@@ -10,8 +10,9 @@ from transformers import PreTrainedModel, TrainerState
 
 from exp.data.rows import Record
 from exp.environments.collector import Draw, SampleFunction
+from exp.job import Job
 from exp.progress import made_progress
-from exp.rewards.combined import Rewards, score_whole_groups
+from exp.rewards.combined import PendingRows, Rewards
 from exp.rollout.record import Rollout
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
@@ -33,6 +34,8 @@ Serving: TypeAlias = Callable[..., AbstractContextManager[SampleFunction]]  # a 
 class Playable(Protocol):
     """A `Part` of a task, or a `Mix` of several."""
 
+    @property
+    def job(self) -> Job: ...
     @property
     def sampler(self) -> Sampler: ...
     @property
@@ -59,33 +62,43 @@ class Actor:
             return cls(part, lambda: policy.serving(sampling))
         return cls(part, lambda: nullcontext(lambda requests: part.sampler.sample(policy, requests, sampling)))
 
-    def roll_out(self, draws: Sequence[Draw], state: TrainerState | None = None, **options: Any) -> ScoredRollouts:
-        records, rollouts = self.sample(draws)
-        return ScoredRollouts(records, rollouts, self.score(records, rollouts, state or TrainerState(), **options))
+    def roll_out(
+        self, draws: Sequence[Draw], state: TrainerState | None = None, per_call: int | None = None, **options: Any
+    ) -> ScoredRollouts:
+        """A reward gets `per_call` replies at most."""
+        if per_call:
+            records, rollouts = self.sample(draws)
+            calls = (slice(start, start + per_call) for start in range(0, len(records), per_call))
+            rows = [row for at in calls for row in self.score(records[at], rollouts[at], state or TrainerState())]
+            return ScoredRollouts(records, rollouts, rows)
+        scores = self.start_scoring(draws, state or TrainerState(), **options)
+        records, rollouts = self.sample(draws, scores)
+        scores.add_all(records, rollouts)
+        return ScoredRollouts(records, rollouts, scores.result())
 
-    def sample(self, draws: Sequence[Draw]) -> tuple[list[Record], list[Rollout]]:
-        """Each draw has its own seed, so its rollout doesn't depend on the others."""
-        collected = self.part.collect(draws, self.serving)
+    def start_scoring(self, draws: Sequence[Draw], state: TrainerState, **options: Any) -> PendingRows:
+        """Of replies that are yet to be sampled. The `options` are those of `Scoring`."""
+        records, groups = [draw.record for draw in draws], [draw.group for draw in draws]
+        has_environment = self.part.job.config.env is not None
+        return PendingRows(
+            self.part.rewards, records, groups, trainer_state=state, has_environment=has_environment, **options
+        )
+
+    def sample(self, draws: Sequence[Draw], scores: PendingRows | None = None) -> tuple[list[Record], list[Rollout]]:
+        """Each draw has its own seed, so its rollout doesn't depend on the others. `scores` hears of each as it ends."""
+        try:
+            collected = self.part.collect(draws, self.serving, scores.add if scores else None)
+        except BaseException:
+            if scores:
+                scores.abandon()
+            raise
         made_progress()
         return collected
 
     def score(
-        self,
-        records: Sequence[Record],
-        rollouts: Sequence[Rollout],
-        state: TrainerState,
-        in_groups: bool = False,
-        per_call: int | None = None,
-        **hooks: Any,
+        self, records: Sequence[Record], rollouts: Sequence[Rollout], state: TrainerState, **options: Any
     ) -> list[Row]:
-        """`in_groups` lets a reward compare a prompt's replies. Without it, a reward gets `per_call` at most."""
-        rewards, size = self.part.rewards, per_call or max(1, len(records))
-        if in_groups:
-            return score_whole_groups(rewards, records, rollouts, trainer_state=state, **hooks)
-        calls = (slice(start, start + size) for start in range(0, max(1, len(records)), size))
-        return [
-            row for at in calls for row in rewards.score_rows(records[at], rollouts[at], trainer_state=state, **hooks)
-        ]
+        return self.part.rewards.score_rows(records, rollouts, trainer_state=state, **options)
 
 
 def draws_for(prompts: Iterable[tuple[int, Record]], samples: Sequence[int], seed: int) -> list[Draw]:

@@ -63,6 +63,10 @@ class Mix:
         sizes = [len(source.splits.train) for source in self.sources.values()]
         return torch.from_numpy(epoch_order(sizes, list(self.shares.values()), epoch, seed if shuffle else None))
 
+    def stored_record(self, row: int) -> Record:
+        place = self.splits.train[row]
+        return self.sources[place["source"]].stored_record(place["row"])
+
     def current_record(self, record: Record) -> Record:
         source = self.sources[record["source"]]
         return {**source.current_record(source.splits.train[record["row"]]), SOURCE: record["source"]}

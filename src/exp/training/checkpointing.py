@@ -53,7 +53,7 @@ def _outdated_parts(branch: Branch) -> list[str]:
 
 
 class Checkpointing(TrainerCallback):
-    """Puts a save off until the sampled batch is used up: completions are not saved, so only there is resume exact."""
+    """Puts a save off until the batch in use is used up: that one is not saved, so only there is resume exact."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._trainer, self._job = stage, stage.trainer, stage.job
@@ -117,7 +117,7 @@ class Checkpointing(TrainerCallback):
                 f"Finish it first, by resuming with trainer.max_steps={self._start.step}."
             )
         if self._start:
-            self._trainer.load_files(self._start.path)
+            self._stage.load_files(self._start.path)
         for name, part in self._parts().items():
             if name in self._saved_state:
                 part.load_state_dict(self._saved_state.pop(name))
@@ -150,7 +150,7 @@ class Checkpointing(TrainerCallback):
         step, barrier = state.global_step, self._trainer.accelerator.wait_for_everyone
         path = checkpoints.checkpoint_path(self._folder, step)
         path.mkdir(parents=True, exist_ok=True)
-        self._trainer.save_files(path)
+        self._stage.save_files(path)
         own_state = {name: part.state_dict() for name, part in self._parts().items()}
         self._state_file(path).write_bytes(pickle.dumps(own_state))
         made_progress()

@@ -42,6 +42,7 @@ class OnlineStage(Stage):
         normalize_rewards(self._task, self.trainer.engine, self.job.folder.path if resumed else None)
 
     def evaluate(self, state: TrainerState) -> Evaluation:
+        self.trainer.source.settle()
         evaluation = self._task.evaluate(self.trainer.engine, state)
         self.trainer.monitor.silence.observe(evaluation.rows, samples_per_prompt(self.job.config.eval))
         return evaluation
@@ -77,6 +78,14 @@ class OnlineStage(Stage):
             return samples, None if math.isnan(reward) else reward
         totals = [row["reward"] for row in samples if row["reward"] is not None]
         return samples, sum(totals) / len(totals) if totals else None
+
+    def save_files(self, checkpoint: Path) -> None:
+        super().save_files(checkpoint)
+        self.trainer.source.save_in_flight(checkpoint)
+
+    def load_files(self, checkpoint: Path) -> None:
+        super().load_files(checkpoint)
+        self.trainer.source.load_in_flight(checkpoint, self.trainer.state)
 
     def stateful_parts(self) -> dict[str, Any]:
         rewards = {f"reward.{r.name}": r.function.inner for r in self._task.rewards.each}

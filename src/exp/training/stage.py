@@ -56,6 +56,14 @@ class Stage(ABC):
         """What the step sampled, and its mean reward."""
         return [], None
 
+    def save_files(self, checkpoint: Path) -> None:
+        """Called on every rank."""
+        self.trainer.save_files(checkpoint)
+
+    def load_files(self, checkpoint: Path) -> None:
+        """Called on every rank, before any `load_state_dict`."""
+        self.trainer.load_files(checkpoint)
+
     def stateful_parts(self) -> dict[str, Any]:
         """Those that have a `state_dict` are saved with every checkpoint."""
         return {"trainer": self.trainer, "dataset": self.splits.source, "curriculum": self.splits.curriculum}

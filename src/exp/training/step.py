@@ -6,7 +6,7 @@ and steps the optimizer. `experience/source.py` makes the batches, and `passes.p
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -22,20 +22,28 @@ from trl import GRPOConfig, GRPOTrainer, SyncRefModelCallback
 from exp.errors import UserError
 from exp.models.policy import disable_dropout
 from exp.models.sharding import prepare_frozen
-from exp.objectives.losses import bounded, sampler_ratio
+from exp.objectives.losses import bounded, is_clipped, sampler_ratio
 from exp.rollout.packing import Tokens
 from exp.rollout.self_check import check_fused_head, check_packed_scores
+from exp.rollout.settings import derive_seed
+from exp.runs.record import Branch
 from exp.tasks.task import Task
 from exp.training.batch import Batch, ScoredBatch, own_share
 from exp.training.experience.engines import load_engine, training_sampling
+from exp.training.experience.lag import SAMPLING_SETTINGS
 from exp.training.experience.monitor import Metrics
 from exp.training.experience.source import BatchSource
+from exp.training.experience.step_times import StepTimes
 from exp.training.objective import UserObjective, check_is_sum_over_replies
 from exp.training.passes import Passes, ScoredRows
 from exp.training.preparation import add_scoring_head, balancing_coefficient, prepare_policy
 from exp.training.resumable import Resumable
 
-_SOURCES_WORK = ("collect", "add_rewards", "epoch_order", "own_prompts", "add_mean_length", "take_samples")
+_SOURCES_WORK = {
+    *("collect", "add_rewards", "epoch_order", "own_prompts", "add_mean_length", "take_samples"),
+    *("next_batch", "draw_prompts", "roll_out", "sample", "score"),
+}
+_DEALING = -3  # keeps these seeds apart from those of the samples
 
 
 class OnPolicyTrainer(Resumable):
@@ -59,7 +67,7 @@ class OnPolicyTrainer(Resumable):
         self.metrics = Metrics(self.accelerator)
         self.source = self.source_class(task, args, self.engine, self.metrics)
         self.monitor, self.bounds = self.source.monitor, self.source.bounds
-        self.add_callback(_WeightUpdates(self))
+        self.add_callback(_AroundSteps(self))
         self.micro_batches: list[Batch] = []  # of the latest sampled batch
         self.micro_steps = 0
 
@@ -74,6 +82,7 @@ class OnPolicyTrainer(Resumable):
         taken = []
         for _ in range(self.current_gradient_accumulation_steps):
             if self.micro_steps % self.batch_uses == 0:
+                self.source.batches_left = self.batches_left
                 batch = self.source.next_batch(self.state)
                 self.micro_batches = self.split(self.add_advantages(self.add_log_probs(batch)))
             taken.append(self.micro_batches[self.micro_steps % len(self.micro_batches)])
@@ -93,7 +102,10 @@ class OnPolicyTrainer(Resumable):
 
     def split(self, batch: Batch) -> list[Batch]:
         """Deal the replies into micro-batches at random. Those of the same steps are sorted by length, to pad less."""
-        args, order = self.args, torch.randperm(len(batch)).tolist()
+        args, generator = self.args, None
+        if self.source.lag:  # other threads may meanwhile run the user's code, which shares the global generator
+            generator = torch.Generator().manual_seed(derive_seed(args.seed, _DEALING, args.process_index, self.micro_steps))
+        order = torch.randperm(len(batch), generator=generator).tolist()
         size, count = args.per_device_train_batch_size, args.steps_per_generation
 
         def steps_and_length(place: int) -> tuple[int, int]:
@@ -152,6 +164,17 @@ class OnPolicyTrainer(Resumable):
         return int(self.args.steps_per_generation * self.args.num_iterations)
 
     @property
+    def batches_left(self) -> int:
+        """How many more the run takes, from between two of them."""
+        return math.ceil((self._micro_steps_at(self.state.max_steps) - self.micro_steps) / self.batch_uses)
+
+    def _micro_steps_at(self, step: int) -> int:
+        """By Trainer's own count, in which an epoch's last step may be short."""
+        per_epoch, per_step = self.source.batches_per_epoch * self.batch_uses, self.args.gradient_accumulation_steps
+        epoch, steps = divmod(step, math.ceil(per_epoch / per_step))
+        return int(epoch * per_epoch + steps * per_step)
+
+    @property
     def compared_replies(self) -> int:
         """How many replies must differ in reward for any of them to teach something."""
         return int(self.args.num_generations)
@@ -167,15 +190,38 @@ class OnPolicyTrainer(Resumable):
 
     @property
     def corrects_sampler(self) -> bool:
-        return bool(self.args.use_vllm and self.args.vllm_importance_sampling_correction)
+        return bool((self.args.use_vllm or self.source.lag) and self.args.vllm_importance_sampling_correction)
 
     def sampler_ratios(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The importance weights of what vLLM drew: as they are, and within their bounds."""
+        """The importance weights of what vLLM or earlier weights drew: as they are, and within their bounds."""
         args, (level, action) = self.args, self.args.vllm_importance_sampling_mode.split("_")
         assert batch.old_log_probs is not None
         ratio = sampler_ratio(batch.old_log_probs, batch.sampler_log_probs, batch.mask, per_reply=level == "sequence")
         bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
         return ratio, bounded(ratio, *bounds, truncate=action == "truncate")
+
+    @property
+    def stale_clip_range(self) -> tuple[float, float] | None:
+        """How far below and above the sampler's probability a stale token's may be pushed. None is any way."""
+        return None
+
+    def sampler_weights(self, batch: Batch) -> Tensor:
+        """The factor on each token's policy loss."""
+        weights = self.sampler_ratios(batch)[1]
+        return weights * ~self.clipped_as_stale(batch) if self.source.lag else weights
+
+    def clipped_as_stale(self, batch: Batch) -> Tensor:
+        """The loss's own clip counts from this batch's first step, and this from the weights that sampled."""
+        assert batch.old_log_probs is not None
+        ratio = sampler_ratio(batch.old_log_probs, batch.sampler_log_probs, batch.mask, per_reply=False)
+        return is_clipped(ratio, batch.advantages, *self.stale_clip_range or (math.inf, math.inf))
+
+    def record_sampler_ratios(self, batch: Batch) -> None:
+        if self.corrects_sampler:
+            self.monitor.observe_sampler_ratios(*self.sampler_ratios(batch), batch.mask)
+        if self.corrects_sampler and self.source.lag:
+            share = self.metrics.token_means(self.clipped_as_stale(batch), batch.mask, len(batch))
+            self.record(**{"clip_ratio/stale_mean": share})
 
     @contextmanager
     def reference(self) -> Iterator[nn.Module]:
@@ -231,12 +277,13 @@ class OnPolicyTrainer(Resumable):
         self.monitor.show_completions(self.state.global_step)
 
     def may_save(self) -> bool:
-        """True only between sampled batches, since a checkpoint doesn't hold one."""
+        """True only between sampled batches, since a checkpoint holds none that is partly used."""
         return self.micro_steps % self.batch_uses == 0
 
     def state_dict(self) -> dict[str, Any]:
         source = self.source.state_dict()
         own = {"micro_steps": self.micro_steps, "generations": source["rounds"], "source": source}
+        own["touched_by_rewards"] = self.task.rewards.callers.touched
         return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -246,7 +293,18 @@ class OnPolicyTrainer(Resumable):
         epoch, steps = divmod(self.state.global_step, math.ceil(per_epoch * self.batch_uses / per_step))
         batches = epoch * per_epoch  # by Trainer's own count, in which an epoch's last step may be short
         batches += 0 if self.args.ignore_data_skip else steps * per_step // self.batch_uses
+        batches += len(self.source.in_flight)
         self.source.load_state_dict(state.get("source", {}) | {"batches": batches, "rounds": state["generations"]})
+        self.task.rewards.callers.touched |= state.get("touched_by_rewards", {})
+
+    def take_new_settings(self, branch: Branch) -> None:
+        super().take_new_settings(branch)
+        if branch.changes(*SAMPLING_SETTINGS):
+            self.source.forget_replies()
+
+    def train(self, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
+        with closing(self.source):
+            return super().train(resume_from_checkpoint, **options)
 
     # Before the first step
 
@@ -255,7 +313,7 @@ class OnPolicyTrainer(Resumable):
         """Refuse a subclass whose method would silently never be called."""
         ours = {name for base in cls.__mro__ if base.__module__.startswith("exp.") for name in vars(base)}
         own = {name for base in cls.__mro__[: cls.__mro__.index(OnPolicyTrainer)] for name in vars(base)} - ours
-        for name in sorted(own & {*_SOURCES_WORK, *vars(BatchSource)}):
+        for name in sorted(own & _SOURCES_WORK):
             raise UserError(f"{cls.__name__}.{name} would never be called. Subclass BatchSource, and set source_class.")
         for name in sorted(own & set(vars(GRPOTrainer))):
             raise UserError(f"{cls.__name__}.{name} is TRL's, and would never be called. Use algo.loss instead.")
@@ -300,16 +358,22 @@ class OnPolicyTrainer(Resumable):
         return reference
 
 
-class _WeightUpdates(TrainerCallback):
-    """Tells the source of each change to the weights, before anything else samples from them."""
+class _AroundSteps(TrainerCallback):
+    """Tells the source of each change to the weights, before anything else samples from them, and times the step."""
 
     def __init__(self, trainer: OnPolicyTrainer) -> None:
-        self._trainer = trainer
+        self._trainer, self._times = trainer, StepTimes(trainer.source)
 
     def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         """Sharded weights can be gathered only once DeepSpeed's engine exists, which Trainer makes in `train`."""
-        self.on_step_end(args, state)
+        self._trainer.source.take_weights(self._trainer.model_wrapped, state.global_step)
         self._trainer.choose_paths()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._times.begin()
 
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         self._trainer.source.take_weights(self._trainer.model_wrapped, state.global_step)
+        if self._trainer.may_save():
+            self._trainer.source.settle()
+        self._times.end()

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from exp.user_code.timeouts import Interruption, TimeLimit, in_background
 
 _IMMUTABLE = frozenset((str, int, float, bool, bytes, NoneType))
 T = TypeVar("T")
+ABANDONED: ContextVar[Future[None]] = ContextVar("abandoned")  # done once nobody waits for this context's calls
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ class OwnSettings:
     def __init__(self) -> None:
         self._changed: dict[Callable[[], Any], Any] = {}
 
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changed)
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         ours = {read: read() for read in _SETTINGS}

@@ -77,7 +77,7 @@ class TimeLimit:
                 self._interrupt(list(traceback.walk_stack(frame)))
 
         def watch(thread: int) -> None:
-            pause = self._seconds
+            pause = self._deadline - time.monotonic()
             while not ended.wait(pause):
                 signal.pthread_kill(thread, _SIGNAL)
                 pause = _AGAIN

@@ -22,6 +22,7 @@ from exp.models.sharding import unsharded
 from exp.rewards.protocol import RewardFunction
 from exp.tasks.task import Task
 from exp.training.experience.dynamic_sampling import DynamicSampling
+from exp.training.experience.lag import Lag
 from exp.training.objective import UserFunction, UserObjective
 
 _WITHOUT_REWARD_MODEL = ("head", "policy")
@@ -63,8 +64,10 @@ class PPO(OnPolicyAlgorithm):
         loss_kwargs: dict[str, Any] | None = None,
         advantage: str | None = None,
         dynamic_sampling: DynamicSampling | None = None,
+        lag: Lag = 0,
     ) -> None:
         super().__init__(fast, max_rows, token_budget)
+        self.lag = lag
         self.dynamic_sampling = DynamicSampling.of(dynamic_sampling)
         if advantage:
             raise UserError("PPO's advantages come from its critic. For algo.advantage, use algo=grpo or algo=rloo.")

@@ -85,6 +85,10 @@ class PPOTrainer(ActorCriticTrainer):
         super().__init__(*arguments, **options)
         self.kl_coef = self.args.kl_coef
 
+    @property
+    def stale_clip_range(self) -> tuple[float, float] | None:
+        return None if self.objective.loss else (self.args.cliprange, self.args.cliprange)
+
     def add_log_probs(self, batch: Batch) -> Batch:
         scores = self.passes.score(self.model_wrapped, batch.rows)
         batch = super().add_log_probs(batch)
@@ -151,7 +155,7 @@ class PPOTrainer(ActorCriticTrainer):
         if self.objective.loss:
             policy_loss = self.objective.token_losses(tokens)
         if self.corrects_sampler:
-            policy_loss = policy_loss * self.sampler_ratios(batch)[1]
+            policy_loss = policy_loss * self.sampler_weights(batch)
         value_loss, value_clipped = clipped_value_loss(
             batch.values, batch.old_values, batch.returns, args.cliprange_value
         )
@@ -174,8 +178,7 @@ class PPOTrainer(ActorCriticTrainer):
             return_mean=masked_mean(batch.returns, mask),
             untrained_ratio=(~mask.any(-1)).float().mean(),
         )
-        if self.corrects_sampler:
-            self.monitor.observe_sampler_ratios(*self.sampler_ratios(batch), mask)
+        self.record_sampler_ratios(batch)
         if self.kl_coef:
             self.record(kl=masked_mean(kl, mask), kl_per_reply=_per_reply(kl, mask), kl_coef=self.kl_coef)
 

@@ -50,7 +50,8 @@ class Code(RewardFunction):
         *,
         setting: str = "reward.code",
     ) -> None:
-        self._column, self._python, self._workers = column, python, workers or _cores_of_this_rank()
+        self._column, self._python, self.concurrency = column, python, workers or _cores_of_this_rank()
+        self._pool = ThreadPoolExecutor(self.concurrency)  # for all calls, which may overlap
         self._limits = SandboxLimits(timeout, memory_mb * _MB, int(output_mb * _MB))
         self._setting, self._name = setting, setting.removeprefix("reward.")
         self.columns, self.column_setting = (column,) if column else (), f"{setting}.column"
@@ -111,13 +112,11 @@ class Code(RewardFunction):
 
     def _run_all(self, attempts: Iterable[Attempt]) -> dict[Attempt, Verdict]:
         self.check_machine()
-        distinct, pool = list(dict.fromkeys(attempts)), ThreadPoolExecutor(self._workers)
+        distinct = list(dict.fromkeys(attempts))
         try:
-            return dict(zip(distinct, pool.map(self._run, distinct), strict=True))
+            return dict(zip(distinct, self._pool.map(self._run, distinct), strict=True))
         except SandboxError as error:
             raise UserCodeError(f"{self._setting}: the sandbox failed twice on one reply: {error}") from error
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, attempt: Attempt) -> Verdict:
         try:

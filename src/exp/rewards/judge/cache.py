@@ -1,6 +1,7 @@
 """A judge's answers, kept in the run's folder: a resumed run pays for none again, and gets the very same ones."""
 
 import logging
+import threading
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +17,7 @@ class AnswerCache:
 
     def __init__(self, file: Path | None = None) -> None:
         self._file, self._offsets = file, dict[str, int]()
-        offset = 0
+        self._writing, offset = threading.Lock(), 0
         for line in read_lines(file) if file else ():
             if (row := decode(line)) and "question" in row:
                 self._offsets[row["question"]] = offset
@@ -42,8 +43,9 @@ class AnswerCache:
         lines = {_key(q): encode({"question": _key(q), "answer": asdict(a)}) for q, a in answers.items()}
         try:
             self._file.parent.mkdir(exist_ok=True)
-            offset = self._start_line(self._file)
-            append_bytes(self._file, b"".join(lines.values()))
+            with self._writing:
+                offset = self._start_line(self._file)
+                append_bytes(self._file, b"".join(lines.values()))
         except OSError as error:
             logging.getLogger(__name__).warning("The judge's answers can't be kept (%s). The run goes on.", error)
             return

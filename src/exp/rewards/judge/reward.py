@@ -110,10 +110,12 @@ class Judge(RewardFunction):
             endpoint = Endpoint(chat_address(str(url)), key_variable, timeout, retries, setting, threads)
             self._judge = ServedJudge(endpoint, {k: v for k, v in fields.items() if v is not None}, setting)
             self._fence = Fence(_served_tokenizer(tokenizer, trust_remote_code, setting))
+            self.concurrency = threads
         # A run that fails before its first checkpoint may be started again in its folder, with another judge.
         answerer = [path or served_model or url, revision, dtype, request, chat_template_kwargs, max_new_tokens]
         self._identity = digest([*answerer, probabilities])[:8]
-        self._cache, self._misses, self._has_given_a_verdict = AnswerCache(), 0, False
+        self._cache, self._has_given_a_verdict = AnswerCache(), False
+        self._misses: list[Answer] = []  # before its first verdict
         self.description = self._describe(path or served_model or "the model", url, probabilities)
 
     def _describe(self, name: str, url: str | None, probabilities: bool) -> str:
@@ -221,18 +223,16 @@ class Judge(RewardFunction):
             if given := _with_verdicts(new):
                 self._cache.add({question: answer for question, (_, answer) in given.items()})
                 self._has_given_a_verdict = True
-        self._check_is_readable([answer for verdict, answer in new.values() if verdict is None])
+        if not self._has_given_a_verdict:
+            self._misses.extend([answer for _, answer in new.values()])
         return known | new
 
-    def _check_is_readable(self, unreadable: Sequence[Answer]) -> None:
+    def check_batch(self) -> None:
         """Beside another reward, a judge that never gives a verdict would go unnoticed."""
-        if not unreadable:
-            return
-        self._misses += len(unreadable)
-        if self._misses >= _PATIENCE and not self._has_given_a_verdict:
+        if len(self._misses) >= _PATIENCE and not self._has_given_a_verdict:
             raise UserError(
-                f"{self._setting} gave no readable verdict in {self._misses} answers. For the last, "
-                f"{_problem(unreadable[-1])}.\n"
+                f"{self._setting} gave no readable verdict in {len(self._misses)} answers. For the last, "
+                f"{_problem(self._misses[-1])}.\n"
                 f"Use a stronger judge, raise {self._setting}.max_new_tokens, or for a local one set "
                 f"{self._setting}.probabilities=true."
             )

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from exp.config.measures import TRAINED, Bound, measure_of, sign_of
 from exp.config.run_paths import RUN_FILE
-from exp.runs.compute import seconds_by_phase
+from exp.runs.compute import idle_shares, seconds_by_phase
 from exp.runs.files import Row, read_rows
 from exp.runs.folder import RunFolder, as_exported
 from exp.runs.terminal.console import print_labelled
@@ -107,7 +107,8 @@ def _time_lines(folder: RunFolder) -> list[tuple[str, str]]:
     if not (total := sum(phases.values())):
         return []
     shares = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in phases.items())
-    return [("time", f"{duration(total)}: {shares}")]
+    idle = ", ".join(f"{device} {share:.0%}" for device, share in idle_shares(folder).items())
+    return [("time", f"{duration(total)}: {shares}"), *([("idle", f"in training steps: {idle}")] if idle else [])]
 
 
 def _front_rows(front: Sequence[Row]) -> list[list[str]]:

@@ -109,6 +109,12 @@ class DrawnPrompt:
         return known + self.weight * (rewards - known)
 
 
+@dataclass(frozen=True)
+class DrawnRound:
+    prompts: list[DrawnPrompt]
+    turns: int  # how many were drawn or skipped for it
+
+
 class PromptQueue:
     """Each source's prompts, in the order of the run's epochs. It is the same on every rank."""
 
@@ -185,26 +191,24 @@ class DynamicSampler:
         self._unit = smallest_round(args.generation_batch_size, self._size, self._accelerator.num_processes)
         self._queue = PromptQueue(task, data_seed(args), args.shuffle_dataset, settings.skip)
         self._deciding = [_deciding_columns(settings, task, part, args) for part in task.training_parts.values()]
-        self._drawn: list[DrawnPrompt] = []
-        self._earlier_turns = 0
+        self.latest = DrawnRound([], 0)
 
     def draw(self, planned: Tensor) -> Tensor:
         """For each row that a plain run would take now, the next one of the same source."""
-        self._earlier_turns = self._queue.turns
         return self._draw(self._queue.sources_of(planned).tolist())
 
-    def replace_flat_groups(self, batch: Batch, roll_out: Callable[[Tensor], Batch]) -> Batch:
+    def replace_flat_groups(self, batch: Batch, drawn: DrawnRound, roll_out: Callable[[Tensor], Batch]) -> Batch:
         """`roll_out` samples and scores a group for each row. Flat groups that outlast the rounds teach nothing."""
-        first = self._groups_of(batch, 0)
+        first, earlier_turns = self._groups_of(batch, drawn, 0), self._queue.turns - drawn.turns
         kept, seen = list(first), list(first)
         for number in range(1, self._settings.rounds + 1):
             if not (sources := next_round(kept, seen, self._unit)):
                 break
             more = roll_out(self._draw(sources))
-            groups = self._groups_of(more, number)
+            groups = self._groups_of(more, self.latest, number)
             kept, seen = refilled(kept, groups), seen + groups
             batch = self._with_replacements(batch, more, kept, number)
-        self._record(first, kept, seen)
+        self._record(first, kept, seen, self._queue.turns - earlier_turns)
         return self._without_flat_groups(batch, kept) if self._settings.rounds else batch
 
     def _without_flat_groups(self, batch: Batch, kept: Sequence[SampledGroup]) -> Batch:
@@ -226,14 +230,15 @@ class DynamicSampler:
         self._queue.load_state_dict(gather_object([state])[0])
 
     def _draw(self, sources: Sequence[int]) -> Tensor:
-        self._drawn = [self._queue.draw(source) for source in sources]
-        return torch.tensor([prompt.row for prompt in self._drawn])
+        earlier_turns, prompts = self._queue.turns, [self._queue.draw(source) for source in sources]
+        self.latest = DrawnRound(prompts, self._queue.turns - earlier_turns)
+        return torch.tensor([prompt.row for prompt in prompts])
 
-    def _groups_of(self, batch: Batch, number: int) -> list[SampledGroup]:
-        """The groups of all ranks, for the prompts that were drawn last."""
+    def _groups_of(self, batch: Batch, drawn: DrawnRound, number: int) -> list[SampledGroup]:
+        """The groups of all ranks."""
         table = self._accelerator.gather(torch.cat([batch.rewards[:, None], batch.each_reward], 1)).cpu()
         groups = []
-        for place, (prompt, rewards) in enumerate(zip(self._drawn, table.split(self._size), strict=True)):
+        for place, (prompt, rewards) in enumerate(zip(drawn.prompts, table.split(self._size), strict=True)):
             deciding = rewards[:, self._deciding[prompt.source]]
             groups.append(group := SampledGroup(prompt, self._means(rewards), is_flat(deciding), number, place))
             if (~deciding.isnan()).sum(0).max() > 1:  # a judge that was down says nothing about the prompt
@@ -258,14 +263,14 @@ class DynamicSampler:
         return Batch.join([batch, more]).select(order)
 
     def _record(
-        self, first: Sequence[SampledGroup], kept: Sequence[SampledGroup], seen: Sequence[SampledGroup]
+        self, first: Sequence[SampledGroup], kept: Sequence[SampledGroup], seen: Sequence[SampledGroup], turns: int
     ) -> None:
         measures = {
             "frac_flat": _flat_share(first),
             "frac_flat_kept": _flat_share(kept),
             "extra_rounds": seen[-1].round,
             "extra_samples": (len(seen) - len(first)) * self._size,
-            "skipped_prompts": self._queue.turns - self._earlier_turns - len(seen),
+            "skipped_prompts": turns - len(seen),
         }
         self._metrics.record(**{f"sampling/{name}": value for name, value in measures.items()})
         self._metrics.unlogged["sampling/epochs"] = [self._queue.turns / len(self._task.splits.train)]

@@ -52,6 +52,8 @@ def load_engine(
 class Engine(ServedPolicy):
     """Our sampler, on whole weights. Every rank enters each of these contexts."""
 
+    is_remote = False
+
     def __init__(self, task: Task, model: PreTrainedModel, args: GRPOConfig, sampling: Sampling) -> None:
         self._task, self._model, self._args, self._sampling = task, model, args, sampling
         self._tokenizer = task.policy.tokenizer

@@ -28,6 +28,7 @@ from exp.rollout.record import Rollout
 from exp.runs.files import Row
 from exp.tasks.task import Task
 from exp.training.batch import Batch
+from exp.training.experience.lag import lag_of
 
 _FAILED_BATCHES = 3  # in a row, that stop a run. One may be due to one row, which a resumed run would meet again.
 _LARGE_GAP = 0.1  # in nats for each token, which makes the mean probability 10% off
@@ -44,12 +45,10 @@ class Metrics:
             self.unlogged[name] += value.flatten().tolist() if isinstance(value, Tensor) else [float(value)]
 
     @contextmanager
-    def timing(self, name: str, continues: bool = False) -> Iterator[None]:
-        """With `continues`, the seconds are added to the last ones of that name, and are no value of their own."""
+    def timing(self, name: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        earlier = self.unlogged[name].pop() if continues else 0.0
-        self.record(**{name: earlier + time.perf_counter() - began})
+        self.record(**{name: time.perf_counter() - began})
 
     def take_means(self) -> dict[str, float | None]:
         known = {name: [v for v in values if not math.isnan(v)] for name, values in self.unlogged.items()}
@@ -154,7 +153,7 @@ class Monitor:
         mean = float(sums.sum() / counts.sum())
         name = "sampling/sampling_logp_difference"
         self._metrics.record(**{f"{name}/mean": mean, f"{name}/max": largest.max()})
-        if mean > _LARGE_GAP and self._is_first("gap"):
+        if mean > _LARGE_GAP and not lag_of(self._task.job.config) and self._is_first("gap"):
             self._task.job.warn(
                 f"the sampler's log-probabilities are {mean:.2f} a token from the trainer's, which biases the "
                 "updates. Try model.dtype=float32 or algo.fast=false. With vLLM, keep "
@@ -162,7 +161,7 @@ class Monitor:
             )
 
     def observe_sampler_ratios(self, raw: Tensor, bounded: Tensor, mask: Tensor) -> None:
-        """The importance weights that correct for vLLM, before and after they are bounded."""
+        """The importance weights that correct for vLLM or a lag, before and after they are bounded."""
         metrics, counted = self._metrics, mask if raw.shape == mask.shape else torch.ones_like(raw).bool()
 
         def of_all_ranks(values: Tensor) -> Tensor:

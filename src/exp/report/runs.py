@@ -252,7 +252,11 @@ class RunResults:
         labels = (label for label in ("after", *steps, "before") if folder.evaluation_file(label).exists())
         self.evaluated_at = next(labels, "")
         self.before, self.latest = (RowsOnDisk(folder.evaluation_file(label), _check_reply) for label in self._labels)
-        self.device_seconds, self.phases, self.idle = device_seconds(folder), seconds_by_phase(folder), idle_shares(folder)
+        self.device_seconds, self.phases, self.idle = (
+            device_seconds(folder),
+            seconds_by_phase(folder),
+            idle_shares(folder),
+        )
         if branch := folder.read_record().branch:
             self.branch, self.settings["branch"] = branch, f"{Path(branch.trunk).name}@{branch.step}"
         self._check()

@@ -90,7 +90,11 @@ class Rewards:
         return [row["rewards"] for row in self.score_rows(records, rollouts, **options)]
 
     def score_rows(
-        self, records: Sequence[Record], rollouts: Sequence[Rollout], log_metric: LogMetric | None = None, **options: Any
+        self,
+        records: Sequence[Record],
+        rollouts: Sequence[Rollout],
+        log_metric: LogMetric | None = None,
+        **options: Any,
     ) -> list[dict[str, Any]]:
         """A row for each rollout, to be saved. The `options` are those of `Scoring`."""
         groups, has_environment = [r.group for r in rollouts], any(r.episode for r in rollouts)

@@ -104,7 +104,9 @@ class OnPolicyTrainer(Resumable):
         """Deal the replies into micro-batches at random. Those of the same steps are sorted by length, to pad less."""
         args, generator = self.args, None
         if self.source.lag:  # other threads may meanwhile run the user's code, which shares the global generator
-            generator = torch.Generator().manual_seed(derive_seed(args.seed, _DEALING, args.process_index, self.micro_steps))
+            generator = torch.Generator().manual_seed(
+                derive_seed(args.seed, _DEALING, args.process_index, self.micro_steps)
+            )
         order = torch.randperm(len(batch), generator=generator).tolist()
         size, count = args.per_device_train_batch_size, args.steps_per_generation
 

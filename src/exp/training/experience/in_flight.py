@@ -41,7 +41,9 @@ def write_in_flight(file: Path, batches: Sequence[InFlight], stored: StoredRecor
             "state": {name: getattr(batch.state, name) for name in _MOMENT},
             "drawn": batch.drawn and asdict(batch.drawn),
             "records": list(map(_changes, stored(batch.rows), batch.records)),
-            "rollouts": [vars(rollout) | {"episode": rollout.episode and vars(rollout.episode)} for rollout in batch.rollouts],
+            "rollouts": [
+                vars(rollout) | {"episode": rollout.episode and vars(rollout.episode)} for rollout in batch.rollouts
+            ],
         }
         for batch in batches
     ]

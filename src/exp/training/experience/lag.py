@@ -52,7 +52,11 @@ def describe_lag(task: Task) -> list[Line]:
     if not (lag := lag_of(config := task.job.config)):
         return []
     mode, most = (config.trainer.get(name) for name in _DEFAULTS)
-    how = f"corrected by importance weights ({mode}, at {most})" if config.trainer.get(_CORRECTION, True) else "not corrected"
+    how = (
+        f"corrected by importance weights ({mode}, at {most})"
+        if config.trainer.get(_CORRECTION, True)
+        else "not corrected"
+    )
     lines = [("lag", f"batches are sampled {lag} ahead of the update, and stale samples are {how}")]
     for reward in task.rewards.each:
         function = reward.function

@@ -22,7 +22,6 @@ from trl import GRPOConfig
 
 from exp.data.rows import Record
 from exp.environments.collector import Draw
-from exp.rewards.combined import PendingRows
 from exp.rewards.scoring import frozen_state
 from exp.rollout.record import Rollout
 from exp.rollout.settings import derive_seed
@@ -184,7 +183,11 @@ class BatchSource:
         with clock.during("sampling"), nullcontext() if self.engine.is_remote else clock.idling():  # for other ranks
             monitor.observe_rollouts(records, rollouts, state, is_extra_round)
         with clock.during("rewards"):
-            own = flight.scores.result(monitor.log_metric) if flight.scores else self.score(records, rollouts, flight.state)
+            own = (
+                flight.scores.result(monitor.log_metric)
+                if flight.scores
+                else self.score(records, rollouts, flight.state)
+            )
             with clock.idling():
                 samples = [{**row, "policy_step": flight.state.global_step} for row in gather_object(own)]
         monitor.observe_samples(samples, [int(self.task.splits.train_ids[row]) for row in flight.rows], is_extra_round)

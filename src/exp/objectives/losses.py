@@ -95,7 +95,7 @@ def bounded(ratio: Tensor, low: float | None, high: float | None, truncate: bool
 
 
 def is_clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    """Where PPO's clipped loss has no gradient: the ratio has left its range, on the side that the advantage favours."""
+    """Where PPO's clipped loss has no gradient: the ratio has left its range, on the advantage's side."""
     return ((ratio < 1 - low) & (advantages < 0)) | ((ratio > 1 + high) & (advantages > 0))
 
 

@@ -85,7 +85,7 @@ class Actor:
         )
 
     def sample(self, draws: Sequence[Draw], scores: PendingRows | None = None) -> tuple[list[Record], list[Rollout]]:
-        """Each draw has its own seed, so its rollout doesn't depend on the others. `scores` hears of each as it ends."""
+        """Each draw has its own seed, so its rollout doesn't depend on the others. `scores` gets each as it ends."""
         try:
             collected = self.part.collect(draws, self.serving, scores.add if scores else None)
         except BaseException:

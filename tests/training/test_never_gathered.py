@@ -45,7 +45,7 @@ PHASES = {
     "self-check": (OnPolicyTrainer, "choose_paths"),
     "normalization": (OnlineStage, "begin"),
     "evaluation": (OnlineStage, "evaluate"),
-    "sampling": (BatchSource, "sample"),
+    "sampling": (BatchSource, "_collect"),
 }
 
 

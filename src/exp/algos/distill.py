@@ -29,8 +29,8 @@ from exp.tasks.part import Part
 from exp.tasks.task import Task
 from exp.training.batch import Batch, ScoredBatch
 from exp.training.estimates.needs import Needs
-from exp.training.experience.lag import Lag
 from exp.training.estimates.plan import describe_kl
+from exp.training.experience.lag import Lag
 from exp.training.passes import Passes, ScoredRows
 from exp.training.teacher import DivergenceSettings, Teacher, prepare_student
 

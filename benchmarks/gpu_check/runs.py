@@ -35,9 +35,9 @@ def common_settings(check: Check, model: str, overrides: Sequence[str] = ()) -> 
     ]
 
 
-def train(check: Check, settings: Sequence[str]) -> RunFolder:
+def train(check: Check, settings: Sequence[str], name: str = "run") -> RunFolder:
     """In this process, which saves importing the libraries again."""
-    folder, terminal = RunFolder(check.folder / "run"), check.folder / "terminal"
+    folder, terminal = RunFolder(check.folder / name), check.folder / f"{name}-terminal"
     with environment(os.environ), output_to(terminal):
         status = main([*settings, f"run_dir={folder.path}"])
     _conclude(status, terminal.read_text(), folder)

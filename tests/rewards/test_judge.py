@@ -304,6 +304,14 @@ def test_a_local_judges_score_is_the_mean_under_its_probabilities(random_judge, 
         assert row["metrics"]["rewards/judge/verdict_mass"] == pytest.approx(float(chances.sum()), abs=1e-6)
 
 
+def test_a_local_judge_does_without_cudnns_attention(random_judge):
+    rewards, is_on = load(path=random_judge, probabilities=True, max_new_tokens=2), []
+    trunk = rewards.each[0].function.model.base_model
+    trunk.register_forward_pre_hook(lambda *_: is_on.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    grade(rewards, ["good"])
+    assert set(is_on) == {False}
+
+
 def test_a_digit_is_found_after_a_space_token(tmp_path):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({byte: n for n, byte in enumerate([*alphabet, "</s>"])}, []))

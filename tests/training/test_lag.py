@@ -120,7 +120,8 @@ def test_a_run_that_is_cut_and_delayed_is_the_same(run, exp, tmp_path, monkeypat
 def test_a_mix_resumes_exactly(cli, exp, mix, tmp_path):  # noqa: F811
     result = cli(*mix, *LAGGED[:-1], "trainer.max_steps=4", "run_dir=whole")
     assert result.status == 0, result.err
-    assert exp("resume", cut := cut_at(1, tmp_path / "whole", "cut")).status == 0
+    cut = cut_at(1, tmp_path / "whole", "cut")
+    assert exp("resume", cut).status == 0
     assert_same_run(cut, tmp_path / "whole")
     assert policy_steps(cut) == {1: 0, 2: 0, 3: 0, 4: 1}
 
@@ -181,8 +182,7 @@ class Elsewhere(Engine):
         if threading.current_thread() is not threading.main_thread() and self._step:
             assert Elsewhere.updating.wait(60)
             Elsewhere.overlaps += 1
-        with self._task.sampler.serving(self._snapshot, sampling) as sample:
-            yield sample
+        yield lambda requests, _=None: self._task.sampler.sample(self._snapshot, requests, sampling)
 
 
 @pytest.mark.parametrize(
@@ -227,6 +227,7 @@ def test_two_ranks_under_zero3_resume_exactly(run, exp, monkeypatch):
     ranks = ["hardware.processes=2", "hardware/deepspeed=zero3", "trainer.per_device_train_batch_size=2"]
     whole = run(*LAGGED, *ranks, "trainer.gradient_accumulation_steps=3", "trainer.max_steps=4", name="whole")
     monkeypatch.setenv("MOST_DELAY", "0.1")
-    assert exp("resume", cut := cut_at(1, whole, "cut")).status == 0
+    cut = cut_at(1, whole, "cut")
+    assert exp("resume", cut).status == 0
     assert_same_run(cut, whole)
     assert logged_steps(cut)[0].keys() >= {"time/idle/rank0", "time/idle/rank1"}

@@ -27,10 +27,12 @@ class Needs:
     final_model: float = 0
     downloads: Downloads = ()
     work: Work | None = None  # from which its time is estimated
+    sampler: dict[str, float] = field(default_factory=dict)  # all that each of `hardware.samplers` holds
 
     @property
     def parts(self) -> dict[str, float]:
-        return self.resident | max(self.sampling, self.update, key=lambda phase: sum(phase.values()))
+        phases = (self.resident | self.sampling, self.resident | self.update, self.sampler)
+        return max(phases, key=lambda parts: sum(parts.values()))
 
     @property
     def peak(self) -> float:
@@ -40,10 +42,11 @@ class Needs:
 def describe_needs(needs: Needs, config: RunConfig) -> list[tuple[str, str]]:
     if not needs.resident:
         return [("memory", "this algorithm gives no estimate"), *_describe_disk(needs, config)]
-    capacity = _device_capacity(config)
+    capacity = device_capacity(config)
     available = f", of {capacity / _GB:.1f} GB" if capacity else ""
     lines = [("memory", f"about {needs.peak / _GB:.1f} GB for each device{available}")]
     phases = {"throughout": needs.resident, "sampling": needs.sampling, "updating": needs.update}
+    phases["on a sampler"] = needs.sampler
     for phase, parts in phases.items():
         if listed := ", ".join(f"{name} {size / _GB:.2f}" for name, size in parts.items() if size >= 5e6):
             lines.append(("", f"{phase}: {listed}"))
@@ -62,7 +65,7 @@ def _describe_disk(needs: Needs, config: RunConfig) -> list[tuple[str, str]]:
 
 def shortfalls(needs: Needs, config: RunConfig) -> list[str]:
     problems = []
-    if (capacity := _device_capacity(config)) and needs.peak > capacity:
+    if (capacity := device_capacity(config)) and needs.peak > capacity:
         head = f"Each device needs about {needs.peak / _GB:.1f} GB and has {capacity / _GB:.1f}. What would help most:"
         problems.append("\n  ".join([head, *_remedies(needs, config)]))
     if (ram := _node_memory(config)) and _offloaded(needs, config) > ram:
@@ -100,6 +103,7 @@ def _remedies(needs: Needs, config: RunConfig) -> list[str]:
         "reward models": [(True, "a smaller reward model")],
         "gathered weights": [(True, "trainer.use_vllm=true, or trainer.ds3_gather_for_generation=false")],
         "vLLM": [
+            (config.hardware.samplers > 0, "a lower trainer.vllm_gpu_memory_utilization"),
             (not config.trainer.get("vllm_enable_sleep_mode"), "trainer.vllm_enable_sleep_mode=true"),
             (True, "a lower trainer.vllm_gpu_memory_utilization, or trainer.vllm_mode=server"),
         ],
@@ -109,6 +113,8 @@ def _remedies(needs: Needs, config: RunConfig) -> list[str]:
             (True, "a lower algo.token_budget, or for a mixture of experts, trainer.per_device_train_batch_size"),
         ],
     }
+    if needs.parts == needs.sampler:  # which holds the model whole
+        steps["weights"] = [(not model.quantization and is_whole, "model.quantization=4bit")]
     largest = sorted(needs.parts.items(), key=lambda part: -part[1])
     remedies = [
         (name, size, next((text for open_, text in steps.get(name, []) if open_), None)) for name, size in largest
@@ -123,7 +129,7 @@ def _node_memory(config: RunConfig) -> float | None:
     return psutil.virtual_memory().total if config.launcher.name == "local" else None
 
 
-def _device_capacity(config: RunConfig) -> float | None:
+def device_capacity(config: RunConfig) -> float | None:
     hardware = config.hardware
     if hardware.device == "cuda":
         return hardware.gpu_memory_gb and hardware.gpu_memory_gb * _GIB

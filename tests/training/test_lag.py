@@ -1,6 +1,5 @@
 """`algo.lag`: the schedule, the correction, and runs that are the same however they are delayed or cut."""
 
-import copy
 import json
 import shutil
 import threading
@@ -167,31 +166,34 @@ def test_a_run_that_stops_early_waits_for_no_later_batch(run, monkeypatch):
 
 
 class Elsewhere(Engine):
-    """Samples from a copy of the weights. In the background it needs an update to be under way."""
+    """In the background it samples only once the update has been asked for, which then waits for it."""
 
-    is_remote = True
-    updating, overlaps = threading.Event(), 0
-
-    def take_weights(self, wrapped, step):
-        super().take_weights(wrapped, step)
-        self._snapshot = copy.deepcopy(self._model)
-        Elsewhere.updating.clear()
+    is_remote, meeting, overlaps = True, threading.Barrier(2, timeout=60), 0
 
     @contextmanager
     def serving(self, sampling):
         if threading.current_thread() is not threading.main_thread() and self._step:
-            assert Elsewhere.updating.wait(60)
+            self.meeting.wait()
             Elsewhere.overlaps += 1
-        yield lambda requests, _=None: self._task.sampler.sample(self._snapshot, requests, sampling)
+        with super().serving(sampling) as sample:
+            yield sample
+
+
+def after_sampling(trainer, batch, update=OnPolicyTrainer.update):
+    if (collecting := trainer.source._collecting) and not collecting[1].done():
+        if trainer.state.global_step:
+            Elsewhere.meeting.wait()
+        collecting[1].result()
+    return update(trainer, batch)
 
 
 @pytest.mark.parametrize(
     "overrides", ["eval.every=2", f"{TURNS} trainer.num_iterations=2 trainer.max_steps=10 eval.every=3"]
 )
 def test_remote_samplers_work_during_the_update_with_the_same_results(run, monkeypatch, overrides):
-    in_line, update = run(*LAGGED, *overrides.split(), name="in-line"), OnPolicyTrainer.update
+    in_line = run(*LAGGED, *overrides.split(), name="in-line")
     monkeypatch.setattr(Elsewhere, "overlaps", 0)
-    monkeypatch.setattr(OnPolicyTrainer, "update", lambda *arguments: Elsewhere.updating.set() or update(*arguments))
+    monkeypatch.setattr(OnPolicyTrainer, "update", after_sampling)
     monkeypatch.setattr("exp.training.step.load_engine", lambda *arguments: Elsewhere(*arguments[:4]))
     assert_same_run(remote := run(*LAGGED, *overrides.split(), name="remote"), in_line)
     assert Elsewhere.overlaps == 2

@@ -92,7 +92,7 @@ class Part:
         return torch.randperm(len(self.splits.train), generator=torch.Generator().manual_seed(derive_seed(seed, epoch)))
 
     def stored_record(self, row: int) -> Record:
-        return self.splits.train[row]  # type: ignore[no-any-return]
+        return self.splits.train[row]
 
     def current_record(self, record: Record) -> Record:
         """The training record as it stands now, which a curriculum decides."""

@@ -80,7 +80,7 @@ class BatchSource:
         for restored in self.in_flight:
             self._go_on_with(restored, state)
         while len(self.in_flight) < max(1, min(1 + self.lag, self.batches_left)):
-            rows, drawn = self.draw_prompts().tolist(), self.dynamic_sampler and self.dynamic_sampler.latest
+            rows, drawn = self.draw_prompts().tolist(), self.dynamic_sampler.latest if self.dynamic_sampler else None
             self.in_flight.append(flight := InFlight(rows, frozen_state(state) if self.lag else state, drawn))
             self._launch(flight, is_ahead=bool(self.lag))
         batch = self._land(flight := self.in_flight[0], state)

@@ -111,8 +111,8 @@ def test_concurrency_is_bounded_over_all_batches():
         server.answer = lambda _: (function([]), "Verdict: 5")[1]
         for rewards in (Rewards([custom(function, concurrency=2)]), load(url=server.url, threads=2)):
             batches = [pending(rewards) for _ in range(2)]
-            for batch in batches:
-                batch.add_all(RECORDS, ROLLOUTS)
+            for batch, prompt in zip(batches, "ab", strict=True):
+                batch.add_all([{"prompt": prompt}] * 6, ROLLOUTS)
             assert [len(batch.result()) for batch in batches] == [6, 6]
     assert (len(most), max(most)) == (2 * 3 + 2 * 6, 2)
 

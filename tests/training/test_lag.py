@@ -166,7 +166,7 @@ def test_a_run_that_stops_early_waits_for_no_later_batch(run, monkeypatch):
 
 
 class Elsewhere(Engine):
-    """In the background it samples only once the update has been asked for, which then waits for it."""
+    """In the background it samples only once the trainer has its batch, which waits, since they share a model."""
 
     is_remote, meeting, overlaps = True, threading.Barrier(2, timeout=60), 0
 
@@ -179,12 +179,12 @@ class Elsewhere(Engine):
             yield sample
 
 
-def after_sampling(trainer, batch, update=OnPolicyTrainer.update):
+def after_sampling(trainer, batch, first_stage=OnPolicyTrainer.add_log_probs):
     if (collecting := trainer.source._collecting) and not collecting[1].done():
         if trainer.state.global_step:
             Elsewhere.meeting.wait()
         collecting[1].result()
-    return update(trainer, batch)
+    return first_stage(trainer, batch)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def after_sampling(trainer, batch, update=OnPolicyTrainer.update):
 def test_remote_samplers_work_during_the_update_with_the_same_results(run, monkeypatch, overrides):
     in_line = run(*LAGGED, *overrides.split(), name="in-line")
     monkeypatch.setattr(Elsewhere, "overlaps", 0)
-    monkeypatch.setattr(OnPolicyTrainer, "update", after_sampling)
+    monkeypatch.setattr(OnPolicyTrainer, "add_log_probs", after_sampling)
     monkeypatch.setattr("exp.training.step.load_engine", lambda *arguments: Elsewhere(*arguments[:4]))
     assert_same_run(remote := run(*LAGGED, *overrides.split(), name="remote"), in_line)
     assert Elsewhere.overlaps == 2

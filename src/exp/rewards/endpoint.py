@@ -77,8 +77,8 @@ class Endpoint:
         if key_variable and not self._key:
             raise UserError(f"{setting}.key_variable names {key_variable}, which is not set. Export it.")
         note_secrets({"key_variable": key_variable})
-        self._retries, self.setting = retries, setting
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="endpoint")  # for all calls, which may overlap
+        self._retries, self.setting, self._threads = retries, setting, threads
+        self._slots = threading.Semaphore(threads)  # for all calls, which may overlap
         self._answered_at = self._retry_at = -math.inf
         http = httpx2.Client(mounts=dict.fromkeys(_NEVER_BY_PROXY), limits=httpx2.Limits(max_connections=None))
         self._client = openai.OpenAI(api_key="unused", base_url=url, timeout=timeout, http_client=http)
@@ -89,9 +89,10 @@ class Endpoint:
 
     def post_each(self, bodies: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         """Several at once. Each answer, or `Refused`, comes as it arrives, with the place of its body."""
+        pool = ThreadPoolExecutor(self._threads, thread_name_prefix="endpoint")
         arrived, abandoned = SimpleQueue[Future](), threading.Event()
-        places = {self._pool.submit(self.post, body, abandoned.is_set): place for place, body in enumerate(bodies)}
         try:
+            places = {pool.submit(self._post_in_turn, body, abandoned.is_set): place for place, body in enumerate(bodies)}
             for future in places:
                 future.add_done_callback(arrived.put)
             for _ in places:
@@ -99,8 +100,7 @@ class Endpoint:
                 yield places[future], error if isinstance(error := future.exception(), Refused) else future.result()
         finally:
             abandoned.set()
-            for future in places:
-                future.cancel()
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _next_of(self, arrived: SimpleQueue[T]) -> T:
         while not ABANDONED.get(Future()).done():
@@ -111,6 +111,10 @@ class Endpoint:
             with suppress(Empty):
                 return arrived.get(timeout=0.1)
         raise CancelledError
+
+    def _post_in_turn(self, body: Any, is_abandoned: Callable[[], bool]) -> Any:
+        with self._slots:
+            return None if is_abandoned() else self.post(body, is_abandoned)
 
     def post(self, body: Any, is_abandoned: Callable[[], bool] = lambda: False) -> Any:
         failed_at = math.inf

@@ -37,6 +37,7 @@ from exp.user_code.turns import (
 )
 
 _MOST_BATCHES = 256  # that one `async` function scores at once; `algo.lag` bounds them too
+_HEEDS_SIGNALS = 0.1  # seconds. A signal that reaches another thread doesn't wake the one that handles it.
 _PYTHONS, _TORCHS = "Python's generators", "torch's generators or the process's settings"
 
 
@@ -287,9 +288,12 @@ def frozen_state(state: Any) -> Any:
 
 def _wait_for(calls: Sequence[Call]) -> None:
     futures = [call.future for call in calls if call.future]
-    done = wait(futures, return_when=FIRST_EXCEPTION).done
-    for future in (future for future in futures if future in done):
-        future.result()
+    while True:
+        done, running = wait(futures, _HEEDS_SIGNALS, FIRST_EXCEPTION)
+        for future in (future for future in futures if future in done):
+            future.result()
+        if not running:
+            return
 
 
 def _exchange(record: Mapping[str, Any], rollout: Rollout) -> tuple[Text, Text, str]:

@@ -4,6 +4,7 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -117,6 +118,7 @@ class Judge(RewardFunction):
         self._identity = digest([*answerer, probabilities])[:8]
         self._cache, self._has_given_a_verdict = AnswerCache(), False
         self._misses: list[Answer] = []  # before its first verdict
+        self._asked: dict[str, Future[Answer]] = {}  # so that the calls for a batch's groups ask nothing twice
         self.description = self._describe(path or served_model or "the model", url, probabilities)
 
     def _describe(self, name: str, url: str | None, probabilities: bool) -> str:
@@ -217,19 +219,28 @@ class Judge(RewardFunction):
         kept = {question: read(question, answer) for question in readers if (answer := self._cache.get(question))}
         known = _with_verdicts(kept)
         new: dict[str, tuple[Any, Answer]] = {}
+        own: dict[str, Future[Answer]] = {question: Future() for question in readers if question not in known}
+        asked = {question: self._asked.setdefault(question, future) for question, future in own.items()}
         try:
-            for question, answer in self._judge.answers([question for question in readers if question not in known]):
+            for question, answer in self._judge.answers([q for q in own if asked[q] is own[q]]):
                 new[question] = read(question, answer)
+                own[question].set_result(answer)
+        except BaseException as error:
+            for question in (q for q in own if asked[q] is own[q] and q not in new):
+                self._asked.pop(question).set_exception(error)
+            raise
         finally:
             if given := _with_verdicts(new):
                 self._cache.add({question: answer for question, (_, answer) in given.items()})
                 self._has_given_a_verdict = True
         if not self._has_given_a_verdict:
             self._misses.extend([answer for _, answer in new.values()])
-        return known | new
+        return known | {question: new.get(question) or read(question, asked[question].result()) for question in own}
 
     def check_batch(self) -> None:
         """Beside another reward, a judge that never gives a verdict would go unnoticed."""
+        for question in [question for question, answer in self._asked.copy().items() if answer.done()]:
+            del self._asked[question]
         if len(self._misses) >= _PATIENCE and not self._has_given_a_verdict:
             raise UserError(
                 f"{self._setting} gave no readable verdict in {len(self._misses)} answers. For the last, "

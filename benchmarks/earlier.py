@@ -8,10 +8,14 @@ from benchmarks.measure import Result, Trial, measure
 from benchmarks.table import TURNS, spread
 
 
-def compare(trial: Trial, commit: str) -> None:
+def source_at(commit: str, folder: str) -> Path:
     archive = subprocess.run(["git", "archive", commit, "src", "conf"], capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x", "-C", trial.folder], input=archive, check=True)
-    sources = {commit: Path(trial.folder) / "src", "now": None}
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return Path(folder) / "src"
+
+
+def compare(trial: Trial, commit: str) -> None:
+    sources = {commit: source_at(commit, trial.folder), "now": None}
     results: dict[str, list[Result]] = {name: [] for name in sources}
     for _ in range(TURNS):
         for name, source in sources.items():

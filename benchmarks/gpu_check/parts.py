@@ -19,6 +19,8 @@ PARTS: dict[str, tuple[object, ...]] = {  # a module of this package, and the ar
     "resume-grpo": ("resume",),
     "resume-deterministic": ("resume", "trainer.full_determinism=true"),
     "resume-zero3": ("resume", _ZERO3),
+    "lag-learn": ("lag", "learning"),
+    "lag-resume": ("lag", "resume"),
     "memory-lora": ("memory", "0.5b"),
     "memory-full": ("memory", "0.5b", "model.lora=null"),
     "memory-4b": ("memory", "4b", "model.gradient_checkpointing=true"),

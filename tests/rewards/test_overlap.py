@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import signal
 import threading
 from dataclasses import replace
 
@@ -140,9 +141,19 @@ def test_the_time_limit_holds_beside_other_calls_and_the_late_call_is_cancelled(
     assert was_cancelled.wait(PATIENCE)
 
 
+def set_an_alarm():
+    return signal.signal(signal.SIGALRM, signal.signal(signal.SIGALRM, signal.SIG_IGN)) is None
+
+
 @pytest.mark.parametrize(
     ("habit", "beside_plain", "overlaps"),
-    [(int, True, True), (random.random, False, True), (random.random, True, False), (torch.seed, False, False)],
+    [
+        (set_an_alarm, False, False),
+        (int, True, True),
+        (random.random, False, True),
+        (random.random, True, False),
+        (torch.seed, False, False),
+    ],
 )
 def test_an_async_function_overlaps_training_only_if_that_changes_nothing(habit, beside_plain, overlaps):
     was_called = threading.Event()

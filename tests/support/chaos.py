@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+import chaos_delays
 import chaos_jobs
 import chaos_network
 import chaos_storage
@@ -24,9 +25,10 @@ LAYOUTS = {"one": [], "ddp": ["hardware.processes=2"], "zero3": ["hardware.proce
 ALGORITHMS = {
     "grpo": ["trainer.num_generations=4", "trainer.num_iterations=2"],
     "ppo": ["algo=ppo", "algo.critic=policy", "trainer.adap_kl_ctrl=true"],
+    "lagged": ["trainer.num_generations=4", "algo.lag=3", chaos_delays.AWAITED],
 }
 SCENARIOS = {f"{a}-{b}": ALGORITHMS[a] + LAYOUTS[b] for a in ALGORITHMS for b in LAYOUTS}
-FAULTS = chaos_storage.FAULTS | chaos_user_code.FAULTS | chaos_jobs.FAULTS | chaos_network.FAULTS
+FAULTS = chaos_storage.FAULTS | chaos_user_code.FAULTS | chaos_jobs.FAULTS | chaos_network.FAULTS | chaos_delays.FAULTS
 STEPS_PER_KILL = 6
 
 
@@ -108,7 +110,7 @@ def main():
     options = parser.parse_args()
     scenarios, faults = ([name for name in options.only if name in known] for known in (SCENARIOS, FAULTS))
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["XDG_STATE_HOME"] = scratch
+        os.environ.update(XDG_STATE_HOME=scratch, MOST_DELAY="0.3")  # which `waiting_rewards` reads
         in_saves = sum(survive(prepared(Path(scratch, n)), n, options.kills, options.seed) for n in scenarios)
         endings = [ending for n in faults for ending in endure(prepared(Path(scratch, n)), n, options.seed)]
     print(f"All {options.kills * len(scenarios)} kills were survived; {in_saves} left a checkpoint half written.")

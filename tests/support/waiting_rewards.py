@@ -24,6 +24,11 @@ async def awaited(completion_ids, log_metric):
     return varied(completion_ids)
 
 
+def quietly(completion_ids):
+    time.sleep(_delay())
+    return varied(completion_ids)
+
+
 async def noisy(completion_ids):
     before = random.random()
     await asyncio.sleep(_delay())

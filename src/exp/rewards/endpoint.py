@@ -92,7 +92,9 @@ class Endpoint:
         pool = ThreadPoolExecutor(self._threads, thread_name_prefix="endpoint")
         arrived, abandoned = SimpleQueue[Future](), threading.Event()
         try:
-            places = {pool.submit(self._post_in_turn, body, abandoned.is_set): place for place, body in enumerate(bodies)}
+            places = {
+                pool.submit(self._post_in_turn, body, abandoned.is_set): place for place, body in enumerate(bodies)
+            }
             for future in places:
                 future.add_done_callback(arrived.put)
             for _ in places:

@@ -10,6 +10,7 @@ Which replies share a call never depends on timing, and what the calls log is re
 import contextvars
 import copy
 import random
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -32,13 +33,14 @@ from exp.user_code.turns import (
     Isolation,
     OwnRandomNumbers,
     TurnTakingLoop,
+    noting_handlers,
     pythons_generators,
     torchs_generators,
 )
 
 _MOST_BATCHES = 256  # that one `async` function scores at once; `algo.lag` bounds them too
 _HEEDS_SIGNALS = 0.1  # seconds. A signal that reaches another thread doesn't wake the one that handles it.
-_PYTHONS, _TORCHS = "Python's generators", "torch's generators or the process's settings"
+_PYTHONS, _TORCHS, _ALARM = "Python's generators", "torch's generators or the process's settings", "the alarm"
 
 
 class Callers:
@@ -176,7 +178,8 @@ class Scoring:
         """Only if that changes nothing, which evaluations show, since they call it in line."""
         function, touched = reward.function, self._touched(reward)
         is_shared = _TORCHS in touched or (_PYTHONS in touched and self._has_company)
-        return function.is_async and not (is_shared or hasattr(function.inner, "state_dict"))
+        needs_main_thread = any(_ALARM in each for each in self._callers.touched.values())  # they share one loop
+        return function.is_async and not (is_shared or needs_main_thread or hasattr(function.inner, "state_dict"))
 
     @property
     def _has_company(self) -> bool:
@@ -251,16 +254,19 @@ class Scoring:
         first_of_the_users = next((each for each in call.route.rewards if not each.function.is_built_in), None)
         runs_on = reward is first_of_the_users and not (self.has_environment or self._callers.has_lag)
         pythons = OwnRandomNumbers([] if runs_on or reward.function.is_built_in else pythons_generators(), seed)
-        torchs = OwnRandomNumbers(torchs_generators(), seed)
+        torchs, signals = OwnRandomNumbers(torchs_generators(), seed), set[int]()
+        may_move = reward.function.is_async and self._callers.has_lag
 
         @contextmanager
         def isolation() -> Iterator[None]:
             with pythons.applied(), torchs.applied(), reward.settings.applied():
-                yield
+                with noting_handlers(signals) if may_move else nullcontext():
+                    yield
 
         yield isolation
         self._callers.called.add(reward.name)
         used = {_PYTHONS: pythons.were_used, _TORCHS: torchs.were_used or reward.settings.has_changes}
+        used[_ALARM] = signal.SIGALRM in signals
         self._callers.touched[reward.name] = [kind for kind in used if used[kind] or kind in self._touched(reward)]
 
     def _seed(self, call: Call) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import random
+import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from exp.errors import UserCodeError
+from exp.patching import replaced
 from exp.user_code.calls import ABANDONED, Timeout, exits_as_errors, run_to_end
 from exp.user_code.timeouts import TimeLimit
 
@@ -83,6 +85,17 @@ async def _end_of(future: Future[Any]) -> None:
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
     await ended.wait()
+
+
+def noting_handlers(numbers: set[int]) -> AbstractContextManager[Any]:
+    """Adds the signals that get a handler meanwhile, which only the main thread can give them."""
+    set_handler = signal.signal
+
+    def note(signalnum: int, handler: Any) -> Any:
+        numbers.add(signalnum)
+        return set_handler(signalnum, handler)
+
+    return replaced(signal, "signal", note)
 
 
 class GlobalGenerator(NamedTuple):

@@ -247,5 +247,5 @@ def _seconds_to_finish(folder: RunFolder) -> float:
         return spent
     record = folder.read_record()
     first = record.branch.step if record.branch else 0
-    in_steps = sum(phases.get(name, 0) for name in ("sampling", "rewards", "updating")) / sum(phases.values())
+    in_steps = sum(phases.get(name, 0) for name in ("sampling", "tools", "rewards", "updating")) / sum(phases.values())
     return float(spent * (1 + in_steps * ((record.steps or step) - step) / (step - first)))

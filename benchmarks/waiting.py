@@ -110,9 +110,9 @@ def save_model(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def timed(home: Path, source: Path, settings: Sequence[str], options: argparse.Namespace) -> tuple[float, int]:
+def timed(home: Path, source: str, settings: Sequence[str], options: argparse.Namespace) -> tuple[float, int]:
     """The mean seconds of a step, and the calls that the service got."""
-    folder, paths = Path(tempfile.mkdtemp(dir=home)) / "run", os.pathsep.join([str(source), str(Path.cwd())])
+    folder, paths = Path(tempfile.mkdtemp(dir=home)) / "run", os.pathsep.join([source, str(Path.cwd())])
     with service(options.seed, options.scale) as seen:
         environment = {**os.environ, "PYTHONPATH": paths, "SERVICE_PORT": str(seen[0])}
         command = [sys.executable, "-m", "exp.run", *_COMMON, *settings, f"run_dir={folder}"]
@@ -124,7 +124,7 @@ def timed(home: Path, source: Path, settings: Sequence[str], options: argparse.N
 
 
 def main() -> None:
-    from benchmarks.earlier import source_at
+    from benchmarks.rivals import source_at
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", metavar="COMMIT", required=True)
@@ -135,7 +135,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         save_model((home := Path(scratch)) / "model")
         (home / "prompts.json").write_text(json.dumps([{"prompt": f"question {n}"} for n in range(64)]))
-        then, now = source_at(options.against, scratch), Path("src").resolve()
+        then, now = source_at(options.against, home), str(Path("src").resolve())
 
         def compare(use: str, settings: Sequence[str], variants: Sequence[Sequence[str]]) -> list[str]:
             runs = {options.against: timed(home, then, settings, options)}

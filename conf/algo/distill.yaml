@@ -10,7 +10,7 @@ algo:
   reward_weight: 0.0 # of GRPO's loss beside the teacher's; at 0, rewards are only measured
   # lag: 1 samples that many batches ahead, so that slow rewards hold up nothing; see docs/async.md
   fast: true # false takes padded micro-batches and transformers' generate
-  token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
+  token_budget: null # tokens in a forward pass, which sets the memory; null is 4096 on a GPU, and 512 or 1280 on a CPU
 
 # Any field of TRL's GRPOConfig, with the defaults of algo=grpo.
 trainer:

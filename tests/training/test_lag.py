@@ -233,3 +233,9 @@ def test_two_ranks_under_zero3_resume_exactly(run, exp, monkeypatch):
     assert exp("resume", cut).status == 0
     assert_same_run(cut, whole)
     assert logged_steps(cut)[0].keys() >= {"time/idle/rank0", "time/idle/rank1"}
+
+
+@pytest.mark.slow
+def test_a_separate_sampler_gives_the_run_of_one_process(run):
+    settings = [*LAGGED, *TURNS.split(), "eval.every=2", "hardware.threads=1"]
+    assert_same_run(run(*settings, "hardware.samplers=1", name="apart"), run(*settings, name="together"))

@@ -259,9 +259,9 @@ class Scoring:
 
         @contextmanager
         def isolation() -> Iterator[None]:
-            with pythons.applied(), torchs.applied(), reward.settings.applied():
-                with noting_handlers(signals) if may_move else nullcontext():
-                    yield
+            noting = noting_handlers(signals) if may_move else nullcontext()
+            with pythons.applied(), torchs.applied(), reward.settings.applied(), noting:
+                yield
 
         yield isolation
         self._callers.called.add(reward.name)

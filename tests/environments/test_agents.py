@@ -29,6 +29,7 @@ from exp.environments.collector import Draw, load_collector
 from exp.errors import UserError
 from exp.rollout import scorer
 from exp.rollout.settings import Sampling, Stopper
+from exp.training.step import OnPolicyTrainer
 from harness import ROOT, assert_same_weights, complete, execute, logged_steps, read
 from rig import build_trainer, collect, gradients, watch_rollouts
 from user_agents import ADD, said
@@ -358,17 +359,26 @@ def test_sft_rows_teach_each_reply_once_after_what_it_read():
 
 
 @pytest.mark.parametrize("algo", ["algo=grpo", "algo=rloo algo.lag=1"])
-def test_a_run_resumes_to_the_same_episodes_and_shows_their_calls(cli, exp, plain, tmp_path, algo):
+def test_a_run_resumes_to_the_same_episodes_and_shows_their_calls(cli, exp, plain, tmp_path, monkeypatch, algo):
     settings = [*plain, *DELEGATES, *algo.split(), "trainer.learning_rate=0.01", "dataset.eval_size=2"]
-    for name, steps in (("whole", 2), ("cut", 1), ("cut", 2)):
-        result = cli(*settings, f"run_dir={name}", f"trainer.max_steps={steps}")
-        assert result.status == 0, result.err
+    settings += ["trainer.max_steps=2", "trainer.save_steps=1"]
+    result = cli(*settings, "run_dir=whole")
+    assert result.status == 0, result.err
+    with monkeypatch.context() as patch:
+        update = OnPolicyTrainer.update
+        patch.setattr(
+            OnPolicyTrainer, "update", lambda self, batch: 1 / (1 - self.state.global_step) and update(self, batch)
+        )
+        assert cli(*settings, "run_dir=cut").status == 1
+    assert "from step 1" in exp("resume", "cut").out
     whole, cut = (read(tmp_path / name / "samples.jsonl") for name in ("whole", "cut"))
     assert [row["calls"] for row in whole] == [row["calls"] for row in cut]
     assert_same_weights(tmp_path / "whole", tmp_path / "cut", tolerance=1e-4)
     assert [call["kept"] for call in whole[0]["calls"]][2:] == [0, 1, 0]
     shown = exp("samples", "whole", "--best", "1").out
     assert re.findall(r"call (\d):", shown) == list("12345")
+    assert exp("report", "whole").status == 0
+    assert "call 5" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("algo", ["algo=grpo algo.fast=false", "algo=ppo"])

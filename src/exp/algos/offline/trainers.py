@@ -36,7 +36,8 @@ class OfflineTrainer(SupervisedHooks, Resumable):
         if not packs:
             self.train_dataset = train_dataset
         self.args.remove_unused_columns = False  # the collators take what they need, and `group_by_length` needs more
-        self._layers = LeanLayers(language_model(self.model), not self.args.torch_compile)
+        reference = getattr(self, "ref_model", None)
+        self._layers = LeanLayers(language_model(self.model), reference, not self.args.torch_compile)
 
     def training_step(self, *arguments: Any) -> Tensor:
         with self._quick_heads(), self._layers:
@@ -54,7 +55,9 @@ class OfflineTrainer(SupervisedHooks, Resumable):
     def _quick_heads(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.args.device.type == "cpu" and self.scores_tokens and not self.args.torch_compile:
-                stack.enter_context(quick_head(self.args.device))
+                head = language_model(self.model).get_output_embeddings()
+                is_trained = any(weight.requires_grad for weight in head.parameters())
+                stack.enter_context(quick_head(self.args.device, is_trained))  # for DPO's reference too
                 for model in filter(None, (self.model, getattr(self, "ref_model", None))):
                     stack.enter_context(scoring_only_labels(language_model(model)))
             yield

@@ -38,6 +38,7 @@ def test_every_shipped_config_composes_and_validates(choice, prompts, policy, tm
         "reward=none": ["algo=distill", f"algo.teacher={policy}"],
         "algo=distill": [f"algo.teacher={policy}"],
         "experiment=gym_distill_small": [f"algo.teacher={policy}"],
+        "experiment=calculator_sft": [f"dataset.path={prompts}"],
         "algo=ric": ["reward=[helpful,harmless]"],
         "algo=soup": ["reward=[helpful,harmless]", f"algo.runs=[{policy},{tmp_path}]"],
         "launcher=slurm": ["hardware=8xa100"],

@@ -22,7 +22,6 @@ from exp.data.rows import Record
 from exp.environments.agents.chat import NO_TOOLS, ChatFormat
 from exp.environments.agents.episode import AgentEpisode, AgentSetup
 from exp.environments.agents.program import Agent
-from exp.environments.agents.server import ChatServer
 from exp.environments.episode import Arena, LiveEpisode, call_environment, close_environment
 from exp.environments.episode import Draw as Draw
 from exp.environments.protocol import Environment
@@ -104,6 +103,8 @@ class RolloutCollector:
                 scheduler.run(wave, at_once, lambda n: finish(n, episodes[n].record, episodes[n].rollout()))
 
     def _run_agents(self, draws: Sequence[Draw], sample: SampleFunction, finish: OnCollected) -> None:
+        from exp.environments.agents.server import ChatServer  # no other run needs the web framework
+
         assert self.config and self.agent
         setup = self.agent
         scheduler, server = Scheduler(sample, self._isolated, _AGENTS_PATIENCE), ChatServer()

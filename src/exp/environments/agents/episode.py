@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,8 +18,7 @@ from exp.data.chat.encoding import PromptEncoder
 from exp.data.records import Message, as_messages
 from exp.environments.agents.chat import ChatFormat, ResponseTemplate, with_call_ids
 from exp.environments.agents.program import Agent
-from exp.environments.agents.requests import ApiError, ChatRequest
-from exp.environments.agents.server import MODEL, ChatServer, Completion, IsGone
+from exp.environments.agents.requests import MODEL, ApiError, ChatRequest, Completion, IsGone
 from exp.environments.episode import Draw
 from exp.environments.protocol import EpisodeFailed
 from exp.environments.scheduler import Scheduler
@@ -27,6 +26,9 @@ from exp.errors import UserCodeError, UserError
 from exp.progress import made_progress
 from exp.rollout.record import Call, Episode, Exchange, Request, Rollout
 from exp.rollout.settings import derive_seed
+
+if TYPE_CHECKING:
+    from exp.environments.agents.server import ChatServer
 
 Teacher = Callable[[ChatRequest], Awaitable[tuple[Message, bool]]]  # a server's reply, and whether it was cut
 
@@ -61,7 +63,7 @@ class AgentEpisode:
     def __init__(
         self,
         setup: AgentSetup,
-        server: ChatServer,
+        server: "ChatServer",
         scheduler: Scheduler,
         number: int,
         draw: Draw,

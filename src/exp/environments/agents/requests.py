@@ -1,6 +1,7 @@
 """A request for a chat completion: what is honoured, what the run overrules, and what is refused."""
 
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,9 @@ from exp.data.parsing.side_columns import NOT_VARIABLES
 from exp.data.records import Message, thought_of
 from exp.data.rows import BadRow
 
+IsGone = Callable[[], Awaitable[bool]]  # whether the agent has stopped waiting for this answer
+
+MODEL = "policy"
 _OVERRULED = frozenset(
     "temperature top_p top_k min_p seed repetition_penalty frequency_penalty presence_penalty".split()
 )
@@ -76,6 +80,14 @@ class ChatRequest:
     streams: bool = False
     streams_usage: bool = False
     is_overruled: bool = False  # whether it has sampling settings of its own
+
+
+@dataclass(frozen=True)
+class Completion:
+    message: Message  # as chat templates take it
+    was_cut: bool
+    prompt_tokens: int
+    completion_tokens: int
 
 
 def read_request(content: bytes) -> ChatRequest:

@@ -8,7 +8,6 @@ import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
 from typing import Any
 from urllib.request import getproxies
 
@@ -20,23 +19,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from exp.data.chat.tool_calls import with_text_arguments
-from exp.data.records import Message
-from exp.environments.agents.requests import ApiError, ChatRequest, read_request
+from exp.environments.agents.requests import MODEL, ApiError, ChatRequest, Completion, IsGone, read_request
 
-MODEL = "policy"
 LARGEST_REQUEST = 16 * 2**20  # bytes
 _HOST = "127.0.0.1"
 
 
-@dataclass(frozen=True)
-class Completion:
-    message: Message  # as chat templates take it
-    was_cut: bool
-    prompt_tokens: int
-    completion_tokens: int
-
-
-IsGone = Callable[[], Awaitable[bool]]  # whether the agent has stopped waiting for this answer
 Answer = Callable[[ChatRequest, IsGone], Awaitable[Completion]]
 
 

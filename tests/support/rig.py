@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -24,11 +25,12 @@ def serving_by(sample):
     )
 
 
-def build_trainer(folder, *overrides, completions=None, machine=None):
+def build_trainer(folder, *overrides, completions=None, machine=None, link=None):
     """`completions(prompt_ids, row)` stands in for sampling."""
     config = complete(*overrides, machine=machine)
     rank = int(os.environ.get("RANK", 0))
     job = Job(config, RunFolder(folder), torch.device(config.hardware.device), rank, Console(record=True, width=200))
+    job = replace(job, link=link)
     unset_hf_deepspeed_config()  # an earlier trainer in this process may have had ZeRO-3
     torch.manual_seed(0)
     trainer = build(config.algo, "algo").build_trainer(job)

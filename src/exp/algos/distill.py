@@ -29,6 +29,8 @@ from exp.tasks.part import Part
 from exp.tasks.task import Task
 from exp.training.batch import Batch, ScoredBatch
 from exp.training.estimates.needs import Needs
+from exp.training.estimates.plan import describe_kl
+from exp.training.experience.lag import Lag
 from exp.training.passes import Passes, ScoredRows
 from exp.training.teacher import DivergenceSettings, Teacher, prepare_student
 
@@ -102,7 +104,7 @@ class DistillTrainer(GRPOTrainer):
 
     def divergences(self, rollouts: Sequence[Rollout]) -> list[float]:
         """Each held-out reply's mean divergence from the teacher. Every rank must call this, with replies or not."""
-        rows = [Tokens(rollout.prompt_ids, rollout.completion_ids) for rollout in rollouts]
+        rows = [replace(Tokens.of(rollout), candidates=None) for rollout in rollouts]
         with self.task.sampler.inference(self.model):
             scores = self.passes_with_teacher.score(self.model_wrapped, rows)
         if not rollouts:
@@ -136,8 +138,9 @@ class Distill(GRPO):
         fast: bool = True,
         max_rows: PositiveInt | None = None,
         token_budget: PositiveInt | None = None,
+        lag: Lag = 0,
     ) -> None:
-        super().__init__(fast, max_rows, token_budget)
+        super().__init__(fast, max_rows, token_budget, lag=lag)
         self._model = ModelConfig(path=teacher, revision=teacher_revision, trust_remote_code=teacher_trust_remote_code)
         self._beta, self._reward_weight = beta, reward_weight
 
@@ -164,12 +167,13 @@ class Distill(GRPO):
         name = _KL_NAMES.get(self._beta, f"Jensen-Shannon divergence at beta {self._beta:g}")
         terms = [f"the {name} between student and teacher"]
         if self._reward_weight:
-            terms.append(f"{self._reward_weight:g} x GRPO's loss")
+            terms.append(f"{self._reward_weight:g} x GRPO's loss ({self.describe_loss(config)})")
         if beta := config.trainer.get("beta"):
             terms.append(f"{beta:g} x the KL from the starting model (trainer.beta, not algo.beta)")
         lines = [("loss", ", plus ".join(terms))]
         if config.reward and not self._reward_weight:
             lines.append(("", "rewards are only measured; to train on them too, set algo.reward_weight"))
+        lines.append(describe_kl(self.setting(config, "beta"), "trainer.beta", "in the loss"))
         return lines
 
     def frozen_teacher(self, task: Task) -> PreTrainedModel:

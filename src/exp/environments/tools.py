@@ -1,10 +1,13 @@
 """`env=tools`: the model may call Python functions, written as for TRL: with type hints and a docstring."""
 
+import asyncio
 import json
 import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import cache, partial, wraps
+from inspect import iscoroutinefunction, signature
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
@@ -14,6 +17,7 @@ from exp.config.components import import_object
 from exp.config.parts import data_key
 from exp.config.redaction import redact_known
 from exp.data.chat.encoding import PromptEncoder
+from exp.data.chat.tool_calls import tools_in
 from exp.data.records import Message
 from exp.data.rows import BadRow, Record
 from exp.data.thoughts import without_thoughts
@@ -21,7 +25,12 @@ from exp.environments.protocol import Step
 from exp.errors import UserError, first_line
 from exp.progress import made_progress
 from exp.user_code import calls
+from exp.user_code.shared_loop import call_async
 from exp.user_code.timeouts import TimedOut
+
+Runner = Callable[[Callable[[], Any]], Awaitable[Any]]  # runs some of a reply's calls
+
+_MOST_AT_ONCE = 16  # of one reply's calls
 
 
 class Tools:
@@ -36,10 +45,7 @@ class Tools:
 
     def schemas(self) -> list[dict[str, Any]]:
         """For the chat template."""
-        try:
-            return [get_json_schema(function) for function in self._functions.values()]
-        except Exception as error:  # it has a class of its own for each kind of omission
-            raise UserError(f"env.functions: {first_line(error)} Give type hints and an `Args:` docstring.") from None
+        return [_schema_of(function, "env.functions") for function in self._functions.values()]
 
     def check_template(self, encoder: PromptEncoder) -> None:
         """That it shows the tools and their results, and writes calls in a form that `calls_in` reads."""
@@ -63,31 +69,74 @@ class Tools:
         return None
 
     def step(self, text: str) -> Step:
-        results = [self._run(request) for request in calls_in(text, self._functions)]
+        return self._step_with(self._run_each(calls_in(text, self._functions)))
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether `step_at_once` is to be used, which it isn't if a subclass has a `step` of its own."""
+        return type(self).step is Tools.step and any(map(iscoroutinefunction, self._functions.values()))
+
+    async def step_at_once(self, text: str, run_plain: Runner, run_async: Runner) -> Step:
+        """Calls of async tools that follow each other overlap. Plain ones keep their places."""
+        results: list[Message] = []
+        for is_plain, requests in groupby(calls_in(text, self._functions), self._is_plain):
+            runner, run = (run_plain, self._run_each) if is_plain else (run_async, self._run_together)
+            results += await runner(partial(run, list(requests)))
+        return self._step_with(results)
+
+    def _is_plain(self, request: dict[str, Any]) -> bool:
+        function = self._functions.get(str(request.get("name")))
+        return function is not None and not iscoroutinefunction(function)
+
+    def _step_with(self, results: list[Message]) -> Step:
         self._calls += len(results)
         counts = {"tool_calls": self._calls, "tool_failures": self._failures}
         return Step(results, None, not results, counts | ({"tool_timeouts": self._timeouts} if self.timeout else {}))
 
-    def _run(self, request: dict[str, Any]) -> Message:
-        """A mistake goes back to the model, which may mend it."""
-        name = str(request.get("name"))
-        try:
-            if name not in self._functions:
-                raise LookupError(f"expected JSON with arguments, and the name of one of: {', '.join(self._functions)}")
-            tool = self._bound(self._functions[name], request["arguments"])
-            return _result(name, calls.call(name, tool, calls.Timeout("timeout.tool", self.timeout)))
-        except TimedOut as error:
-            logging.getLogger(__name__).warning("%s", error)
-            self._timeouts += 1
-            problem = f"timed out after {self.timeout:g} seconds"
-        except Exception as error:
-            problem = redact_known(str(error))
-        finally:
-            made_progress()
-        self._failures += 1
-        return _result(name, {"error": problem})
+    def _run_each(self, requests: list[dict[str, Any]]) -> list[Message]:
+        def run(request: dict[str, Any]) -> Message:
+            name = str(request.get("name"))
+            try:
+                return _result(name, calls.call(name, self._bound(name, request), self._limit))
+            except Exception as error:
+                return self._mistake(name, error)
+            finally:
+                made_progress()
 
-    def _bound(self, function: Callable[..., Any], arguments: Any) -> Callable[[], Any]:
+        return list(map(run, requests))
+
+    async def _run_together(self, requests: list[dict[str, Any]]) -> list[Message]:
+        slots = asyncio.Semaphore(_MOST_AT_ONCE)
+
+        async def run(request: dict[str, Any]) -> Message:
+            name = str(request.get("name"))
+            try:
+                async with slots:
+                    return _result(name, await call_async(name, self._bound(name, request), self._limit))
+            except Exception as error:
+                return self._mistake(name, error)
+            finally:
+                made_progress()
+
+        return await asyncio.gather(*map(run, requests))
+
+    @property
+    def _limit(self) -> calls.Timeout:
+        return calls.Timeout("timeout.tool", self.timeout)
+
+    def _mistake(self, name: str, error: Exception) -> Message:
+        """It goes back to the model, which may mend it."""
+        self._failures += 1
+        if not isinstance(error, TimedOut):
+            return _result(name, {"error": redact_known(str(error))})
+        logging.getLogger(__name__).warning("%s", error)
+        self._timeouts += 1
+        return _result(name, {"error": f"timed out after {self.timeout:g} seconds"})
+
+    def _bound(self, name: str, request: dict[str, Any]) -> Callable[[], Any]:
+        if name not in self._functions:
+            raise LookupError(f"expected JSON with arguments, and the name of one of: {', '.join(self._functions)}")
+        function, arguments = self._functions[name], request["arguments"]
         if not isinstance(arguments, dict):
             raise TypeError("the arguments must be a JSON object")
         try:
@@ -95,6 +144,26 @@ class Tools:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc'])):.60}: {fault['msg']}" for fault in error.errors()[:3])
             raise TypeError("; ".join(faults)) from None
+
+
+def declared_tools(environment: Any) -> list[dict[str, Any]]:
+    """Its `tools`, as functions or in OpenAI's form. Only a `step` that takes `tool_calls` makes them the model's."""
+    if "tool_calls" not in list(signature(environment.step).parameters)[1:]:
+        return []
+    tools = getattr(environment, "tools", None)
+    if not (tools and isinstance(tools, list | tuple) and all(callable(t) or isinstance(t, dict) for t in tools)):
+        raise UserError("env: step takes tool_calls, so the environment needs `tools`: a list of functions or schemas.")
+    try:
+        return tools_in([_schema_of(tool, "env: tools") if callable(tool) else tool for tool in tools], "tools")
+    except BadRow:
+        raise UserError("env: each of its `tools` must be a function, or a JSON schema with a name.") from None
+
+
+def _schema_of(function: Callable[..., Any], where: str) -> dict[str, Any]:
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # it has a class of its own for each kind of omission
+        raise UserError(f"{where}: {first_line(error)} Give type hints and an `Args:` docstring.") from None
 
 
 @cache

@@ -23,6 +23,7 @@ from exp.config.credentials import note_secrets
 from exp.config.redaction import redact_error
 from exp.errors import UserCodeError, UserError, first_line
 from exp.progress import made_progress, seconds_since_stop_request
+from exp.user_code.calls import ABANDONED
 
 if TYPE_CHECKING:
     from openai import RetryEvent
@@ -77,6 +78,7 @@ class Endpoint:
             raise UserError(f"{setting}.key_variable names {key_variable}, which is not set. Export it.")
         note_secrets({"key_variable": key_variable})
         self._retries, self.setting, self._threads = retries, setting, threads
+        self._slots = threading.Semaphore(threads)  # for all calls, which may overlap
         self._answered_at = self._retry_at = -math.inf
         http = httpx2.Client(mounts=dict.fromkeys(_NEVER_BY_PROXY), limits=httpx2.Limits(max_connections=None))
         self._client = openai.OpenAI(api_key="unused", base_url=url, timeout=timeout, http_client=http)
@@ -90,7 +92,9 @@ class Endpoint:
         pool = ThreadPoolExecutor(self._threads, thread_name_prefix="endpoint")
         arrived, abandoned = SimpleQueue[Future](), threading.Event()
         try:
-            places = {pool.submit(self.post, body, abandoned.is_set): place for place, body in enumerate(bodies)}
+            places = {
+                pool.submit(self._post_in_turn, body, abandoned.is_set): place for place, body in enumerate(bodies)
+            }
             for future in places:
                 future.add_done_callback(arrived.put)
             for _ in places:
@@ -101,13 +105,18 @@ class Endpoint:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _next_of(self, arrived: SimpleQueue[T]) -> T:
-        while True:
+        while not ABANDONED.get(Future()).done():
             if time.monotonic() < self._retry_at:  # a pause between tries is no hang
                 made_progress()
             if self._answered_at < self._retry_at and seconds_since_stop_request() > _PATIENCE_WHEN_STOPPING:
                 raise KeyboardInterrupt
             with suppress(Empty):
                 return arrived.get(timeout=0.1)
+        raise CancelledError
+
+    def _post_in_turn(self, body: Any, is_abandoned: Callable[[], bool]) -> Any:
+        with self._slots:
+            return None if is_abandoned() else self.post(body, is_abandoned)
 
     def post(self, body: Any, is_abandoned: Callable[[], bool] = lambda: False) -> Any:
         failed_at = math.inf

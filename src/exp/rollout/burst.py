@@ -29,8 +29,12 @@ class ActiveSequence:
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     is_over: bool = False
-    continues: bool = False  # as its request says
     seat: Seat | None = None  # in our cache, if that is the one used
+    request: Request | None = None
+
+    @property
+    def continues(self) -> bool:
+        return bool(self.request and self.request.continues)
 
     @property
     def position(self) -> int:
@@ -42,7 +46,7 @@ Group = list[ActiveSequence]  # with one prompt
 
 
 def start_sequences(requests: Sequence[Request]) -> list[ActiveSequence]:
-    return [ActiveSequence(r.prompt_ids, random.Random(r.seed), continues=r.continues) for r in requests]
+    return [ActiveSequence(r.prompt_ids, random.Random(r.seed), request=r) for r in requests]
 
 
 def prompt_groups(rows: Sequence[ActiveSequence], largest: int) -> list[Group]:
@@ -103,7 +107,8 @@ class Burst:
                     )
                 row.tokens.append(int(token))
                 row.log_probs.append(log_prob)
-                row.is_over = stopper.reason(row.tokens) is not None
+                is_enough = row.request and stopper.meets_own_limit(row.request, row.tokens)
+                row.is_over = bool(is_enough or stopper.reason(row.tokens))
                 if row.is_over:
                     break
         made_progress()

@@ -31,7 +31,7 @@ _TEMPLATE = (
 )
 _COMMON = (
     *("hardware=cpu", "hardware.threads=1", "model.path=model", "dataset=file", "dataset.path=prompts.json"),
-    *("dataset.eval_size=1", "eval.samples=1", "reward=custom", "trainer.max_completion_length=4"),
+    *("dataset.eval_size=2", "eval.samples=1", "reward=custom", "trainer.max_completion_length=4"),
     *("trainer.num_generations=8", "trainer.per_device_train_batch_size=8", "trainer.gradient_accumulation_steps=2"),
 )
 _AS_TOOL = (

@@ -28,6 +28,8 @@ ALGORITHMS = {
     "lagged": ["trainer.num_generations=4", "algo.lag=3", chaos_delays.AWAITED],
 }
 SCENARIOS = {f"{a}-{b}": ALGORITHMS[a] + LAYOUTS[b] for a in ALGORITHMS for b in LAYOUTS}
+SCENARIOS["lagged-sampler"] = [*ALGORITHMS["lagged"], "hardware.samplers=1"]
+SCENARIOS["lagged-sampler-zero3"] = [*SCENARIOS["lagged-sampler"], "hardware.processes=3", "hardware/deepspeed=zero3"]
 FAULTS = chaos_storage.FAULTS | chaos_user_code.FAULTS | chaos_jobs.FAULTS | chaos_network.FAULTS | chaos_delays.FAULTS
 STEPS_PER_KILL = 6
 

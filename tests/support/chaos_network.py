@@ -11,7 +11,7 @@ from chaos_jobs import LIMITS, STEPS, holding, settings, uninterrupted
 from exp.runs.files import last_row
 from harness import PYTHONPATH, assert_same_run, finish, start
 
-SAMPLING_APART = ["hardware.samplers=1", "hardware.threads=1"]
+SAMPLING_APART = ["hardware.samplers=1", "algo.lag=1", "hardware.threads=1"]
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # the namespaces have no route to anything else
 SHORT_CUT = 10  # seconds
 

@@ -242,9 +242,10 @@ def assert_same_samples(run, other):
 
 
 @pytest.mark.slow
-def test_a_run_survives_its_sampler_and_equals_one_without(policy, prompts, tmp_path):
+def test_a_lagged_run_survives_its_sampler_and_equals_one_without(policy, prompts, tmp_path):
     home, run, plain = tmp_path, tmp_path / "run", tmp_path / "plain"
     settings = [*chaos_jobs.settings(home), f"model.path={policy}", f"dataset.path={prompts}", "hardware.threads=1"]
+    settings.append("algo.lag=1")  # so a batch's reward is held in the step after the one that is named
     chaos_jobs.succeed(*settings, f"run_dir={plain}")
 
     def ending(step, harm, *command, **options):
@@ -259,10 +260,10 @@ def test_a_run_survives_its_sampler_and_equals_one_without(policy, prompts, tmp_
         assert not psutil.wait_procs(family, 60)[1]
         return result
 
-    killed = ending(3, signal.SIGKILL, *settings, ONE, f"run_dir={run}")
+    killed = ending(2, signal.SIGKILL, *settings, ONE, f"run_dir={run}")
     assert killed.returncode == 1 and "Rank 1, a sampler, was killed by SIGKILL" in killed.stderr, killed.stderr
     assert "To go on from step 2" in killed.stderr
-    frozen = ending(5, signal.SIGSTOP, "resume", run, "timeout.stall=30", module="exp")
+    frozen = ending(4, signal.SIGSTOP, "resume", run, "timeout.stall=30", module="exp")
     assert frozen.returncode == 1 and "No rank made progress" in frozen.stderr, frozen.stderr
     assert "is stopped by a signal" in frozen.stdout and "To go on from step 4" in frozen.stderr
     chaos_jobs.succeed("resume", run, module="exp")

@@ -6,7 +6,7 @@ algo:
   # dynamic_sampling.rounds, .skip: spend fewer samples on prompts whose replies all score alike; see docs/sampling.md
   # lag: 1 samples that many batches ahead, so that slow rewards hold up nothing; see docs/async.md
   fast: true # false takes padded micro-batches and transformers' generate
-  token_budget: null # tokens in a forward pass, which sets the memory; null is 512 on a CPU, 4096 on a GPU
+  token_budget: null # tokens in a forward pass, which sets the memory; null is 4096 on a GPU, and 512 or 1280 on a CPU
 
 # Any field of TRL's GRPOConfig. The length, the batch and the learning rate follow the job: see docs/scale.md.
 trainer:

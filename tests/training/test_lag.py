@@ -11,6 +11,7 @@ import torch
 from transformers import TrainerCallback
 
 import distilling
+import fake_vllm
 import waiting_rewards
 from exp.errors import UserError
 from exp.rollout.scorer import TokenScores
@@ -102,10 +103,12 @@ def test_a_stale_token_has_a_truncated_weight_and_is_clipped_from_the_samplers_p
         f"algo=rloo {TURNS} trainer.num_iterations=2 trainer.max_steps=8",
         f"{DYNAMIC} {REWARD}.blocking reward.custom.concurrency=3 reward=[custom,length] reward.length.at_least=-0.01",
         "algo=distill algo.teacher={teacher} algo.reward_weight=1",
+        "trainer.use_vllm=true trainer.top_k=5",
     ],
-    ids=["grpo", "ppo", "rloo-turns", "dynamic-bounds", "distill"],
+    ids=["grpo", "ppo", "rloo-turns", "dynamic-bounds", "distill", "vllm"],
 )
 def test_a_run_that_is_cut_and_delayed_is_the_same(run, exp, tmp_path, monkeypatch, overrides):
+    fake_vllm.install(monkeypatch)
     teacher = distilling.save_teacher(tmp_path / "teacher") if "teacher" in overrides else None
     whole = run(*LAGGED, *overrides.format(teacher=teacher).split(), name="whole")
     cut = cut_at(2, whole, "cut")

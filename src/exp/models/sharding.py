@@ -76,6 +76,10 @@ def start_deepspeed(on_cpu: bool, timeout: timedelta) -> None:
     deepspeed.init_distributed("gloo" if on_cpu else "nccl", auto_mpi_discovery=False, timeout=timeout)
 
 
+def loads_in_shards() -> bool:
+    return bool(is_deepspeed_zero3_enabled())
+
+
 def unsharded() -> AbstractContextManager[None]:
     """Models that are loaded inside stay whole.
 

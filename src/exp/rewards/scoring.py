@@ -19,11 +19,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from transformers.integrations import is_deepspeed_zero3_enabled
 
 from exp.data.records import Text, reply_to
 from exp.errors import UserError
-from exp.models.sharding import unsharded
+from exp.models.sharding import loads_in_shards, unsharded
 from exp.rewards.protocol import with_prefill_moved
 from exp.rewards.reward import Reward, why_not_a_column
 from exp.rollout.record import Rollout
@@ -192,7 +191,7 @@ class Scoring:
     def _may_load(self, call: Call) -> bool:
         """Under ZeRO-3, a model that a first call loads would be sharded, by a collective of that call's thread."""
         is_new = not (call.reward.function.is_built_in or call.reward.name in self._callers.called)
-        return is_new and is_deepspeed_zero3_enabled()
+        return is_new and loads_in_shards()
 
     # How they are made
 

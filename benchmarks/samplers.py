@@ -10,11 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import GROUP_SIZE, WORKLOADS
 from exp.runs.files import rows_from
 
 _SIDES = {"one process": ["hardware.processes=1"], "a sampler, lag 1": ["hardware.samplers=1", "algo.lag=1"]}
-_PROMPTS, _GROUP = 2, 8
+_PROMPTS = 2
 
 
 def main() -> None:
@@ -40,7 +40,7 @@ def _tokens_a_second(side: str, options: argparse.Namespace) -> float:
         timed = list(rows_from(Path(folder) / "metrics.jsonl", 1))[1:-1]
     names = ("time/step", "time/sampling", "completions/mean_length")
     step, sampling, length = (statistics.fmean(row[name] for row in timed) for name in names)
-    tokens = length * _PROMPTS * _GROUP
+    tokens = length * _PROMPTS * GROUP_SIZE
     print(f"{side:<20}{step:>8.2f}{sampling:>10.2f}{tokens:>14.0f}{tokens / step:>10.1f}", flush=True)
     return tokens / step
 
@@ -57,22 +57,17 @@ def _settings(options: argparse.Namespace, folder: str) -> list[str]:
         "eval.samples": 1,
         "eval.max_new_tokens": 1,
         "reward": "custom",
-        "reward.custom.function": "benchmarks.samplers.reward",
+        "reward.custom.function": "benchmarks.workloads.reward",
         "trainer.max_completion_length": WORKLOADS[options.workload].new_tokens,
         "trainer.max_steps": options.steps + 2,
-        "trainer.num_generations": _GROUP,
-        "trainer.per_device_train_batch_size": _GROUP,
+        "trainer.num_generations": GROUP_SIZE,
+        "trainer.per_device_train_batch_size": GROUP_SIZE,
         "trainer.gradient_accumulation_steps": _PROMPTS,
         "trainer.learning_rate": 1e-6,
         "trainer.beta": 0,
         "trainer.save_strategy": "no",
     }
     return [f"{key}={value}" for key, value in settings.items()]
-
-
-def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
-    """Differs within every group, so that no backward pass can be skipped."""
-    return [float(row % _GROUP) for row in range(len(completion_ids))]
 
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ from typing import NoReturn
 from exp.cli.arguments import SUBCOMMANDS, parse_arguments
 from exp.errors import Exit, UserError
 from exp.runs.terminal.text import print_error
-from exp.worker.process import end_process, exit_as_error, quieten_libraries, redact_tracebacks
+from exp.worker.process import end_process, exit_as_error, prepare_libraries, redact_tracebacks
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    quieten_libraries()
+    prepare_libraries()
     name, options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
     if name == "run":  # as a module, which has its own handling of signals and of torchrun
         sys.argv[1:] = options["arguments"]

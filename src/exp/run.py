@@ -10,12 +10,12 @@ from exp.launch.command import Command
 from exp.launch.hardware import under_torchrun
 from exp.launch.job import work_as_rank
 from exp.runs.terminal.text import print_error
-from exp.worker.process import end_process, exit_as_error, quieten_libraries, redact_tracebacks
+from exp.worker.process import end_process, exit_as_error, prepare_libraries, redact_tracebacks
 
 
 @exit_as_error()
 def main(arguments: Sequence[str] | None = None) -> int:
-    quieten_libraries()
+    prepare_libraries()
     arguments = sys.argv[1:] if arguments is None else arguments
     return _as_one_of_several(arguments) if under_torchrun() else _as_parent(arguments)
 

@@ -34,7 +34,7 @@ from exp.runs.lineage import is_merged_in_float32
 from exp.runs.trust import check_code
 from exp.tasks.part import with_stops
 from exp.training.exporting import trained_filters
-from exp.worker.process import limit_kernel_caches
+from exp.worker.process import tune_cpu_memory
 
 _PROMPTS_AT_ONCE = 64
 _USUAL_LENGTH = 256
@@ -147,7 +147,7 @@ class FinalModel:
         return tuple(ids)
 
     def load(self, longest_prompt: int) -> transformers.PreTrainedModel:
-        limit_kernel_caches()
+        tune_cpu_memory()
         model = self._loader.load_for_sampling().to(self._device)
         self.sampler.check_fast_path(model, longest_prompt + self.sampling.max_new_tokens)
         return model

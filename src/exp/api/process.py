@@ -13,13 +13,13 @@ from typing import Any
 from hydra.version import VersionBase
 
 from exp.patching import environment, replaced
-from exp.worker.process import quieten_libraries
+from exp.worker.process import prepare_libraries
 
 
 @contextmanager
 def restoring_global_state() -> Iterator[None]:
     with environment(os.environ), chdir(Path.cwd()), ExitStack() as undo:
-        quieten_libraries()
+        prepare_libraries()
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         undo.callback(logging.disable, logging.root.manager.disable)
         hydra = VersionBase.instance()  # which Hydra sets to 1.1 when it is first asked

@@ -11,13 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import trl
 from accelerate.utils import gather_object, set_seed
 from accelerate.utils.memory import clear_device_cache
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, TrainerCallback, TrainerState
-from trl import GRPOConfig, GRPOTrainer, SyncRefModelCallback
+from trl import GRPOConfig, SyncRefModelCallback
 
 from exp.errors import UserError
 from exp.models.policy import disable_dropout
@@ -317,7 +318,7 @@ class OnPolicyTrainer(Resumable):
         own = {name for base in cls.__mro__[: cls.__mro__.index(OnPolicyTrainer)] for name in vars(base)} - ours
         for name in sorted(own & _SOURCES_WORK):
             raise UserError(f"{cls.__name__}.{name} would never be called. Subclass BatchSource, and set source_class.")
-        for name in sorted(own & set(vars(GRPOTrainer))):
+        for name in sorted(own and own & set(vars(trl.GRPOTrainer))):  # which takes a second to import
             raise UserError(f"{cls.__name__}.{name} is TRL's, and would never be called. Use algo.loss instead.")
 
     def choose_paths(self) -> None:

@@ -1,9 +1,11 @@
 """Set up a rank's process before the large libraries are imported, send their output to a log, and end it."""
 
+import ctypes
 import gc
 import io
 import logging
 import os
+import platform
 import sys
 import threading
 import traceback
@@ -23,11 +25,15 @@ from exp.runs.terminal.text import forgiving, print_error
 exit_now = os._exit
 
 _TIME_TO_EXIT = 600  # seconds for the user's exit handlers and threads
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 _guards: list[tuple[int, Callable[[str], None]]] = []  # each with the process that it guards
 
 
-def quieten_libraries() -> None:
+def prepare_libraries() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # the hub's client reads it once, on import
+    # torch's threads spin for milliseconds after each operation. If another program has a core, that makes sampling
+    # 20 times as slow. It is read once, when torch is imported.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     # On some CPUs it warns, in every run, of a missing 4-bit kernel that `models/policy.py` turns off.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
@@ -36,15 +42,18 @@ def prepare_environment(hardware: HardwareConfig) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if hardware.device == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
-        limit_kernel_caches()
+        tune_cpu_memory()
     else:
         os.environ.pop("DS_ACCELERATOR", None)  # an earlier job of the sweep may have set it
 
 
-def limit_kernel_caches() -> None:
-    """oneDNN, and torch for it, keep a kernel of about 1 MB for each of 1,024 shapes. A layer has a few dozen."""
+def tune_cpu_memory() -> None:
+    # oneDNN, and torch for it, keep a kernel of about 1 MB for each of 1,024 shapes. A layer has a few dozen.
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read at their first product
         os.environ.setdefault(variable, "64")
+    if platform.libc_ver()[0] == "glibc":  # which would give a pass's memory back, for the next to fault in again
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 @contextmanager

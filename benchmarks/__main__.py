@@ -62,7 +62,9 @@ def _our_trial(part: str, options: argparse.Namespace, folder: Path) -> Trial:
     if model in SHAPES:
         model = save_random_model(model, folder / "model", None if workload in ("long", "retrieval") else 24)
     # On a CPU the rivals' steps are long, so few workloads get several.
-    steps = options.steps or {"chat": 2, "sft": 5, "dpo": 3}.get(part, 3 if options.device == "cuda" else 1)
+    steps = options.steps or {"chat": 2, "system": 2, "sft": 5, "dpo": 3}.get(
+        part, 3 if options.device == "cuda" else 1
+    )
     trial = Trial("run_exp", workload, model, options.device, str(folder), steps)
     if part in offline.ROW_TOKENS:
         return replace(trial, runner="offline", prompts=offline.BATCH)

@@ -28,6 +28,10 @@ class Trial:
     python: str = sys.executable
 
     @property
+    def is_ours(self) -> bool:
+        return not self.source and "micro_batch" not in self.settings  # which only TRL is given
+
+    @property
     def record(self) -> Path:
         return Path(self.folder) / "batches.jsonl"
 
@@ -76,9 +80,11 @@ def measure(trial: Trial) -> Result | None:
 def _main() -> None:
     import importlib
 
+    trial = Trial(**json.loads(sys.argv[1]))
+    if trial.is_ours:  # as its commands do, before torch is imported
+        importlib.import_module("exp.worker.process").prepare_libraries()
     import torch
 
-    trial = Trial(**json.loads(sys.argv[1]))
     steps = importlib.import_module(f"benchmarks.{trial.runner}").run(trial)
     timed = steps[1:] or steps  # the first step warms up
     means = {name: statistics.fmean(step[name] for step in timed) for name in timed[0]}

@@ -69,10 +69,16 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling: float | None, variant: Variant
 ) -> Tensor:
     """On [batch, heads, tokens, dim]. The bias holds the window already. Only a fused kernel does without: causally."""
+    if is_fused(value, variant):
+        return fused_attention(query, key, value, bias, scaling, variant)
+    assert bias is not None
+    return plain_attention(query, key, value, bias, scaling, variant)
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scaling: float | None, _: Variant
+) -> Tensor:
     sharers = query.shape[1] // key.shape[1]
-    if not is_fused(value, variant):
-        assert bias is not None
-        return plain_attention(query, key, value, bias, scaling, variant)
     if sharers > 1 and query.is_cuda:  # there, the only kernel that takes any mask and dtype takes no shared heads
         key, value, sharers = key.repeat_interleave(sharers, 1), value.repeat_interleave(sharers, 1), 1
     options: dict[str, Any] = {"is_causal": bias is None, "scale": scaling, "enable_gqa": sharers > 1}
@@ -86,7 +92,7 @@ def plain_attention(
     (batch, heads, tokens, dim), (_, key_heads, keys, _) = query.shape, key.shape
     scores = ((query * (scaling or dim**-0.5)).reshape(batch, key_heads, -1, dim) @ key.mT).view(batch, heads, -1, keys)
     if not variant.changes_scores and are_too_coarse(scores):  # torch's kernel keeps them in float32
-        return scaled_dot_product_attention(query, key, value, bias, scale=scaling, enable_gqa=True)
+        return fused_attention(query, key, value, bias, scaling, variant)
     if variant.softcap is not None:
         scores = variant.softcap * torch.tanh(scores.float() / variant.softcap)
     scores = scores + bias

@@ -14,13 +14,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from exp.rollout.attention import Variant, attention, bias_from, on_device, plain_attention
+from exp.rollout.attention import Variant, bias_from, fused_attention, on_device, plain_attention
 from exp.rollout.prefix_cache import PrefixCache
 from exp.rollout.tiles import TiledLayout
 from exp.rollout.tree import PrefixTree
 
 _FEWEST_COLUMNS = 256
 _ALIGNMENT = 16  # of a bias's rows, which a GPU's kernel would otherwise copy
+_FEW_KEYS = 1024  # with more, a CPU's fused kernel is slower than plain products for so few queries
 _HALVINGS = 3  # of the slots, as completions finish
 
 
@@ -185,6 +186,7 @@ class NextTokenLayout:
         in_prompt = past_prompt < 0
         self._distances = (positions - prompts)[:, None] - torch.where(in_prompt, past_prompt, past_prompt // places)
         self._visible = (in_prompt | (past_prompt % places == cells[:, None] % places)) & (self._distances >= 0)
+        self._is_fused = cells.is_cuda or shape[0] * shape[1] <= _FEW_KEYS
         self._biases: dict[tuple[int, int | None], Tensor] = {}
 
     def attend(
@@ -197,8 +199,7 @@ class NextTokenLayout:
         queries = query.index_select(0, self._row_of_cell).view(slots, places, heads, sharers, -1)
         if variant.sinks is not None:
             variant = replace(variant, sinks=variant.sinks.view(heads, sharers).repeat(1, places))
-        # For so few queries, a CPU's fused kernel is the slower in float32 too.
-        output = (plain_attention if query.is_cpu else attention)(
+        output = (fused_attention if self._is_fused and not variant.changes_scores else plain_attention)(
             queries.transpose(1, 2).flatten(2, 3),
             keys[:slots],
             values[:slots],

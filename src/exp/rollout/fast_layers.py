@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -107,9 +107,12 @@ def fused_norms(model: nn.Module) -> Forwards:
 
 
 def _rms_norm(weight: Any, epsilon: Any, x: Tensor) -> Tensor:
-    # A GPU's autocast would cast the input and return float32, which doubles what the update keeps.
-    with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
-        return torch.rms_norm(x, weight.shape, weight if weight.dtype == x.dtype else weight.to(x.dtype), epsilon)
+    weight = weight if weight.dtype == x.dtype else weight.to(x.dtype)
+    if x.is_cpu:  # only LayerNorm has a kernel there. Beside its negative, x has a mean of 0, and the two norms agree.
+        width = x.shape[-1]
+        return torch.layer_norm(torch.cat((x, -x), -1), (2 * width,), eps=epsilon)[..., :width] * weight
+    with torch.autocast("cuda", enabled=False):  # which would return float32, and double what the update keeps
+        return torch.rms_norm(x, weight.shape, weight, epsilon)
 
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:

@@ -66,12 +66,9 @@ class _Product:
         layers = [_cast(parts, dtype) for parts in layers]
         self._dtype, self._widths = dtype, [len(parts.weight) for parts in layers]
         down, up = torch.cat([parts.down for parts in layers]), torch.block_diag(*(parts.up for parts in layers))
-        weight = up.new_empty(len(up), down.shape[1] + len(down))
-        for rows, parts in zip(weight.split(self._widths), layers, strict=True):
-            rows[:, : down.shape[1]] = parts.weight
-        weight[:, down.shape[1] :] = up
+        weight = _side_by_side([parts.weight for parts in layers], up) if len(down) or layers[1:] else layers[0].weight
         self._down = _linear_of(down, None) if len(down) else None
-        self._linear = _linear_of(weight, _joined_bias(layers, dtype))
+        self._linear = _linear_of(weight.to(dtype).contiguous(), _joined_bias(layers, dtype))
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}  # for that input, until each is taken
 
@@ -85,6 +82,16 @@ class _Product:
     def whole(self, x: Tensor) -> Tensor:
         x = x if x.dtype == self._dtype else x.to(self._dtype)
         return self._linear(torch.cat((x, self._down(x)), -1) if self._down else x)
+
+
+def _side_by_side(weights: list[Tensor], up: Tensor) -> Tensor:
+    """The weights one below another, with `up` on their right."""
+    inputs = weights[0].shape[1]
+    joined = up.new_empty(len(up), inputs + up.shape[1])
+    for rows, weight in zip(joined.split([len(weight) for weight in weights]), weights, strict=True):
+        rows[:, :inputs] = weight
+    joined[:, inputs:] = up
+    return joined
 
 
 def _joined_bias(layers: list[LoraLinear], dtype: torch.dtype) -> Tensor | None:

@@ -15,7 +15,7 @@ from exp.rollout.attention import Variant, attention, bias_from, is_fused, on_de
 from exp.rollout.tree import PrefixTree, Visibility
 
 _TILE_TOKENS = 128  # branches join a tile while it has no more nodes than this beyond those that all of them share
-_CPU_TILE_TOKENS = 256  # a CPU's kernels skip little of what is hidden, so there a longer branch is cut
+_CPU_TILE_TOKENS = 192  # a CPU's kernels skip little of what is hidden, so there a longer branch is cut
 _MOST_PADDING = 1.3  # of a batch of tiles, as its area over theirs
 _LEAST_AREA = 48**2  # a smaller tile costs less than the call that it would take
 _MOST_SCORES = 2**19  # of one head in a batch, on a CPU, where they should stay in the cache

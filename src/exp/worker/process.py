@@ -25,7 +25,7 @@ from exp.runs.terminal.text import forgiving, print_error
 exit_now = os._exit
 
 _TIME_TO_EXIT = 600  # seconds for the user's exit handlers and threads
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # of glibc's mallopt
 _guards: list[tuple[int, Callable[[str], None]]] = []  # each with the process that it guards
 
 
@@ -53,7 +53,7 @@ def tune_cpu_memory() -> None:
         os.environ.setdefault(variable, "64")
     if platform.libc_ver()[0] == "glibc":  # which would give a pass's memory back, for the next to fault in again
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
 
 
 @contextmanager

@@ -23,8 +23,8 @@ def run(trial: Trial) -> list[dict[str, float]]:
     batches: list[dict[str, Any]]
     if trial.workload == "probe":
         batches = [{"prompts": [row["prompt"]] * shape.group} for row in prompts("probe", trial.model, 1)]
-    else:  # a CPU's first step is hardly slower than the others, and a warm-up would double the wait
-        batches = trial.batches()[-1:] if trial.device == "cpu" and trial.steps == 2 else trial.batches()
+    else:  # a step of `system` takes a CPU a minute or more, beside which warming up counts for little
+        batches = trial.batches()[-1:] if trial.device == "cpu" and trial.workload == "system" else trial.batches()
 
     class Timed(GRPOTrainer):
         def _generate(self, prompts: list[Any]) -> Any:

@@ -141,9 +141,9 @@ async def double(number: int) -> int:
 
 def test_an_async_tool_works_under_a_running_loop():
     async def cell():
-        return Tools([f"{__name__}.double"])._run({"name": "double", "arguments": {"number": 21}})
+        return Tools([f"{__name__}.double"]).step('{"name": "double", "arguments": {"number": 21}}')
 
-    assert asyncio.run(cell())["content"] == "42"
+    assert asyncio.run(cell()).observation[0]["content"] == "42"
 
 
 def test_tables_and_model(small, exp):

@@ -43,7 +43,9 @@ def test_the_run_folder_keeps_the_contract(run, tmp_path):
 
     metrics, samples = logged_steps(folder), read(folder / "samples.jsonl")
     assert [row["step"] for row in metrics] == [1, 2, 3]
-    assert set(samples[0]) == set("step prompt completion stop rewards prompt_id group reward advantage".split())
+    assert set(samples[0]) == set(
+        "step prompt completion stop rewards prompt_id group reward advantage policy_step".split()
+    )
     totals = [row["rewards"]["rm"] + 0.5 * row["rewards"]["custom"] for row in samples if row["step"] == 2]
     assert metrics[1]["reward"] == pytest.approx(sum(totals) / 8, abs=1e-6)
 

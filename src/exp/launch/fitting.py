@@ -29,7 +29,7 @@ from exp.launch.stored_runs import (
     with_rules_as_begun,
     with_sizes_as_begun,
 )
-from exp.launch.zero_stage import with_stage_as_begun, with_stage_chosen
+from exp.launch.zero import with_stage_as_begun, with_stage_chosen
 from exp.runs.lineage import with_merged_precision
 from exp.runs.trackers.sender import check_tracker
 from exp.worker.process import prepare_environment, quick_imports

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -82,6 +83,7 @@ class _ExitAttempts:
         self.was_first |= claim_failure(self._folder, Outcome(Exit.FAILED, message))
         if threading.current_thread() is not threading.main_thread():
             signal.pthread_kill(threading.main_thread().ident or 0, WAKE)
+            time.sleep(0.1)  # faulthandler now reads this stack without the GIL, and crashes if it changes meanwhile
 
     def raise_if_any(self) -> None:
         if self._message:

@@ -69,6 +69,11 @@ def does(example, base_url, api_key):
     return does.what(openai.OpenAI(base_url=base_url, api_key=api_key), example)
 
 
+async def awaits(example, base_url, api_key):
+    """Likewise, with an async client."""
+    return await awaits.what(shared_client().with_options(base_url=base_url, api_key=api_key), example)
+
+
 def hangs(*_):
     while True:
         time.sleep(0.05)

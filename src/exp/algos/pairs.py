@@ -178,6 +178,7 @@ class MakePairs(SamplingAlgorithm):
             job.say([describe_temperature(task.eval_sampling)])
             named = {"model": self.served_model} if self.served_model else {}
             if setup := task.dataset.collector.agent:
+                setup.agent.withheld = self.key_variable
                 server = TeacherBehindUrl(endpoint, settings | named, self.threads, self.keep_thoughts)
                 part = replace(
                     task.dataset, collector=replace(task.dataset.collector, agent=replace(setup, teacher=server))

@@ -28,6 +28,7 @@ _GYM_PROMPTS = ("DeepSeekZero", "default", "simple", "direct", "chain_of_draft")
 class Template(ABC):
     description: str
     takes_messages = False
+    continues_prefill = True  # or else a new turn follows a last message of the assistant's
     text = ""  # the Jinja source, if there is one
 
     def __init__(self, config: DatasetConfig, options: Mapping[str, Any] | None = None) -> None:
@@ -68,7 +69,7 @@ class Chat(Template):
 
     def render(self, prompt: Text, reply: Text | None = None) -> str:
         messages = self._with_system(as_messages(prompt))
-        prefilled = is_prefilled(messages)
+        prefilled = self.continues_prefill and is_prefilled(messages)
         return self._tokenizer.apply_chat_template(
             messages if reply is None else with_reply(messages, reply),
             tokenize=False,

@@ -13,9 +13,10 @@ from trl.chat_template_utils import add_response_schema, qwen3_template
 from exp.config.parts import data_key
 from exp.data.chat.dialect import OPENED_THOUGHT, QUESTION, THINK, split_thought
 from exp.data.chat.encoding import PromptEncoder
-from exp.data.records import Message, as_messages
+from exp.data.records import Message, as_messages, is_prefilled
 from exp.data.rows import BadRow
 from exp.environments.agents.requests import ApiError, ChatRequest
+from exp.environments.agents.strict import check_schemas, keeps_promise
 from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import Sampling, Stopper
 
@@ -55,6 +56,7 @@ class ChatFormat:
         encoder = self._encoder_for(request)
         if request.tools and not self.response_template:
             raise ApiError(NO_TOOLS.format(data_key()), "unsupported_parameter", "tools")
+        check_schemas(request.tools)
         if marker := encoder.marker_in(request.messages) or encoder.marker_in(request.tools):
             raise ApiError(f"The request holds {marker}, which the model would take for the start or end of a turn.")
         try:
@@ -65,6 +67,8 @@ class ChatFormat:
 
     def cut(self, reply: Rollout, request: ChatRequest) -> Rollout:
         """As if the sampler had stopped at the agent's own stop strings and limit."""
+        if not (request.max_tokens or request.stop):
+            return reply
         ids = reply.completion_ids[: -1 if reply.stop == "end_token" else None]
         limits = Sampling(request.max_tokens or len(ids) + 1, frozenset(), stop_strings=request.stop)
         stopper = Stopper(self.encoder.tokenizer, limits)
@@ -73,7 +77,7 @@ class ChatFormat:
         return stopper.finish(Request(reply.prompt_ids, reply.group, 0), ids, reply.log_probs, reply.candidates)
 
     def read(self, reply: Rollout, prompt: Prompt, request: ChatRequest) -> Message:
-        """A call that can't be parsed stays text."""
+        """A call stays text if it can't be parsed, or is not one that the request allows."""
         text = prompt.prefill + reply.text
         end = self._decode(reply.completion_ids[-1:]) if reply.stop == "end_token" else ""
         with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -90,17 +94,19 @@ class ChatFormat:
         parse: Any = self.encoder.tokenizer.parse_response
         parsed = parse(text + end, self.response_template, prefix=prefix, tools=request.tools or None)
         calls = [_checked(call["function"]) for call in parsed.get("tool_calls") or ()]
+        calls = calls[: None if request.many_calls else 1]
+        if not all(_is_allowed(call, request) for call in calls):
+            raise ValueError
         thought = parsed.get("reasoning_content") or parsed.get("thinking") or ""
         content = (parsed.get("content") or "").removesuffix(end)
-        return _message(content.strip() if calls else content, thought, calls[: None if request.many_calls else 1])
+        return _message(content.strip() if calls else content, thought, calls)
 
     def _encoder_for(self, request: ChatRequest) -> PromptEncoder:
-        """As in the exported template, the agent's system message takes the place of the dataset's."""
+        """As a server would render it: the agent's system message and tools take the place of the dataset's."""
         if unread := [name for name in request.variables if name not in self.encoder.template.text]:
             raise ApiError(f"The chat template has no {unread[0]}. Leave it out.", "unsupported_parameter", unread[0])
-        encoder = self.encoder.with_options(
-            {**request.variables, **({"tools": request.tools} if request.tools else {})}
-        )
+        encoder = self.encoder.with_options({**request.variables, "tools": request.tools or None})
+        encoder.template.continues_prefill = False
         if request.messages[0]["role"] == "system":
             encoder.template.system = None
         return encoder
@@ -138,7 +144,8 @@ def _hermes(encoder: PromptEncoder) -> ResponseTemplate:
 def _start_of_a_call(encoder: PromptEncoder, request: ChatRequest) -> tuple[int, ...]:
     """The tokens that all calls of the allowed tools begin with."""
     calls = (_calling(name, arguments) for name in request.must_call for arguments in ({}, {"a": 1}, {"z": "z"}))
-    written = [encoder.encode_reply(request.messages, [call]) for call in calls]
+    messages = as_messages(QUESTION) if is_prefilled(request.messages) else request.messages  # it begins a turn
+    written = [encoder.encode_reply(messages, [call]) for call in calls]
     return tuple(commonprefix(written)) if written else ()  # noqa: RUF071
 
 
@@ -153,6 +160,10 @@ def _checked(function: dict[str, Any]) -> dict[str, Any]:
         raise ValueError
     json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
     return {"name": name, "arguments": arguments}
+
+
+def _is_allowed(call: dict[str, Any], request: ChatRequest) -> bool:
+    return (not request.must_call or call["name"] in request.must_call) and keeps_promise(call, request.tools)
 
 
 def _message(content: str, thought: str, functions: list[dict[str, Any]]) -> Message:

@@ -5,7 +5,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from numbers import Real
@@ -17,6 +16,7 @@ from exp.config.redaction import redact_error
 from exp.data.chat.encoding import PromptEncoder
 from exp.data.records import Message, as_messages
 from exp.environments.agents.chat import ChatFormat, ResponseTemplate, with_call_ids
+from exp.environments.agents.children import Children
 from exp.environments.agents.program import Agent
 from exp.environments.agents.requests import MODEL, ApiError, ChatRequest, Completion, IsGone
 from exp.environments.episode import Draw
@@ -76,6 +76,9 @@ class AgentEpisode:
         self._chat = setup.format_for(encoder)
         self._seconds = setup.timeout or _USUAL_TIMEOUT
         self._deadline: asyncio.Timeout | None = None  # while the agent runs
+        self._clock: asyncio.TimerHandle | None = None  # while it has no call under way
+        self._key, self._children = "", Children()
+        self._calls = 0  # that the model was asked, whether or not the agent waited for the reply
         self._under_way: set[asyncio.Task[Any]] = set()
         self._asked: Counter[int] = Counter()  # by prompt
         self._answered: list[_Answered] = []
@@ -83,16 +86,17 @@ class AgentEpisode:
         self._fault: Exception | None = None  # not the agent's, so it stops the run
         self._answer: str | None = None
         self._reward: float | None = None
-        self._failure, self._timed_out = "", False
+        self._failure, self._timed_out, self._has_returned = "", False, False
 
     async def play(self) -> None:
         try:
-            with self._server.episode(self._serve) as key:
-                returned = await self._run_agent(key)
+            with self._server.episode(self._serve, self._note_refusal) as self._key:
+                returned = await self._run_agent()
         finally:
-            self._deadline = None
             for call in self._under_way:
                 call.cancel()
+            if not (self._has_returned and self._answered):  # after a good end, later episodes may be sharing them
+                self._children.kill()
             made_progress()
         if self._fault:
             raise self._fault
@@ -126,13 +130,10 @@ class AgentEpisode:
     def _met_a_limit(self) -> bool:
         return any(refusal.body["error"]["code"] in _LIMITS for refusal in self._refusals)
 
-    async def _run_agent(self, key: str) -> Any:
-        agent, deadline = self._setup.agent, asyncio.timeout(self._seconds)
+    async def _run_agent(self) -> Any:
         try:
-            async with deadline as self._deadline:
-                return await agent.run(self.record, self._server.base_url("" if agent.takes_key else key), key, MODEL)
+            return await self._run_on_the_clock()
         except Exception as error:
-            self._timed_out = deadline.expired()
             if self._timed_out:
                 self._failure = f"the agent went {self._seconds:g} seconds without a call. timeout.env sets that limit"
             elif self._met_a_limit and self._answered:  # the policy's doing, so it is judged, on an empty answer
@@ -142,6 +143,36 @@ class AgentEpisode:
                 is_worded = isinstance(error, EpisodeFailed | UserCodeError) and str(error)
                 self._failure = redact_error(is_worded or f"the agent raised {type(error).__name__}: {error}")
         return None
+
+    async def _run_on_the_clock(self) -> Any:
+        agent = self._setup.agent
+        base_url = self._server.base_url("" if agent.takes_key else self._key)
+        try:
+            async with asyncio.timeout(None) as self._deadline:
+                self._set_clock(self._seconds)
+                returned = await agent.run(self.record, base_url, self._key, MODEL, self._children)
+        finally:
+            self._deadline = None
+            self._set_clock(None)
+        if self._timed_out:  # it was waiting for a child, and went on when that was killed
+            raise TimeoutError
+        self._has_returned = True
+        return returned
+
+    def _set_clock(self, seconds: float | None) -> None:
+        if self._clock:
+            self._clock.cancel()
+        self._clock = None if seconds is None else asyncio.get_running_loop().call_later(seconds, self._time_is_up)
+
+    def _time_is_up(self) -> None:
+        assert self._deadline
+        if (left := self._seconds - self._setup.agent.seconds_since_held_up(self._key)) > 0:
+            self._set_clock(left)
+            return
+        self._timed_out = True
+        self._deadline.reschedule(0)
+        if not self._setup.agent.command:  # nothing else interrupts a function's wait for them
+            self._children.kill()
 
     def _take(self, returned: Any) -> None:
         is_pair = isinstance(returned, tuple) and len(returned) == 2
@@ -163,39 +194,47 @@ class AgentEpisode:
     async def _serve(self, request: ChatRequest, is_gone: IsGone) -> Completion:
         try:
             return await self._complete(request, is_gone)
-        except ApiError as refusal:
-            self._refusals.append(refusal)
+        except ApiError:
             raise
         except Exception as error:
             self._fault = self._fault or error
             raise ApiError("The run is stopping.", "server_error", status=500) from error
 
+    def _note_refusal(self, refusal: ApiError) -> None:
+        self._refusals.append(refusal)
+        if (error := refusal.body["error"])["code"] == "unsupported_parameter":  # an agent may well hide the error
+            self._setup.note(f"the agent's calls with {error['param']!r:.40} are refused, and counted in env/refused")
+
     async def _complete(self, request: ChatRequest, is_gone: IsGone) -> Completion:
         if request.is_overruled:
             self._setup.note("the agent asks for sampling settings of its own, and the run's are used instead")
-        if len(self._answered) + len(self._under_way) >= self._setup.max_calls:
+        if self._calls >= self._setup.max_calls:
             raise ApiError(f"The episode has made its env.max_turns={self._setup.max_calls} calls.", "max_turns")
         earlier = len(self._answered)
         message, reply, seed = await self._off_the_clock(self._teach if self._setup.teacher else self._sample, request)
-        if self._deadline and not await is_gone():  # a reply that the agent never got had no part in its result
+        if reply.stop == "length" and len(reply.completion_ids) == request.max_tokens:
+            self._setup.note("some replies are cut at the agent's own max_tokens, which no setting of the run raises")
+        if await is_gone():  # a reply that the agent never got had no part in its result
+            self._setup.note("the agent left some calls before their replies came. If its client timed out, raise that")
+        elif self._deadline:
             exchange = Exchange(request.messages, request.tools, request.variables, message, reply.stop)
             self._answered.append(_Answered((earlier, seed), exchange, reply))
         return Completion(message, reply.stop == "length", len(reply.prompt_ids), len(reply.completion_ids))
 
     async def _off_the_clock(self, answer: Callable[[ChatRequest], Any], request: ChatRequest) -> Any:
         """The wait for the sampler is not the agent's time. A refused call gains it none."""
-        if not self._deadline or self._deadline.expired():
+        if not self._deadline or self._timed_out:
             raise ApiError("The episode has ended.", "invalid_api_key", status=401)
         self._under_way.add(call := asyncio.ensure_future(answer(request)))
-        self._deadline.reschedule(None)
+        self._calls += 1
+        self._set_clock(None)
         try:
             await asyncio.wait([call])
         finally:
             self._under_way.discard(call)
             made_progress()
             if self._deadline and not self._under_way:
-                with suppress(RuntimeError):  # the agent has just ended
-                    self._deadline.reschedule(asyncio.get_running_loop().time() + self._seconds)
+                self._set_clock(self._seconds)
         if call.cancelled():
             raise ApiError("The episode has ended.", "invalid_api_key", status=401)
         return call.result()

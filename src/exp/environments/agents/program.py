@@ -3,11 +3,12 @@
 import asyncio
 import inspect
 import json
+import math
 import os
 import signal
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, Any
 
@@ -16,6 +17,7 @@ import psutil
 from exp.config.components import import_object
 from exp.config.schema import EnvConfig
 from exp.data.rows import Record
+from exp.environments.agents.children import Children
 from exp.environments.protocol import EpisodeFailed
 from exp.errors import UserError
 from exp.user_code.calls import Timeout, call, copied
@@ -36,6 +38,9 @@ class Agent:
         self.command = command
         self._function: Any = function and import_object(function, "env.function")
         self._wanted = _wanted_by(self._function, f"env.function={function}") if function else _OFFERED
+        self.withheld: str | None = None  # a variable that a command must not inherit, beside OpenAI's
+        self._coroutines: dict[str, Any] = {}  # of the open episodes, by key
+        self._blocked_at = -math.inf
 
     @property
     def takes_key(self) -> bool:
@@ -50,14 +55,35 @@ class Agent:
             return min(config.threads, config.max_episodes or config.threads)
         return config.max_episodes or (_MOST_COMMANDS if self.command else _MOST_FUNCTIONS)
 
-    async def run(self, example: Record, base_url: str, api_key: str, model: str) -> Any:
+    async def run(self, example: Record, base_url: str, api_key: str, model: str, children: Children) -> Any:
         """What it returns or prints. Cancelling this stops it."""
         if self.command:
-            variables = {"BASE_URL": base_url, "API_BASE": base_url, "API_KEY": api_key, "MODEL": model}
-            return await _run_command(self.command, example, {f"OPENAI_{n}": v for n, v in variables.items()})
+            kept = {n: v for n, v in os.environ.items() if "OPENAI_" not in n.upper() and n != self.withheld}
+            own = {"BASE_URL": base_url, "API_BASE": base_url, "API_KEY": api_key, "MODEL": model}
+            variables = children.marked(kept | {f"OPENAI_{name}": value for name, value in own.items()})
+            return await _run_command(self.command, example, variables)
         offered = dict(zip(_OFFERED, (copied(example), base_url, api_key, model), strict=True))
-        work = partial(self._function, **{name: offered[name] for name in self._wanted})
-        return await (_in_a_thread(work) if self.is_plain else call_async("the agent", work, Timeout("timeout.env")))
+
+        def work() -> Any:
+            children.adopt()
+            return self._function(**{name: offered[name] for name in self._wanted})
+
+        return await (_in_a_thread(work) if self.is_plain else self._on_the_shared_loop(work, api_key))
+
+    def seconds_since_held_up(self, api_key: str) -> float:
+        """Async episodes share a loop, so one that blocks it keeps the others from calling. That is not their time."""
+        running = [key for key, coroutine in self._coroutines.copy().items() if getattr(coroutine, "cr_running", False)]
+        if running:
+            self._blocked_at = time.monotonic()
+        return math.inf if api_key in running else time.monotonic() - self._blocked_at
+
+    async def _on_the_shared_loop(self, work: Callable[[], Any], api_key: str) -> Any:
+        try:
+            return await call_async(
+                "the agent", lambda: self._coroutines.setdefault(api_key, work()), Timeout("timeout.env")
+            )
+        finally:
+            self._coroutines.pop(api_key, None)
 
 
 def _wanted_by(function: Any, setting: str) -> tuple[str, ...]:
@@ -95,7 +121,6 @@ async def _in_a_thread(work: Callable[[], Any]) -> Any:
 
 async def _run_command(command: str, example: Record, variables: dict[str, str]) -> str:
     """Through files, since a child that it leaves behind would hold a pipe open."""
-    inherited = {name: value for name, value in os.environ.items() if "OPENAI_" not in name.upper()}
     with ExitStack() as stack:
         row, out, errors = (stack.enter_context(TemporaryFile()) for _ in range(3))
         row.write(json.dumps(example, default=str).encode() + b"\n")
@@ -107,7 +132,7 @@ async def _run_command(command: str, example: Record, variables: dict[str, str])
             stdin=row,
             stdout=out,
             stderr=errors,
-            env=inherited | variables,
+            env=variables,
             pass_fds=lifeline[:1],
             start_new_session=True,
         )

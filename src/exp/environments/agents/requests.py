@@ -162,6 +162,6 @@ def _must_call(body: _Body) -> tuple[str, ...]:
 def _text(content: str | list[dict[str, Any]]) -> str:
     if isinstance(content, str):
         return content
-    if other := next((part for part in content if not isinstance(part.get("text"), str)), None):
-        raise ApiError(f"The policy reads only text, and no {other.get('type')}.", "unsupported_value", "messages")
+    if others := [part.get("type") for part in content if not isinstance(part.get("text"), str)]:
+        raise ApiError(f"The policy reads only text, and no {others[0]}.", "unsupported_value", "messages")
     return "\n".join(part["text"] for part in content)

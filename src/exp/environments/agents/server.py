@@ -3,11 +3,12 @@
 import asyncio
 import json
 import os
+import resource
 import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 from urllib.request import getproxies
 
@@ -23,19 +24,22 @@ from exp.environments.agents.requests import MODEL, ApiError, ChatRequest, Compl
 
 LARGEST_REQUEST = 16 * 2**20  # bytes
 _HOST = "127.0.0.1"
+_OPEN_FILES = 2**16
 
 
 Answer = Callable[[ChatRequest, IsGone], Awaitable[Completion]]
+OnRefusal = Callable[[ApiError], None]
 
 
 class ChatServer:
     def __init__(self) -> None:
-        self._episodes: dict[str, Answer] = {}  # by key
+        self._episodes: dict[str, tuple[Answer, OnRefusal]] = {}  # by key
         self._address = ""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         _keep_from_proxies()
+        _allow_many_connections()
         # With the protocol named, asyncio turns off Nagle's algorithm, which would hold each answer for 40 ms.
         with socket.socket(proto=socket.IPPROTO_TCP) as listener:
             listener.bind((_HOST, 0))
@@ -54,9 +58,9 @@ class ChatServer:
                 await serving
 
     @contextmanager
-    def episode(self, answer: Answer) -> Iterator[str]:
+    def episode(self, answer: Answer, on_refusal: OnRefusal) -> Iterator[str]:
         """The key of its calls, until it exits."""
-        self._episodes[key := f"exp-{secrets.token_hex(16)}"] = answer
+        self._episodes[key := f"exp-{secrets.token_hex(16)}"] = answer, on_refusal
         try:
             yield key
         finally:
@@ -76,10 +80,11 @@ class ChatServer:
         handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect), _error_response)
         return Starlette(routes=routes, exception_handlers=handlers)
 
-    def _episode_of(self, request: Request) -> Answer:
+    def _episode_of(self, request: Request) -> tuple[Answer, OnRefusal]:
         key = request.path_params.get("key") or request.headers.get("authorization", "").removeprefix("Bearer ")
         if key not in self._episodes:
-            raise ApiError("This is not the key of an episode that is open.", "invalid_api_key", status=401)
+            text = "This is not the key of an open episode. Give the client the key that came with its base URL."
+            raise ApiError(text, "invalid_api_key", status=401)
         return self._episodes[key]
 
     async def _models(self, request: Request) -> Response:
@@ -89,9 +94,13 @@ class ChatServer:
         )
 
     async def _complete(self, request: Request) -> Response:
-        answer = self._episode_of(request)
-        asked = read_request(await _body_of(request))
-        whole = _whole(await answer(asked, request.is_disconnected))
+        answer, on_refusal = self._episode_of(request)
+        try:
+            asked = read_request(await _body_of(request))
+            whole = _whole(await answer(asked, request.is_disconnected))
+        except ApiError as refusal:
+            on_refusal(refusal)
+            raise
         if not asked.streams:
             return Response(json.dumps(whole), media_type="application/json")
         events = [*map(json.dumps, _chunks(whole, asked.streams_usage)), "[DONE]"]
@@ -146,6 +155,15 @@ def _chunks(whole: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]
         yield {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
     if with_usage:
         yield {**head, "choices": [], "usage": whole["usage"]}
+
+
+def _allow_many_connections() -> None:
+    """A call from a function holds two sockets, and the usual limit is 1,024 open files, or 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _keep_from_proxies() -> None:

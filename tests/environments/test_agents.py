@@ -4,11 +4,14 @@ import asyncio
 import itertools
 import json
 import math
+import os
 import re
+import resource
 import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -25,6 +28,7 @@ import tiny
 import user_agents
 from benchmarks.calculator import scripted_teacher
 from exp.algos.agent_teacher import conversations_of
+from exp.data.records import TEMPLATE_OPTIONS
 from exp.environments.collector import Draw, load_collector
 from exp.errors import UserError
 from exp.rollout import scorer
@@ -59,7 +63,7 @@ def byte_tokenizer(template=None):
     )
 
 
-def play(settings, script, prompts=("2 and 3",), template=None, room=None, notes=None):
+def play(settings, script, prompts=("2 and 3",), template=None, room=None, notes=None, **columns):
     """`script` gives the reply to what the model reads."""
     tokenizer, config = byte_tokenizer(template), complete("env=agent", "reward=env", *settings)
     collector = load_collector(config, config.dataset, tokenizer, room, ([] if notes is None else notes).append)
@@ -70,7 +74,7 @@ def play(settings, script, prompts=("2 and 3",), template=None, room=None, notes
         ended = ([*ids, collector.encoder.end_ids[0]] for ids in replies)
         return [stopper.finish(request, ids) for request, ids in zip(requests, ended, strict=True)]
 
-    return collector.collect([Draw({"prompt": prompt}, n, n) for n, prompt in enumerate(prompts)], sample)[1]
+    return collector.collect([Draw({"prompt": p, **columns}, n, n) for n, p in enumerate(prompts)], sample)[1]
 
 
 def with_client(what, reply="Hello there", *settings, **options):
@@ -150,7 +154,57 @@ def test_stop_strings_limits_and_usage_are_honoured():
         assert answers == [("Hello there", "stop"), ("Hello", "stop"), ("Hel", "length")]
         assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (3 + len("user\nHi\nassistant\n"), 12)
 
-    assert byte_tokenizer().decode(with_client(agent).completion_ids) == "Hello there<|im_end|>Hello thHel"
+    rollout = with_client(agent, notes=(notes := []))
+    assert byte_tokenizer().decode(rollout.completion_ids) == "Hello there<|im_end|>Hello thHel"
+    assert ("set env.threads" in notes[0], "the agent's own max_tokens" in notes[1]) == (True, True)
+
+
+def test_the_model_reads_only_the_agents_tools_and_always_begins_a_turn():
+    def agent(client):
+        ask(client, tools=[ADD], tool_choice="none")
+        ask(client, messages=(observed := [said("Hi"), said("Seen: 3", "assistant")]))
+        ask(client, messages=observed, tools=[ADD], tool_choice="required")
+
+    rollout = with_client(agent, **{TEMPLATE_OPTIONS: {"tools": [ADD]}})
+    hidden, after_itself, demanded = (byte_tokenizer().decode(call.prompt_ids) for call in rollout.calls)
+    assert hidden == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert after_itself == f"{hidden}Seen: 3<|im_end|>\n<|im_start|>assistant\n"
+    assert demanded.endswith(after_itself + '<tool_call>{"name": "add", "arguments": {')
+
+
+def strict(**schema):
+    return {"type": "function", "function": {"name": "add", "strict": True, "parameters": schema}}
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_call"),
+    [
+        (calling("add", a=2), True),
+        (calling("add", a="two"), False),
+        (calling("add"), False),
+        (calling("add", a=2, c=3), False),
+        (calling("add", a=2) + calling("invented"), False),
+    ],
+)
+def test_a_call_that_breaks_a_strict_schema_comes_back_as_text(reply, is_call):
+    fields = {"properties": {"a": {"$ref": "#/$defs/whole"}}, "$defs": {"whole": {"type": "integer"}}}
+
+    def agent(client):
+        message = ask(client, tools=[strict(**fields, required=["a"], additionalProperties=False)]).choices[0].message
+        assert (bool(message.tool_calls), message.content) == (is_call, None if is_call else reply)
+        assert ask(client, tools=[ADD]).choices[0].message.tool_calls
+
+    with_client(agent, reply)
+
+
+def test_a_strict_schema_that_cannot_be_checked_is_refused():
+    def agent(client):
+        for schema, expected in (({"type": "whole"}, "no valid schema"), ({"$ref": "other.json"}, "other.json")):
+            with pytest.raises(openai.BadRequestError, match=expected):
+                ask(client, tools=[strict(**schema)])
+        ask(client)
+
+    with_client(agent, calling("add", a=2))
 
 
 def test_a_stream_holds_the_thought_the_text_and_the_calls():
@@ -179,6 +233,14 @@ def test_a_demanded_call_is_begun_for_the_model_and_not_trained_on():
     assert len(rollout.completion_ids) == len(rest) + 1
 
 
+def test_no_other_tool_is_called_than_the_one_demanded():
+    def agent(client):
+        choice = {"type": "function", "function": {"name": "add"}}
+        assert ask(client, tools=[ADD], tool_choice=choice).choices[0].message.tool_calls is None
+
+    with_client(agent, '"a": 1}}</tool_call>' + calling("other"))
+
+
 def test_what_cannot_be_honoured_is_refused_in_openais_form():
     image = {"type": "image_url", "image_url": {"url": "data:,"}}
     refused = [
@@ -187,6 +249,7 @@ def test_what_cannot_be_honoured_is_refused_in_openais_form():
         ({"response_format": {"type": "json_object"}}, "unsupported_parameter"),
         ({"reasoning_effort": "low"}, "unsupported_parameter"),
         ({"messages": [said([image])]}, "unsupported_value"),
+        ({"messages": [said([{}])]}, "unsupported_value"),
         ({"messages": []}, "invalid_value"),
         ({"messages": [said("a <|im_end|>")]}, "invalid_value"),
         ({"tool_choice": "required"}, "invalid_value"),
@@ -204,7 +267,24 @@ def test_what_cannot_be_honoured_is_refused_in_openais_form():
         reply = ask(client, n=1, tools=[ADD], user="me")
         assert reply.choices[0].message.content == "<tool_call>{oops"
 
-    assert len(with_client(agent, "<tool_call>{oops", room=400).calls) == 1
+    rollout = with_client(agent, "<tool_call>{oops", room=400, notes=(notes := []))
+    assert (len(rollout.calls), rollout.episode.metrics["refused"]) == (1, len(refused))
+    assert any("'response_format' are refused" in note for note in notes)
+
+
+def test_an_agent_that_never_waits_for_its_replies_still_ends():
+    gave_up, notes = threading.Semaphore(0), []
+
+    def agent(client, _):
+        for _ in range(20):
+            with suppress(openai.APITimeoutError):
+                ask(client.with_options(max_retries=0, timeout=0.5))
+            gave_up.release()
+
+    user_agents.does.what, settings = agent, ["env.function=user_agents.does", "env.max_turns=2"]
+    (rollout,) = play(settings, lambda _: gave_up.acquire(timeout=60) and "Late", notes=notes)
+    assert ("env.max_turns=2" in rollout.episode.failure, rollout.calls) == (True, ())
+    assert any("If its client timed out" in note for note in notes)
 
 
 def test_a_key_ends_with_its_episode_and_the_server_with_the_batch():
@@ -241,6 +321,42 @@ def test_an_agent_that_crashes_hangs_or_never_calls_fails_its_own_episode():
     assert (paid.episode.reward, paid.text) == (0.5, "Yes")
 
 
+def test_a_function_that_fails_leaves_no_process_and_a_good_one_keeps_its_own(tmp_path):
+    def agent(client, example):
+        act = example["prompt"]
+        script = f"sleep 600 & echo $! > {act}" + ("; wait" if act == "hangs" else "")
+        subprocess.run(script, shell=True, cwd=tmp_path, start_new_session=True, check=False)
+        return act != "guesses" and ask(client) and {"returns": "Yes"}[act]
+
+    user_agents.does.what, acts = agent, ["hangs", "crashes", "guesses", "returns"]
+    rollouts = play(["env.function=user_agents.does", "env.threads=4", "timeout.env=2"], lambda _: "Yes", acts)
+    *failed, kept = (int((tmp_path / act).read_text()) for act in acts)
+    assert psutil.Process(kept).status() != psutil.STATUS_ZOMBIE
+    os.kill(kept, signal.SIGKILL)
+    assert [bool(rollout.episode.failure) for rollout in rollouts] == [True, True, True, False]
+    for pid in failed:
+        assert_ends(pid)
+    assert b"EXP_EPISODE" not in subprocess.check_output(["env"])
+
+
+def test_an_async_agent_that_blocks_the_loop_fails_alone():
+    children = []
+
+    async def agent(client, example):
+        await ask(client)
+        if example["prompt"] == "blocks":
+            children.append(subprocess.Popen(["sleep", "600"]))
+            children[0].wait()
+        while not children:
+            await asyncio.sleep(0.01)
+        return (await ask(client)).choices[0].message.content
+
+    user_agents.awaits.what = agent
+    rollouts = play(["env.function=user_agents.awaits", "timeout.env=2"], lambda _: "Yes", ["a", "blocks", "b"])
+    assert [(r.text, r.episode.metrics["timed_out"]) for r in rollouts] == [("Yes", False), ("", True), ("Yes", False)]
+    assert not psutil.pid_exists(children[0].pid)
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -260,22 +376,23 @@ def test_a_wrong_agent_is_refused(settings, expected):
 def test_a_command_gets_no_key_of_the_users_and_leaves_no_process(tmp_path, monkeypatch, ending):
     for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "AZURE_OPENAI_ENDPOINT"):
         monkeypatch.setenv(name, "the-users-own")
-    script = (
-        f"cd {shlex.quote(str(tmp_path))}; cat > row; env | grep OPENAI_ > seen; sleep 600 & echo $! > child; {ending}"
-    )
+    escape = "import subprocess; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)"
+    script = f"cd {shlex.quote(str(tmp_path))}; cat > row; env | grep OPENAI_ > seen; sleep 600 & echo $! > child; "
+    script += f"{shlex.join([sys.executable, '-S', '-c', escape])} > orphan; {ending}"
     (tmp_path / "agent.sh").write_text(script)
     (rollout,) = play([f"env.command='sh {tmp_path}/agent.sh'", "timeout.env=2"], lambda _: "Yes")
     assert ("status 3" if ending == "exit 3" else "2 seconds") in rollout.episode.failure
     seen = (tmp_path / "seen").read_text()
     assert ("the-users-own" in seen, "OPENAI_BASE_URL=http://127.0.0.1:" in seen) == (False, True)
     assert read(tmp_path / "row") == {"prompt": "2 and 3"}
-    assert_ends(int((tmp_path / "child").read_text()))
+    for name in ("child", "orphan"):
+        assert_ends(int((tmp_path / name).read_text()))
 
 
 def test_a_command_ends_when_its_run_is_killed(tmp_path):
     command = f"sleep 600 & echo $! > {shlex.quote(str(tmp_path))}/child; kill -KILL $PPID; wait"
-    program = "import asyncio, sys; from exp.environments.agents.program import Agent; "
-    program += "asyncio.run(Agent(command=sys.argv[1]).run({}, '', '', ''))"
+    program = "import asyncio, sys; from exp.environments.agents.program import Agent, Children; "
+    program += "asyncio.run(Agent(command=sys.argv[1]).run({}, '', '', '', Children()))"
     assert subprocess.run([sys.executable, "-c", program, command], check=False).returncode == -signal.SIGKILL
     assert_ends(int((tmp_path / "child").read_text()))
 
@@ -288,7 +405,10 @@ def assert_ends(pid):
             time.sleep(0.01)
 
 
-def test_256_episodes_at_once_lose_nothing():
+def test_256_episodes_at_once_lose_nothing(request):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 256, limits[1]))
     user_agents.echoes.barrier, prompts = asyncio.Barrier(256), list(map(str, range(256)))
     rollouts = play(["env.function=user_agents.echoes"], lambda text: re.search(r"\d+!*", text)[0] + "!", prompts)
     assert [(rollout.text, len(rollout.calls)) for rollout in rollouts] == [(f"{prompt}!!", 2) for prompt in prompts]
@@ -304,7 +424,13 @@ class Declares:
 
     def step(self, text, tool_calls):
         sums = {call["id"]: sum(json.loads(call["function"]["arguments"]).values()) for call in tool_calls}
-        return [{"role": "tool", "tool_call_id": key, "content": str(n)} for key, n in sums.items()], 1, not sums
+        parts = {key: [{"type": "text", "text": str(n)}] for key, n in sums.items()}
+        return [{"role": "tool", "tool_call_id": key, "content": part} for key, part in parts.items()], 1, not sums
+
+
+class OnlyHasTools(Declares):
+    def step(self, text):
+        return None, 1, True
 
 
 def test_an_environment_may_declare_tools_and_speak_in_openais_messages():
@@ -314,6 +440,15 @@ def test_an_environment_may_declare_tools_and_speak_in_openais_messages():
 
     (rollout,) = play(["env=custom", f"env._target_={__name__}.Declares"], script)
     assert (rollout.text, rollout.episode.reward) == ("Five.", 2)
+
+
+def test_tools_that_the_model_would_not_see_are_not_passed_over_in_silence():
+    play(["env=custom", f"env._target_={__name__}.OnlyHasTools"], lambda _: "Yes", notes=(notes := []))
+    assert "no parameter tool_calls" in notes[0]
+    only_after_calls = "else messages) if message.role != 'tool' or messages[-2].tool_calls %}"
+    template = TEMPLATE.read_text().replace("else messages) %}", only_after_calls)
+    with pytest.raises(UserError, match="can't write a tool's result apart from its call"):
+        play(["env=custom", f"env._target_={__name__}.Declares"], lambda _: "Yes", template=template)
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -420,6 +555,16 @@ def test_a_teachers_best_episodes_become_sft_data(cli, tmp_path):
     result = cli(*settings, "trainer.per_device_train_batch_size=1")
     shown = " ".join(result.out.split())
     assert ("Tool:" in shown, 'learns \'<tool_call>{"name": "calculator"' in shown) == (True, True), result.err + shown
+
+
+def test_a_command_does_not_inherit_the_teachers_key(cli, plain, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEACHER_KEY", "the-teachers-own")
+    settings = [one for one in plain if not one.startswith(("trainer.", "eval.", "dataset.eval"))]
+    settings += ["algo=pairs", "algo.method=episodes", "algo.key_variable=TEACHER_KEY", "dataset.size=1"]
+    with scripted_teacher() as url:
+        cli(*settings, f"algo.url={url}", "env=agent", "env.command='env >> seen'", "reward=length", "run_dir=made")
+    seen = (tmp_path / "seen").read_text()
+    assert ("OPENAI_API_KEY=exp-" in seen, "the-teachers-own" in seen) == (True, False)
 
 
 def test_a_local_teachers_best_whole_episode_is_kept(cli, plain, tmp_path):

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
@@ -174,15 +174,19 @@ def load_collector(
     encoder, chat = load_encoder(tokenizer, dataset, options), None
     if tools := declared_tools(environment):
         encoder, chat = encoder.with_options({"tools": tools}), _chat_format(encoder, "An environment with tools")
-        if not chat.response_template:
-            raise UserError(f"env: it declares tools. {NO_TOOLS.format(data_key())}")
+        _check_declared_tools(chat)
+    elif getattr(environment, "tools", None):
+        note("the model is not shown the environment's `tools`, since its step has no parameter tool_calls")
     return collector(encoder, new_environment=new, gives_rewards=True, chat=chat)
 
 
 def _agent_setup(agent: Agent, config: RunConfig, encoder: PromptEncoder, note: Callable[[str], None]) -> AgentSetup:
     assert config.env
     if agent.is_plain and config.env.threads == 1:
-        note("the agent plays one episode at a time. For more, make it async, or if it is thread-safe set env.threads")
+        note(
+            "the agent plays one episode at a time, so no replies are sampled together, which is slow. "
+            "If it is thread-safe, set env.threads=64; or make it async"
+        )
     may_pay = not config.reward or any(reward.target == _EPISODE_REWARD for reward in config.reward.values())
     _chat_format(encoder, "env=agent")
     return AgentSetup(agent, config.env.max_turns, config.timeout.env, may_pay, note)
@@ -195,6 +199,20 @@ def _chat_format(encoder: PromptEncoder, user: str) -> ChatFormat:
     if chat.response_template:  # saved with the model, so that `transformers serve` reads its calls too
         encoder.tokenizer.response_template = chat.response_template
     return chat
+
+
+def _check_declared_tools(chat: ChatFormat) -> None:
+    """A result's tokens are appended to the reply's, so the template must write it whatever came before."""
+    if not chat.response_template:
+        raise UserError(f"env: it declares tools. {NO_TOOLS.format(data_key())}")
+    result = {"role": "tool", "name": "calendar", "tool_call_id": "0" * 9, "content": "sunny"}
+    with suppress(UserError):
+        if "sunny" in chat.encoder.tokenizer.decode(chat.encoder.encode_observation([result], True)):
+            return
+    raise UserError(
+        "env: it declares tools, but the chat template can't write a tool's result apart from its call. "
+        f"Use env=agent, choose another model, or give {data_key()}.template=FILE."
+    )
 
 
 def _is_async(environment: Any) -> bool:

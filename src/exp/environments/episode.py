@@ -269,8 +269,10 @@ def _own_copy(answer: Any) -> Any:
 
 
 def _from_openai(message: Any) -> Any:
-    """There, a message that calls tools may have no content, and has their arguments as text."""
-    if not (isinstance(message, dict) and "role" in message and message.get("tool_calls")):
+    """There, content may come in parts, and a message that calls tools may have none, and has its arguments as text."""
+    if not (isinstance(message, dict) and "role" in message):
+        return message
+    if not (message.get("tool_calls") or (message["role"] == "tool" and isinstance(message.get("content"), list))):
         return message
     try:
         return {**message, **as_template_message(message)}

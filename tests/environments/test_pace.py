@@ -3,14 +3,16 @@
 import asyncio
 import json
 import threading
+from functools import partial
 from typing import ClassVar
 
 import pytest
 
 import tiny
 from exp.environments.collector import Draw, load_collector
+from exp.environments.scheduler import Scheduler
 from exp.errors import UserCodeError
-from exp.rollout.record import Rollout
+from exp.rollout.record import Request, Rollout
 from exp.rollout.settings import derive_seed
 from exp.runs.compute import clock
 from harness import complete
@@ -102,6 +104,40 @@ def test_a_slow_episode_holds_up_no_other_and_each_keeps_its_seeds(settings):
         assert seeds == [n, derive_seed(n, 1), derive_seed(n, 2)]
     assert all(request.continues for batch in batches for request in batch)
     assert clock.seconds()["tools"] > 0
+
+
+def test_a_steady_trickle_of_ready_episodes_is_no_barrier():
+    batches, count = [], 1000
+
+    def sample(requests, _):
+        batches.append(len(requests))
+        return requests
+
+    async def play(n):
+        async with one_by_one:
+            await asyncio.sleep(0 if batches else 0.005)
+        await scheduler.reply(n, Request((n,), n, n))
+
+    one_by_one, scheduler = asyncio.Lock(), Scheduler(sample, None, patience=0.05)
+    scheduler.run([(n, partial(play, n)) for n in range(count)], count, lambda _: None)
+    assert batches[0] < count == sum(batches)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (custom("Plain"), True),
+        (custom("Awaiting"), True),  # whose reset is plain
+        (custom("Plain", "env.threads=2"), False),
+        (["env=guess"], False),
+        (["env=tools", f"env.functions=[{__name__}.meet]"], False),
+        (["env=tools", f"env.functions=[{__name__}.meet,{__name__}.where]"], True),
+    ],
+)
+def test_only_the_users_plain_functions_need_the_main_thread(settings, expected):
+    config, tokenizer = complete(*settings), tiny.tokenizer()
+    tokenizer.chat_template = TOOL_TEMPLATE
+    assert load_collector(config, config.dataset, tokenizer, None).needs_main_thread == expected
 
 
 def test_plain_episodes_take_turns_in_order_on_the_calling_thread():

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import signal
+import sqlite3
 import threading
 from dataclasses import replace
 
@@ -133,6 +134,7 @@ def test_the_time_limit_holds_beside_other_calls_and_the_late_call_is_cancelled(
 
     late = custom(stuck, options.get("concurrency"), timeout=0.2)
     rewards = Rewards([custom(quick, name="quick", timeout=PATIENCE), late])
+    rewards.callers.touched |= {"quick": [], "it": []}  # as after an evaluation
     scores = pending(rewards, is_ahead="is_ahead" in options)
     scores.add_all(RECORDS, ROLLOUTS)
     with pytest.raises(UserCodeError, match=r"reward\.it took over timeout\.reward=0\.2 seconds, at .* in stuck"):
@@ -145,10 +147,51 @@ def set_an_alarm():
     return signal.signal(signal.SIGALRM, signal.signal(signal.SIGALRM, signal.SIG_IGN)) is None
 
 
+DATABASE = sqlite3.connect(":memory:")  # which refuses any other thread
+
+
+def ask_sqlite():
+    return DATABASE.execute("select 1").fetchone()[0]
+
+
+@pytest.mark.parametrize(
+    ("habit", "plain_habit", "slow", "overlaps"),
+    [
+        (int, int, 0, True),
+        (int, set_an_alarm, 0, True),
+        (int, int, PATIENCE, False),
+        (set_an_alarm, int, 0, False),
+        (ask_sqlite, int, 0, False),
+        (random.random, int, 0, False),
+        (int, random.random, 0, False),
+    ],
+)
+def test_an_async_function_waits_beside_a_slow_plain_one(monkeypatch, habit, plain_habit, slow, overlaps):
+    monkeypatch.setattr("exp.rewards.scoring._SLOW", slow)
+    is_running, was_awaited, met = threading.Event(), threading.Event(), []
+
+    async def awaited():
+        await asyncio.to_thread(is_running.wait, PATIENCE)
+        was_awaited.set()
+        return [habit()] * 6
+
+    def plain(trainer_state):
+        is_running.set()
+        met.append(was_awaited.wait(PATIENCE if overlaps and trainer_state.global_step else 0.05))
+        return [plain_habit()] * 6
+
+    rewards = Rewards([custom(plain, name="plain"), custom(awaited)])
+    for step in (0, 0, 1):
+        is_running.clear(), was_awaited.clear()
+        rewards.score(RECORDS, ROLLOUTS, trainer_state=TrainerState(global_step=step))
+    assert met == [False, False, overlaps]
+
+
 @pytest.mark.parametrize(
     ("habit", "beside_plain", "overlaps"),
     [
         (set_an_alarm, False, False),
+        (ask_sqlite, False, False),
         (int, True, True),
         (random.random, False, True),
         (random.random, True, False),

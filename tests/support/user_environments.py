@@ -1,6 +1,7 @@
 """Environments and tools as users write them."""
 
 import os
+import signal
 
 from exp.environments import EpisodeFailed
 
@@ -16,6 +17,12 @@ class Echo:
     def step(self, text):
         self.left -= 1
         return "very bad", text.count("good") + len(text) / 100, self.left == 0
+
+
+class WithAlarm(Echo):
+    def step(self, text):
+        signal.signal(signal.SIGALRM, signal.signal(signal.SIGALRM, signal.SIG_IGN))  # which only the main thread may
+        return super().step(text)
 
 
 class LongerOnRank1(Echo):

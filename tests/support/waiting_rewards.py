@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import signal
 import threading
 import time
 
@@ -33,6 +34,11 @@ async def noisy(completion_ids):
     before = random.random()
     await asyncio.sleep(_delay())
     return [score + before * random.random() for score in varied(completion_ids)]
+
+
+async def with_alarm(completion_ids):
+    signal.signal(signal.SIGALRM, signal.signal(signal.SIGALRM, signal.SIG_IGN))  # which only the main thread may
+    return varied(completion_ids)
 
 
 def blocking(prompts, completion_ids, log_extra):

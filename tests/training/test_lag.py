@@ -159,6 +159,12 @@ def test_more_steps_and_branches_go_on_with_the_next_prompts(run, exp, tmp_path)
     assert "algo.lag must stay 2" in exp("branch", start, "algo.lag=0").err
 
 
+def test_a_branch_trusts_no_reward_for_what_its_namesake_did(run, exp, tmp_path):
+    start = run(*LAGGED) / "checkpoints" / "checkpoint-1"
+    result = exp("branch", start, f"{REWARD}.with_alarm", f"run_dir={tmp_path / 'branch'}")
+    assert result.status == 0, result.err
+
+
 def test_a_run_that_stops_early_waits_for_no_later_batch(run, monkeypatch):
     monkeypatch.setattr(
         "exp.training.online_stage.OnlineStage.why_stop", lambda s: s.trainer.state.global_step == 2 and "no"
@@ -191,15 +197,21 @@ def after_sampling(trainer, batch, first_stage=OnPolicyTrainer.add_log_probs):
 
 
 @pytest.mark.parametrize(
-    "overrides", ["eval.every=2", f"{TURNS} trainer.num_iterations=2 trainer.max_steps=10 eval.every=3"]
+    ("overrides", "overlaps"),
+    [
+        ("eval.every=2", 2),
+        (f"{TURNS} env.threads=2 env.max_episodes=1 trainer.num_iterations=2 trainer.max_steps=10 eval.every=3", 2),
+        (f"{TURNS} env._target_=user_environments.WithAlarm", 0),
+    ],
+    ids=["replies", "threads", "plain-environment"],
 )
-def test_remote_samplers_work_during_the_update_with_the_same_results(run, monkeypatch, overrides):
+def test_remote_samplers_work_during_the_update_with_the_same_results(run, monkeypatch, overrides, overlaps):
     in_line = run(*LAGGED, *overrides.split(), name="in-line")
     monkeypatch.setattr(Elsewhere, "overlaps", 0)
     monkeypatch.setattr(OnPolicyTrainer, "add_log_probs", after_sampling)
     monkeypatch.setattr("exp.training.step.load_engine", lambda *arguments: Elsewhere(*arguments[:4]))
     assert_same_run(remote := run(*LAGGED, *overrides.split(), name="remote"), in_line)
-    assert Elsewhere.overlaps == 2
+    assert Elsewhere.overlaps == overlaps
     assert read(remote / "compute.json")["idle"].keys() == {"all", "rank0", "samplers"}
 
 

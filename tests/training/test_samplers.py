@@ -162,7 +162,7 @@ def test_groups_are_dealt_in_turn_and_sampled_with_those_of_other_trainers(small
     trainer, batches, answer = build_trainer(tmp_path, *small), {2: [], 3: []}, server._answer
 
     def noting(job, link, channel, sample):
-        def noted(requests):
+        def noted(requests, _):
             batches[link.rank].append([request.group for request in requests])
             return sample(requests)
 
@@ -184,6 +184,25 @@ def test_groups_are_dealt_in_turn_and_sampled_with_those_of_other_trainers(small
     for asked, answered in (each.result(120) for each in played):
         assert answered == [list(map(echo, requests)) for requests in asked]
     assert batches == {2: [[0, 0, 4, 8, 8], [4]], 3: [[2, 6], [2], [2]]}
+
+
+def test_a_trainer_hears_of_each_reply_as_it_ends(small, tmp_path, serving, monkeypatch):
+    trainer, heard, was_heard = build_trainer(tmp_path, *small), [], threading.Event()
+
+    def sample(requests, on_finish):
+        if requests[0].group == 1:  # on the second sampler, for which the first waits
+            on_finish(1, echo(requests[1]))
+        assert was_heard.wait(60)
+        return list(map(echo, requests))
+
+    monkeypatch.setattr(Sampler, "check_fast_path", lambda *_: None)
+    monkeypatch.setattr(Sampler, "serving", lambda *_: nullcontext(sample))
+    samplers = Samplers(*serving(samplers=2), Stop())
+    samplers.start(Setup(trainer.task.sampler.speed, 64, False, None))
+    with samplers.session(samplers.take_weights(trainer.model), trainer.sampling, True, False) as remote:
+        rollouts = remote(REQUESTS, lambda *ending: (heard.append(ending), was_heard.set()))
+    assert rollouts == list(map(echo, REQUESTS))
+    assert heard[0][0] == 3 and sorted(heard) == list(enumerate(rollouts))
 
 
 def echo(request):

@@ -50,6 +50,7 @@ class RolloutCollector:
     policy_prompt: Callable[[Record], Text] = itemgetter("prompt")  # rewards read the record's own
     timeout: float | None = None  # seconds for one call of the environment
     overlaps: bool = False  # whether episodes go each at its own pace, since they wait on async code or threads
+    needs_main_thread: bool = False  # for the user's plain functions, which may set an alarm or use SQLite
     chat: ChatFormat | None = None  # reads calls of the tools that the environment declares
     agent: AgentSetup | None = None
     settings: OwnSettings = field(default_factory=OwnSettings, compare=False, repr=False)
@@ -165,7 +166,13 @@ def load_collector(
         raise UserError(f"env._target_={config.env.target} has no {missing[0]} method. It needs reset and step.")
     overlaps = config.env.threads > 1 or _is_async(environment)
     collector = partial(
-        RolloutCollector, room=room, config=config.env, timeout=timeout, overlaps=overlaps, settings=settings
+        RolloutCollector,
+        room=room,
+        config=config.env,
+        timeout=timeout,
+        overlaps=overlaps,
+        needs_main_thread=config.env.threads == 1 and _has_plain_code(environment),
+        settings=settings,
     )
     if isinstance(environment, Tools):
         encoder = load_encoder(tokenizer, dataset, {**options, "tools": environment.schemas()})
@@ -200,6 +207,14 @@ def _chat_format(encoder: PromptEncoder, user: str) -> ChatFormat:
 def _is_async(environment: Any) -> bool:
     methods = (getattr(environment, name, None) for name in ("reset", "step", "close"))
     return any(map(inspect.iscoroutinefunction, methods)) or (isinstance(environment, Tools) and environment.overlaps)
+
+
+def _has_plain_code(environment: Any) -> bool:
+    """Of the user's."""
+    methods = filter(None, (getattr(environment, name, None) for name in ("reset", "step", "close")))
+    functions = (*methods, *(environment.functions if isinstance(environment, Tools) else ()))
+    plain = (function for function in functions if not inspect.iscoroutinefunction(function))
+    return any(not str(getattr(function, "__module__", "")).startswith("exp.") for function in plain)
 
 
 def _new_tools(new: Callable[[], Tools], config: RunConfig) -> Tools:

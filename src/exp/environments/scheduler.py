@@ -6,6 +6,7 @@ thread, which does what the episodes ask of it in rounds, in their order.
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
@@ -20,6 +21,8 @@ from exp.user_code.timeouts import in_background
 Play = Callable[[], Awaitable[None]]
 Guard = Callable[[list[Any]], AbstractContextManager[Any]]  # around a round of plain calls, given their keys
 
+_LONGEST_HOLD = 10  # times the patience
+
 
 @dataclass(frozen=True)
 class _Job:
@@ -32,13 +35,15 @@ class _Job:
 class Scheduler:
     """A round begins once every open episode waits for it, so that rounds don't depend on timing.
 
-    With `patience`, it also begins when nothing more has been asked for in so many seconds.
+    With `patience`, it also begins when nothing more has been asked for in so many seconds, or when a steady trickle
+    has held it up for several times as long.
     """
 
     def __init__(self, sample: SampleFunction, guard: Guard, patience: float | None) -> None:
         self._sample, self._guard, self._patience = sample, guard, patience
         self._changed = threading.Condition()
         self._jobs: list[_Job] = []
+        self._deadline: float | None = None  # for the next round, once it has a job and could begin
         self._ended: deque[int] = deque()
         self._players = 0  # coroutines that each play one episode after another
         self._main: Future[asyncio.Task[Any] | None] = Future()
@@ -122,11 +127,18 @@ class Scheduler:
             while not self._is_due():
                 if done.done() or self._ended:
                     return []
-                if not self._changed.wait(self._patience if self._jobs else None):
+                if (seconds := self._seconds_to_wait()) == 0 or not self._changed.wait(seconds):
                     break
+            self._deadline = None
             plain = [job for job in self._jobs if callable(job.work)]
             jobs, self._jobs = plain or self._jobs, [job for job in self._jobs if plain and not callable(job.work)]
         return sorted(jobs, key=lambda job: (job.episode, job.key))
+
+    def _seconds_to_wait(self) -> float | None:
+        if self._patience is None or not self._jobs:
+            return None
+        self._deadline = self._deadline or time.monotonic() + _LONGEST_HOLD * self._patience
+        return max(0, min(self._patience, self._deadline - time.monotonic()))
 
     def _is_due(self) -> bool:
         return bool(self._jobs) and len({job.episode for job in self._jobs}) >= self._players

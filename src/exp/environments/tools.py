@@ -43,6 +43,10 @@ class Tools:
         self._functions = {f.__name__: f for f in (import_object(path, "env.functions") for path in functions)}
         self._calls = self._failures = self._timeouts = 0
 
+    @property
+    def functions(self) -> list[Callable[..., Any]]:
+        return list(self._functions.values())
+
     def schemas(self) -> list[dict[str, Any]]:
         """For the chat template."""
         return [_schema_of(function, "env.functions") for function in self._functions.values()]

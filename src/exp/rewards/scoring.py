@@ -1,16 +1,18 @@
 """When, and on which thread, the rewards of one batch are called.
 
 In the background, as soon as their replies are there: those that wait on a service or a sandbox, and functions with a
-`concurrency`. Under `algo.lag`, so are `async` functions, with the whole batch. All others are called in line, when the
-scores are needed: plain ones in turn, and then the `async` ones at once.
+`concurrency`. Under `algo.lag` or beside a slow plain function, so are `async` functions, with the whole batch, once
+calls in line have shown that this changes nothing. All others are called in line, when the scores are needed: plain
+ones in turn, and then the `async` ones at once.
 
 Which replies share a call never depends on timing, and what the calls log is read in the order of the rewards.
 """
 
 import contextvars
 import copy
+import logging
 import random
-import signal
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -30,16 +32,20 @@ from exp.runs.compute import clock
 from exp.user_code.calls import ABANDONED
 from exp.user_code.turns import (
     Isolation,
+    MainThreadUse,
     OwnRandomNumbers,
     TurnTakingLoop,
-    noting_handlers,
     pythons_generators,
     torchs_generators,
+    watch_draws,
 )
 
 _MOST_BATCHES = 256  # that one `async` function scores at once; `algo.lag` bounds them too
 _HEEDS_SIGNALS = 0.1  # seconds. A signal that reaches another thread doesn't wake the one that handles it.
-_PYTHONS, _TORCHS, _ALARM = "Python's generators", "torch's generators or the process's settings", "the alarm"
+_SLOW = 0.1  # seconds of plain functions in a batch, from which it pays to await others on a thread meanwhile
+_PYTHONS, _TORCHS = "Python's generators", "torch's generators or the process's settings"
+_MAIN_THREAD = "an alarm or SQLite"
+_STAYS = "reward.%s uses %s, so async rewards stay on the main thread, and training waits for them."
 
 
 class Callers:
@@ -49,6 +55,7 @@ class Callers:
         self.loop = TurnTakingLoop()  # one for the whole run, since async clients bind to theirs
         self.has_lag = False
         self.has_plain_functions = False  # of the user's
+        self.plain_seconds = 0.0  # that those took for the latest batch
         self.touched: dict[str, list[str]] = {}  # by reward, the global state that it was seen to use
         self.called: set[str] = set()  # the rewards, in this process
         self._pools: dict[tuple[str, int], ThreadPoolExecutor] = {}
@@ -108,6 +115,7 @@ class Scoring:
         """`groups` has each reply's. `is_ahead` says that training goes on before the scores are needed."""
         self._callers, self._in_groups, self.has_environment = callers, in_groups, has_environment
         self._state, self._first_state = trainer_state, frozen_state(trainer_state)
+        self._step = getattr(trainer_state, "global_step", 0)
         self._run_seed, self._abandoned = torch.initial_seed(), Future[None]()
         self._context = contextvars.copy_context()
         self._context.run(ABANDONED.set, self._abandoned)
@@ -142,10 +150,7 @@ class Scoring:
         is_harmless = awaited and not any(_TORCHS in self._touched(call.reward) for call in awaited)
         models = [call for call in calls if is_harmless and call.reward.function.source]
         with self._abandoning_on_errors(), unsharded():  # a function may load its model on the first call
-            for call in calls:
-                if not any(call is other for other in (*awaited, *models)):
-                    with nullcontext() if call.reward.function.source else clock.idling():
-                        self._context.copy().run(self._call_alone, call)
+            self._call_in_turn([call for call in calls if not any(call is other for other in (*awaited, *models))])
             if awaited:
                 with nullcontext() if models else clock.idling(), OwnRandomNumbers(torchs_generators(), 0).applied():
                     self._context.copy().run(self._call_at_once, awaited, models)
@@ -169,16 +174,26 @@ class Scoring:
         if not (places := route.places):
             return []
         if not reward.function.concurrency:
-            return [Call(reward, route, places, is_ahead and self._may_overlap_training(reward))]
+            may_move = self._may_overlap_training if is_ahead else self._may_overlap_plain_functions
+            return [
+                Call(reward, route, places, reward.function.is_async and self._is_known(reward) and may_move(reward))
+            ]
         shares = reward.function.split([groups[place] for place in places])
         return [Call(reward, route, [places[n] for n in share], True) for share in shares]
 
     def _may_overlap_training(self, reward: Reward) -> bool:
-        """Only if that changes nothing, which evaluations show, since they call it in line."""
-        function, touched = reward.function, self._touched(reward)
+        touched = self._touched(reward)
         is_shared = _TORCHS in touched or (_PYTHONS in touched and self._has_company)
-        needs_main_thread = any(_ALARM in each for each in self._callers.touched.values())  # they share one loop
-        return function.is_async and not (is_shared or needs_main_thread or hasattr(function.inner, "state_dict"))
+        needs_main_thread = any(_MAIN_THREAD in each for each in self._callers.touched.values())  # they share one loop
+        return not (is_shared or needs_main_thread or hasattr(reward.function.inner, "state_dict"))
+
+    def _may_overlap_plain_functions(self, _: Reward) -> bool:
+        """Nobody asked for this, so there must be no one to disturb if a client's retry draws a random number."""
+        is_shared = self.has_environment or any(self._callers.touched.values())
+        return bool(self._step) and self._callers.plain_seconds > _SLOW and not is_shared
+
+    def _is_known(self, reward: Reward) -> bool:
+        return reward.name in self._callers.touched
 
     @property
     def _has_company(self) -> bool:
@@ -210,6 +225,15 @@ class Scoring:
         may_draw = call.reward.function.is_async and not self._has_company
         isolation = OwnRandomNumbers(pythons_generators(), self._seed(call)).applied if may_draw else None
         call.scores = self._begin(call, isolation)()
+
+    def _call_in_turn(self, calls: Sequence[Call]) -> None:
+        seconds = 0.0
+        for call in calls:
+            began, function = time.monotonic(), call.reward.function
+            with nullcontext() if function.source else clock.idling():
+                self._context.copy().run(self._call_alone, call)
+            seconds += 0 if function.is_built_in else time.monotonic() - began
+        self._callers.plain_seconds = seconds
 
     def _call_alone(self, call: Call) -> None:
         with self._isolating(call) as isolation, isolation():
@@ -253,25 +277,32 @@ class Scoring:
         first_of_the_users = next((each for each in call.route.rewards if not each.function.is_built_in), None)
         runs_on = reward is first_of_the_users and not (self.has_environment or self._callers.has_lag)
         pythons = OwnRandomNumbers([] if runs_on or reward.function.is_built_in else pythons_generators(), seed)
-        torchs, signals = OwnRandomNumbers(torchs_generators(), seed), set[int]()
-        may_move = reward.function.is_async and self._callers.has_lag
+        torchs, main_thread = OwnRandomNumbers(torchs_generators(), seed), MainThreadUse()
+        has_drawn = watch_draws(pythons_generators() if runs_on else [])
+        may_move = reward.function.is_async and (self._callers.has_lag or self._callers.has_plain_functions)
+        is_watched = may_move and not (self._step and self._is_known(reward))
 
         @contextmanager
         def isolation() -> Iterator[None]:
-            noting = noting_handlers(signals) if may_move else nullcontext()
-            with pythons.applied(), torchs.applied(), reward.settings.applied(), noting:
+            watching = main_thread.watching() if is_watched else nullcontext()
+            with pythons.applied(), torchs.applied(), reward.settings.applied(), watching:
                 yield
 
         yield isolation
         self._callers.called.add(reward.name)
-        used = {_PYTHONS: pythons.were_used, _TORCHS: torchs.were_used or reward.settings.has_changes}
-        used[_ALARM] = signal.SIGALRM in signals
+        used = {
+            _PYTHONS: pythons.were_used or has_drawn(),
+            _TORCHS: torchs.were_used or reward.settings.has_changes,
+            _MAIN_THREAD: main_thread.was_seen,
+        }
+        if main_thread.was_seen and _MAIN_THREAD not in self._touched(reward):
+            logging.getLogger(__name__).warning(_STAYS, reward.name, _MAIN_THREAD)
         self._callers.touched[reward.name] = [kind for kind in used if used[kind] or kind in self._touched(reward)]
 
     def _seed(self, call: Call) -> int:
         rollouts = (self.replies[place][1] for place in call.places)
         tokens = hash(tuple((*rollout.prompt_ids, *rollout.completion_ids) for rollout in rollouts))
-        key = call.reward.name, getattr(self._first_state, "global_step", 0), tokens
+        key = call.reward.name, self._step, tokens
         return random.Random(f"{self._run_seed} {key!r}").getrandbits(32)
 
     @contextmanager

@@ -304,6 +304,8 @@ class OnPolicyTrainer(Resumable):
         super().take_new_settings(branch)
         if branch.changes(*SAMPLING_SETTINGS):
             self.source.forget_replies()
+        if branch.changes("reward"):  # another function may go by the same name
+            self.task.rewards.callers.touched.clear()
 
     def train(self, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
         with closing(self.source):

@@ -4,17 +4,19 @@ import asyncio
 import contextvars
 import random
 import signal
+import sqlite3
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from exp.errors import UserCodeError
-from exp.patching import replaced
 from exp.user_code.calls import ABANDONED, Timeout, exits_as_errors, run_to_end
 from exp.user_code.timeouts import TimeLimit
 
@@ -87,15 +89,29 @@ async def _end_of(future: Future[Any]) -> None:
     await ended.wait()
 
 
-def noting_handlers(numbers: set[int]) -> AbstractContextManager[Any]:
-    """Adds the signals that get a handler meanwhile, which only the main thread can give them."""
-    set_handler = signal.signal
+class MainThreadUse:
+    """Whether some code sets an alarm or uses SQLite. On another thread that fails, and is often scored as 0."""
 
-    def note(signalnum: int, handler: Any) -> Any:
-        numbers.add(signalnum)
-        return set_handler(signalnum, handler)
+    was_seen = False
 
-    return replaced(signal, "signal", note)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """It slows the code. Under a profiler, which has the one hook, the worst is assumed."""
+        if sys.getprofile():
+            self.was_seen = True
+            yield
+            return
+        sys.setprofile(self._note)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    def _note(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            self.was_seen |= isinstance(getattr(function, "__self__", None), (sqlite3.Connection, sqlite3.Cursor))
+        elif event == "call" and frame.f_code is signal.signal.__code__:
+            self.was_seen |= frame.f_locals["signalnum"] == signal.SIGALRM
 
 
 class GlobalGenerator(NamedTuple):
@@ -147,6 +163,12 @@ class OwnRandomNumbers:
         for generator, state in zip(self._generators, states, strict=True):
             generator.write(state)
         return former
+
+
+def watch_draws(generators: list[GlobalGenerator]) -> Callable[[], bool]:
+    """Returns what says whether anything has drawn from them since."""
+    before = [generator.read() for generator in generators]
+    return lambda: not _are_equal(before, [generator.read() for generator in generators])
 
 
 def _are_equal(one: Any, other: Any) -> bool:

@@ -48,6 +48,11 @@ def with_lag_defaults(trainer: dict[str, Any], config: RunConfig) -> dict[str, A
     return _DEFAULTS | trainer
 
 
+def samples_during_update(task: Task) -> bool:
+    """Whether separate samplers may. Another thread then plays the episodes."""
+    return not any(part.collector.needs_main_thread for part in task.training_parts.values())
+
+
 def describe_lag(task: Task) -> list[Line]:
     if not (lag := lag_of(config := task.job.config)):
         return []
@@ -64,4 +69,7 @@ def describe_lag(task: Task) -> list[Line]:
         if not (function.is_built_in or function.concurrency or (function.is_async and not has_state)):
             advice = f"If it only waits and is thread-safe, set reward.{reward.name}.concurrency=16."
             lines.append(("note", f"training waits while reward.{reward.name} runs. {advice}"))
+    if config.hardware.samplers and not samples_during_update(task):
+        advice = "Make them async, or if they are thread-safe set env.threads=16."
+        lines.append(("note", f"the samplers wait during the update, since env has plain functions. {advice}"))
     return lines

@@ -35,7 +35,7 @@ from exp.training.experience.bounds import Bounds
 from exp.training.experience.dynamic_sampling import DynamicSampler, DynamicSampling
 from exp.training.experience.engines import Engine
 from exp.training.experience.in_flight import InFlight, read_in_flight, write_in_flight
-from exp.training.experience.lag import lag_of
+from exp.training.experience.lag import lag_of, samples_during_update
 from exp.training.experience.monitor import Metrics, Monitor
 from exp.user_code.timeouts import in_background
 
@@ -142,7 +142,8 @@ class BatchSource:
             return
         draws = self._draws(prompts)
         flight.scores = self.actor.start_scoring(draws, flight.state, in_groups=True, is_ahead=is_ahead)
-        if not (self.engine.is_remote and is_ahead and flight is not self.in_flight[0]):
+        is_later = is_ahead and flight is not self.in_flight[0]
+        if not (is_later and self.engine.is_remote and samples_during_update(self.task)):
             self._collect(flight, draws)
             self._score_all(flight)
             return

@@ -3,10 +3,12 @@
 import itertools
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 from weakref import WeakSet
 
 from pydantic import TypeAdapter
@@ -14,11 +16,12 @@ from torch import nn
 
 from exp.progress import made_progress
 from exp.rollout.link import ORDERS, Link
-from exp.rollout.record import Request, Rollout, SampleFunction
+from exp.rollout.record import OnFinish, Request, Rollout, SampleFunction
 from exp.rollout.settings import Sampling
 from exp.runs.stop import Stop
 from exp.training.experience.remote.protocol import Answer, NewWeights, Session, Setup
 from exp.training.experience.remote.weights import buckets_of, send_weights
+from exp.user_code.timeouts import in_background
 
 _ANSWER = TypeAdapter(Answer)
 
@@ -69,17 +72,39 @@ class Samplers:
             self._link.send(sampler, session.channel, None)
 
     def _sample(
-        self, channel: int, places: dict[int, int], requests: Sequence[Request], on_finish: object = None
+        self, channel: int, places: dict[int, int], requests: Sequence[Request], on_finish: OnFinish | None = None
     ) -> list[Rollout]:
         """Groups are dealt in turn. One stays with its sampler, which has its prompt and its earlier turns."""
         link = self._link
         for request in requests:
             places.setdefault(request.group, link.samplers[(link.rank + len(places)) % len(link.samplers)])
-        for sampler in link.samplers:
-            link.send(sampler, channel, [request for request in requests if places[request.group] == sampler])
-        answers = {sampler: _ANSWER.validate_python(link.receive(sampler, channel)) for sampler in link.samplers}
-        made_progress()
-        if any(answer.was_told_to_stop for answer in answers.values()) and not self._stop.received:
-            os.kill(os.getpid(), signal.SIGTERM)
-        rollouts = {sampler: iter(answer.rollouts) for sampler, answer in answers.items()}
-        return [next(rollouts[places[request.group]]) for request in requests]
+        dealt = {s: [n for n, request in enumerate(requests) if places[request.group] == s] for s in link.samplers}
+        for sampler, indices in dealt.items():
+            link.send(sampler, channel, [requests[n] for n in indices])
+        ended: dict[int, Rollout] = {}
+        for sampler, answer in self._answers(channel, {sampler: len(indices) for sampler, indices in dealt.items()}):
+            made_progress()
+            if answer.was_told_to_stop and not self._stop.received:
+                os.kill(os.getpid(), signal.SIGTERM)
+            for place, rollout in answer.rollouts.items():
+                ended[index := dealt[sampler][place]] = rollout
+                if on_finish:
+                    on_finish(index, rollout)
+        return [ended[index] for index in range(len(requests))]
+
+    def _answers(self, channel: int, counts: Mapping[int, int]) -> Iterator[tuple[int, Answer]]:
+        """As they arrive, until each sampler has given its count of replies."""
+        arrived: SimpleQueue[tuple[int, Answer] | Future[None]] = SimpleQueue()
+
+        def listen(sampler: int, count: int) -> None:
+            while count:
+                answer = _ANSWER.validate_python(self._link.receive(sampler, channel))
+                arrived.put((sampler, answer))
+                count -= len(answer.rollouts)
+
+        for sampler, count in counts.items():
+            in_background(partial(listen, sampler, count))[1].add_done_callback(arrived.put)
+        for _ in counts:
+            while not isinstance(item := arrived.get(), Future):
+                yield item
+            item.result()

@@ -46,5 +46,7 @@ Order = NewWeights | Session | None  # None ends the run
 
 @dataclass(frozen=True)
 class Answer:
-    rollouts: list[Rollout]
+    """The replies that have ended since the last, by their places among the trainer's requests to this sampler."""
+
+    rollouts: dict[int, Rollout]
     was_told_to_stop: bool  # by a signal, which the trainers may not have had

@@ -1,9 +1,10 @@
 """All that a sampler does: load the policy, and then follow rank 0's orders."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
 from queue import SimpleQueue
 
 import torch
@@ -27,6 +28,7 @@ from exp.training.experience.vllm.weights import PolicyWeights
 from exp.training.preparation import head_in_float32, load_trainable
 
 Weights = Mapping[str, Tensor]
+Shares = Mapping[int, Sequence[Request]]  # by trainer
 _ORDER: TypeAdapter[Order] = TypeAdapter(Order)
 _REQUESTS: TypeAdapter[list[Request] | None] = TypeAdapter(list[Request] | None)
 
@@ -53,11 +55,32 @@ def _answer(job: Job, link: Link, channel: int, sample: SampleFunction) -> None:
     while trainers:
         heard = {trainer: _REQUESTS.validate_python(link.receive(trainer, channel)) for trainer in trainers}
         shares = {trainer: share for trainer, share in heard.items() if share is not None}
-        requests = [request for share in shares.values() for request in share]
-        rollouts = iter(sample(requests) if requests else [])
-        for trainer, share in shares.items():
-            link.send(trainer, channel, Answer(list(islice(rollouts, len(share))), bool(job.stop.received)))
+        if any(shares.values()):
+            _answer_round(job, link, channel, sample, shares)
         trainers = list(shares)
+
+
+def _answer_round(job: Job, link: Link, channel: int, sample: SampleFunction, shares: Shares) -> None:
+    """A thread sends the replies as they end, so that sampling waits for no trainer."""
+    askers = [(trainer, place) for trainer, share in shares.items() for place in range(len(share))]
+    ended = {trainer: deque[tuple[int, Rollout]]() for trainer in shares}
+    sent: dict[int, Future[None]] = {}
+
+    def send(trainer: int) -> None:
+        if rollouts := dict(ended[trainer].popleft() for _ in range(len(ended[trainer]))):
+            link.send(trainer, channel, Answer(rollouts, bool(job.stop.received)))
+
+    def hand_over(index: int, rollout: Rollout) -> None:
+        if index not in sent:
+            trainer, place = askers[index]
+            ended[trainer].append((place, rollout))
+            sent[index] = sender.submit(send, trainer)
+
+    with ThreadPoolExecutor(1) as sender:
+        for index, rollout in enumerate(sample([shares[trainer][place] for trainer, place in askers], hand_over)):
+            hand_over(index, rollout)
+    for future in sent.values():
+        future.result()
 
 
 def _sessions(link: Link) -> Iterator[tuple[Session, Weights]]:

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from exp.errors import RunFailed, RunInterrupted, UserError
 
 if TYPE_CHECKING:
+    from exp.api.comparison import compare
     from exp.api.run import Run, load
     from exp.api.training import train
 
-__all__ = ["Run", "RunFailed", "RunInterrupted", "UserError", "load", "train"]
+__all__ = ["Run", "RunFailed", "RunInterrupted", "UserError", "compare", "load", "train"]
 
 # Imported on first use, since every command and every rank imports this file.
-_HOMES = {"Run": "exp.api.run", "load": "exp.api.run", "train": "exp.api.training"}
+_HOMES = {"Run": "exp.api.run", "compare": "exp.api.comparison", "load": "exp.api.run", "train": "exp.api.training"}
 
 
 def __getattr__(name: str) -> Any:

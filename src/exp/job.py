@@ -12,6 +12,7 @@ from exp.rollout.link import Link
 from exp.runs.folder import RunFolder
 from exp.runs.stop import Stop
 from exp.runs.terminal.console import print_labelled
+from exp.runs.warnings import keep_warnings
 
 Trial = Literal["none", "functions", "all"]  # the rewards that a rehearsal calls; "all" loads reward models
 
@@ -36,7 +37,10 @@ class Job:
 
     def say(self, lines: Iterable[tuple[str, str]]) -> None:
         lines = list(lines)
-        self.warnings.extend(text for label, text in lines if label == "warning")
+        warnings = [text for label, text in lines if label == "warning"]
+        self.warnings.extend(warnings)
+        if warnings and self.is_main:
+            keep_warnings(self.folder, warnings)
         print_labelled(self.console, lines)
 
     def note(self, text: str) -> None:

@@ -37,16 +37,17 @@ def test_ls_shows_true_statuses(exp, tmp_path):
         ["outputs/a", "running", "2/10", "0.250", "-", "-"],
         ["outputs/b\\x1b", "interrupted", "2/10", "0.250", "-", "-"],
         ["outputs/s/2", "finished", "2/10", "0.250", "0.100", "->", "0.900", "-"],
-        ["outputs/s/10", "unreadable", "-", "-", "-", "-"],
+        ["outputs/s/10", "unreadable", "-", "-", "-", "-", "outputs/s/10/run.json", "is", "damaged:", *rows[3][9:]],
     ]
 
 
-def test_ls_imports_nothing_large(tmp_path):
+@pytest.mark.parametrize("options", [[], ["--sort", "score", "--where", "status=finished"]])
+def test_ls_imports_nothing_large(tmp_path, options):
     made_run(tmp_path / "run", "finished")
-    code = "import sys; from exp.__main__ import main; main(['ls', '.']); print(*sys.modules)"
+    code = f"import sys; from exp.__main__ import main; main(['ls', '.', *{options}]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()
     assert "finished" in modules
-    assert not {"torch", "hydra", "rich", "submitit"} & set(modules)
+    assert not {"torch", "hydra", "rich", "submitit", "numpy"} & set(modules)
 
 
 def test_clean_shows_first_and_deletes_only_finished_runs_checkpoints(exp, tmp_path):

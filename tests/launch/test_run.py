@@ -33,7 +33,7 @@ def test_the_run_folder_keeps_the_contract(run, tmp_path):
     folder = run("reward=[rm,custom]", f"reward.rm.path={classifier}", "reward.custom.weight=0.5")
     assert {path.name for path in folder.iterdir()} == {
         *("config.yaml", "run.json", "metrics.jsonl", "samples.jsonl", "eval.json", "compute.json", "inputs.json"),
-        "trained_questions.npy",
+        *("trained_questions.npy", "trainer_defaults.json"),
         *("evals", "tensorboard", "final_model", "logs", "checkpoints", "signature.json"),
     }
     record = read(folder / "run.json")

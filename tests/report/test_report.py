@@ -226,6 +226,95 @@ def test_text_is_inert_in_a_spreadsheet_and_a_terminal(made, report, tmp_path):
     assert "\x1b" not in report.result.out
 
 
+def shifted(by):
+    return [score + by for score in SCORES * 3]
+
+
+def test_runs_are_ranked_and_a_lead_that_is_not_clear_is_a_tie(made, report, tmp_path):
+    noise = [0.05 * (-1) ** n for n in range(18)]
+    made("0", shifted(0))
+    made("1", [s + luck for s, luck in zip(shifted(1), noise, strict=True)], trainer={"beta": 1})
+    made("2", shifted(1.01), trainer={"beta": 2})
+    made("3", shifted(0.5), trainer={"beta": 3})
+    made("4", shifted(9), trainer={"beta": 4}, status="failed", label="step-4")
+    made("5", shifted(9), reward={"a": {"weight": 1.0, "path": "another judge"}})
+    found = report("--csv", "r.csv")
+    assert found["rankings"] == [{"measure": "held-out reward", "places": [[3, 2], [4], [1]]}]
+    ranks = [(4, False), (1, True), (1, True), (3, False), (None, False), (None, False)]
+    assert [(group["rank"], group["tied"]) for group in found["groups"]] == ranks
+    assert [row["rank"] for row in csv.DictReader((tmp_path / "r.csv").open())] == ["4", "1", "1", "3", "", ""]
+    for text in (report.result.out, (tmp_path / "report.html").read_text()):
+        assert "#3 and #2 are tied for first" in text and text.count("1 (tied)") == 2
+
+
+def test_the_ranking_follows_the_runs_own_measure_and_their_bounds(made, report):
+    settings = {"reward": {"a": {"weight": 1.0}, "b": {"weight": -1.0}}, "eval": {"measure": "b"}}
+    for name, (a, b) in {"0": (9, 2), "1": (0, 1), "2": (-9, 0)}.items():
+        folder = made(name, [(s + a, s + b) for s in SCORES * 3], trainer={"beta": b}, **settings)
+    assert report()["rankings"] == [{"measure": "held-out b", "places": [[3], [2], [1]]}]
+    bounds = {"a": {"at_least": -1, "at_most": None}}
+    write_json(folder / "eval.json", {"fingerprint": "a", "before": {"reward": {"mean": 0}, "bounds": bounds}})
+    assert report()["rankings"][0]["places"] == [[2], [1], [3]]
+    assert "misses its bound on a" in report.result.out
+
+
+def test_a_tiny_lead_is_shown_and_rounding_is_none(made, report):
+    for name, lead in {"0": 0, "1": 0.0002, "2": 1e-15}.items():
+        made(name, shifted(lead), trainer={"beta": lead})
+    verdicts = [group["scores"]["reward"]["verdict"] for group in report()["groups"]]
+    assert verdicts == ["baseline", "better", "no clear difference"]
+    (line,) = (line for line in report.result.out.splitlines() if "better" in line)
+    assert "0.0002 [" in line
+
+
+def test_a_winner_of_an_earlier_release_that_loops_is_told_of(made, report, tmp_path):
+    made("0", shifted(0))
+    saved = {"reward": {"mean": 1.4}, "rewards": {"a": {"mean": 1.4}}, "metrics": {"words": {"mean": 77.25}}}
+    replies = made("1", shifted(1), saved=saved, trainer={"beta": 1}) / "evals/after.jsonl"
+    write_rows(replies, [row | {"completion": "So good. " * 9} for row in read(replies)])
+    plain, winner = report()["groups"]
+    assert (plain["warnings"], winner["rank"], winner["metrics"]) == ([], 1, {"words": 77.25})
+    for text in (report.result.out, (tmp_path / "report.html").read_text()):
+        assert "18 of 18 held-out replies were cut off in a loop" in text and "77.250" in text
+        assert "Read the warnings of #2" in text
+
+
+def test_every_run_has_its_value_for_a_setting_that_differs(made, report):
+    grpo = {"_target_": "exp.algos.grpo.GRPO"}
+    made("0", trainer={"epsilon": 0.3}, algo=grpo | {"lag": 2}, dataset={"system_prompt": "Be brief."})
+    for seed, trainer in enumerate([{}, {"epsilon": 0.2}]):
+        folder = made(f"1-{seed}", trainer=trainer, seed=seed, dataset={"system_prompt": None})
+        write_json(folder / "trainer_defaults.json", {"epsilon": 0.2, "delta": None})
+    made("2", trainer={}, dataset={"system_prompt": None})
+    groups = report()["groups"]
+    assert [group["settings"] for group in groups] == [
+        {"trainer.epsilon": 0.3, "algo.lag": 2, "dataset.system_prompt": "Be brief."},
+        {"trainer.epsilon": 0.2, "algo.lag": 0, "dataset.system_prompt": None},
+        {"trainer.epsilon": "default", "algo.lag": 0, "dataset.system_prompt": None},
+    ]
+    assert groups[1]["seeds"] == [0, 1]
+
+
+def test_held_out_sets_differ_by_their_questions_and_not_by_their_files(made, report):
+    def rewrite(folder, change):
+        write_rows(folder / "evals/after.jsonl", [row | change(row) for row in read(folder / "evals/after.jsonl")])
+
+    def as_chat(row):
+        return {
+            "prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": row["prompt"] + " "}]
+        }
+
+    made("0", dataset={"path": "questions.csv", "system_prompt": "Be brief."})
+    other_file = made("1", held_out="b", dataset={"path": "more_columns.csv"})
+    sft = made("2", held_out="c", algo={"_target_": "exp.algos.offline.sft.SFT"}, format_version=2)
+    rewrite(sft, as_chat)
+    found = report()
+    assert (found["warnings"], found["groups"][2]["scores"]["reward"]["difference"]["n"]) == ([], 6)
+    rewrite(other_file, lambda row: {"extra": {"a/expected": "another answer"}})
+    made("3", held_out="edited", dataset={"path": "questions.csv", "system_prompt": "Be brief."}, trainer={"beta": 1})
+    assert "held-out sets differ, in #2, #4 and" in report()["warnings"][0]
+
+
 def test_the_page_opens_in_chromium_with_text_as_text(made, tmp_path):
     if not (chromium := shutil.which("chromium")) and not os.environ.get("EXP_REQUIRE_CHROMIUM"):
         pytest.skip("Chromium is not installed")

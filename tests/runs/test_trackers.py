@@ -11,6 +11,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from exp.runs.record import RunRecord
+from exp.runs.recorder import Recorder
 from harness import board, read
 
 NAMES = ("reward", "eval/reward")
@@ -142,3 +144,31 @@ def test_report_to_gets_the_evaluations(run, tmp_path, monkeypatch):
     heard = [(step, value) for step, name, value, _ in events if name == "eval/reward"]
     assert heard == [(step, pytest.approx(value)) for step, value in curves(folder)["eval/reward"]]
     assert ([step for step, _ in heard], sum(name == "train/reward" for _, name, *_ in events)) == ([0, 2, 3], 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables", "ending"),
+    [
+        ([], {}, "finished"),
+        (["reward.custom.function=user_rewards.signals"], {"SIGNAL": "SIGUSR2"}, "paused"),
+        (["reward.custom.function=user_rewards.signals"], {"SIGNAL": "SIGINT"}, "interrupted"),
+        (["reward.custom.function=user_rewards.constant"], {}, "failed"),
+    ],
+)
+def test_the_tracker_is_told_how_an_attempt_ended(cli, small, monkeypatch, settings, variables, ending):
+    told = []
+    monkeypatch.setattr(Recorder, "close", lambda _, ending=None: told.append(ending))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    cli(*small, "trainer.max_steps=4", *settings, "run_dir=run")
+    assert told == [ending]
+
+
+@pytest.mark.skipif(not find_spec("mlflow"), reason="make test-slow installs the trackers")
+@pytest.mark.slow
+def test_a_job_that_a_search_pauses_is_not_killed(cli, small, tmp_path, monkeypatch):
+    monkeypatch.setattr(RunRecord, "step_to_pause_at", lambda *_: 2)
+    cli(*small, "tracker=mlflow", "run_dir=run")
+    with closing(sqlite3.connect(tmp_path / "run/tracker/mlflow/mlflow.db")) as store:
+        found = store.execute("select status, value from runs join tags using (run_uuid) where key = 'exp_status'")
+        assert found.fetchall() == [("FINISHED", "paused")]

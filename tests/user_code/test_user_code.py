@@ -20,11 +20,12 @@ import tiny
 import user_mischief as mischief
 from exp import progress
 from exp.errors import UserCodeError, UserError
-from exp.rewards.combined import Rewards, is_trainer_metric
+from exp.rewards.combined import Rewards
 from exp.rewards.model import RewardModel
 from exp.rewards.reward import Reward
 from exp.rewards.verifiable import Accuracy
 from exp.rollout.record import Episode, Rollout
+from exp.runs.metrics import is_trainer_metric
 from exp.training.objective import UserFunction
 from harness import TESTS, assert_same_run, assert_same_weights, finish, logged_steps, read, start
 from loading import chat, splits, write

@@ -35,7 +35,7 @@ from exp.training.estimates.needs import Needs
 from exp.training.estimates.plan import describe_origins, describe_own_sampler, warn_of_short_replies
 from exp.training.estimates.sizes import with_evaluation_size, with_reply_limit
 from exp.training.estimates.trials import show_sample
-from exp.training.health import Health
+from exp.training.health import check_replies
 
 
 @dataclass
@@ -115,8 +115,7 @@ def _describe_sizes(task: Task) -> list[tuple[str, str]]:
 
 def record_evaluation(task: Task, **moments: Evaluation) -> None:
     job, after = task.job, moments["after"]
-    for part in task.training_parts.values():
-        Health(part, "eval.max_new_tokens", part.eval_sampling.max_new_tokens, group_size=1).observe(after.rows)
+    check_replies(task, after)
     if job.is_main:
         with (
             needing_room(f"The evaluation in {job.folder}"),

@@ -25,7 +25,22 @@ _OVERRIDES = {"nargs": "*", "metavar": "KEY=VALUE", "help": "such as trainer.max
 
 SUBCOMMANDS = {
     "run": Subcommand("", "start a run or a sweep; the same as python -m exp.run", {}, takes_run_arguments=True),
-    "ls": Subcommand("ls:main", "list runs, with their status, progress and reward", {"folders": _FOLDERS}),
+    "ls": Subcommand(
+        "ls:main",
+        "list runs, with their status, scores, errors and warnings",
+        {
+            "folders": _FOLDERS,
+            "--sort": {"metavar": "KEY", "help": "by score, a metric or a setting; the largest number comes first"},
+            "--reverse": {**_SWITCH, "help": "turn the order round"},
+            "--where": {
+                "action": "append",
+                "default": [],
+                "metavar": "CONDITION",
+                "help": "such as status=failed, 'score>0.5' or warnings~loop (contains); may be repeated",
+            },
+            "--json": {**_SWITCH, "help": "print a row for each run, with the settings that differ"},
+        },
+    ),
     "resume": Subcommand(
         "resume:resume", "go on from the last checkpoint", {"run": _RUN, "overrides": _OVERRIDES, "--trust": _TRUST}
     ),
@@ -77,7 +92,7 @@ SUBCOMMANDS = {
     ),
     "report": Subcommand(
         "report:main",
-        "compare runs, in a table and an HTML page",
+        "rank and compare runs, in tables and an HTML page",
         {
             "runs": {**_RUN, "nargs": "+", "help": "a run's folder, or one that holds runs"},
             "--baseline": {**_RUN, "help": "to compare with; default: the first"},

@@ -10,6 +10,7 @@ from exp.errors import Exit, UserError
 from exp.launch.status import read_statuses, runs_under
 from exp.report.page import render
 from exp.report.runs import RunResults
+from exp.report.standings import ANSWERS_CAPTION
 from exp.report.tables import RunComparison, fronts_caption, fronts_table
 from exp.runs.files import write_atomically, write_json
 from exp.runs.terminal.console import new_console, print_labelled
@@ -53,14 +54,27 @@ def main(
 
 def _print(report: RunComparison) -> None:
     console = new_console()
-    print_table(console, report.runs_table())
-    for title, table in report.scores_tables():
+    for title, table in report.further_tables():
+        console.print(f"{title}:")
+        print_table(console, table)
+    for title, table, answers in report.scores_tables():
         console.print(f"{inert(title)}, with 95% intervals:")
         print_table(console, table)
+        if answers:
+            console.print(f"{ANSWERS_CAPTION}:")
+            print_table(console, answers)
     for fronts in report.fronts:
         console.print(inert(fronts_caption(fronts)))
         print_table(console, fronts_table(fronts))
+    for standing in report.standings():  # last, where a terminal leaves the eye
+        console.print(f"{inert(standing.title)}:")
+        print_table(console, standing.table)
+        for group in standing.groups:
+            notes = [*(("error", text) for text in group.errors), *(("warning", text) for text in group.warnings)]
+            print_labelled(console, [(label, f"#{group.number}: {text}") for label, text in notes])
+        console.print()
     print_labelled(console, [("warning", text) for text in report.warnings])
+    print_labelled(console, [("result", text) for text in report.verdicts()])
 
 
 def _check_output(option: str, file: Path) -> None:

@@ -20,15 +20,19 @@ def shipped_targets() -> frozenset[str]:
     return frozenset(target for text in texts for target in re.findall(r"^ *_target_: ([\w.]+)", text, re.MULTILINE))
 
 
+@cache
+def _datasets() -> dict[str, dict[str, Any]]:
+    return {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted(CONF_DIR.glob("dataset/*.yaml"))}
+
+
 def is_users_prompt(system_prompt: Any) -> bool:
     """As opposed to one that belongs to a named dataset, and would not suit other data."""
-    files = (yaml.safe_load(file.read_bytes()) for file in CONF_DIR.glob("dataset/*.yaml"))
-    return bool(system_prompt) and all(values.get("system_prompt") != system_prompt for values in files)
+    return bool(system_prompt) and all(values.get("system_prompt") != system_prompt for values in _datasets().values())
 
 
 def dataset_choice(settings: Mapping[str, Any]) -> str | None:
     """The `dataset=` that a run's flattened settings come from. Choices that share a loader differ in their path."""
-    files = {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted(CONF_DIR.glob("dataset/*.yaml"))}
+    files = _datasets()
     names = [name for name, values in files.items() if values.get("_target_") == settings.get("dataset._target_")]
     if len(names) > 1:
         names = [name for name in names if files[name].get("path") == settings.get("dataset.path")]

@@ -19,6 +19,7 @@ from exp.runs.lineage import check_same_sources
 from exp.runs.migration import in_saved_sections
 from exp.runs.record import Branch
 from exp.runs.trust import sign_checkpoint, sign_run
+from exp.runs.warnings import inherit_warnings
 from exp.worker.rank import current_inputs
 
 _CHECKPOINT_PARTS = {Role.WEIGHTS: "weights", Role.OPTIMIZER: "optimizer", Role.DATA_ORDER: "place in the data"}
@@ -142,6 +143,7 @@ def _copy_logs(trunk: RunFolder, folder: RunFolder, branch: Branch) -> None:
     for log in (trunk.metrics, trunk.samples):
         beyond = next(lines_from(log, branch.step + 1), b"")
         write_chunks(folder.path / log.name, itertools.takewhile(beyond.__ne__, read_lines(log)))
+    inherit_warnings(trunk, folder, branch.step)
     evaluations = [] if branch.evaluates_anew else _copy_evaluation(trunk, folder, branch.step)
     for file in [*trunk.tensorboard.glob("events.*"), *trunk.scored_rounds(), *filter(Path.exists, evaluations)]:
         (copy := folder.path / file.relative_to(trunk.path)).parent.mkdir(parents=True, exist_ok=True)

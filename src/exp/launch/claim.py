@@ -25,6 +25,7 @@ from exp.runs.migration import corrections
 from exp.runs.record import now
 from exp.runs.terminal.console import new_console, print_labelled
 from exp.runs.trust import check_own, sign_run
+from exp.runs.warnings import forget_warnings
 from exp.worker.rank import current_inputs
 
 
@@ -105,6 +106,7 @@ def prepare_attempt(folder: RunFolder, config: RunConfig) -> Row:
 def _prepare_inputs(folder: RunFolder, config: RunConfig) -> list[str]:
     if not has_begun(folder):
         continuity.begin(folder, now())
+        forget_warnings(folder)
         return []
     if not folder.inputs.exists():
         continuity.keep_beginning(folder)

@@ -4,14 +4,21 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 from exp.config.measures import Bound
-from exp.config.shipped import dataset_choice
+from exp.config.roles import Role
 from exp.report.runs import SAMPLING, TOTAL, RunResults, without
+from exp.report.settings import SettingsTable, describe_settings
+from exp.runs.files import Row
+from exp.runs.metrics import is_own_metric
+from exp.runs.warnings import gist_of
+from exp.tasks.answers import accuracy_by_answer
 from exp.tasks.intervals import Domain, Summary, direction, estimate
 
-_LEADING = ("algo._target_", "preference")
+_LONGEST_LABEL = 120
+_READING = ("algo._target_", "dataset.", "eval.sets.")
 
 
 def score(runs: Sequence[RunResults], name: str) -> Summary:
@@ -40,6 +47,11 @@ def verdict(difference: Summary, more_is_better: bool = True) -> str:
     if difference["n"] < 2:
         return "too few shared prompts"
     return {0: "no clear difference", 1: "better", -1: "worse"}[direction(difference) * (1 if more_is_better else -1)]
+
+
+def level_among(comparisons: int) -> float:
+    """At which so many differences hold together at 95%, so that a large sweep doesn't find one by chance."""
+    return 1 - 0.05 / max(1, comparisons)
 
 
 def _domain(runs: Sequence[RunResults], name: str) -> Domain:
@@ -100,7 +112,50 @@ class SeedGroup:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{key}={format_setting(value)}" for key, value in self.settings.items())
+        """Its settings, if they are few."""
+        settings = describe_settings(self.settings)
+        return settings if 0 < len(settings) <= _LONGEST_LABEL else self.name
+
+    @property
+    def name(self) -> str:
+        return str(self.runs[0].folder) + (f" and {len(self.runs) - 1} more" if len(self.runs) > 1 else "")
+
+    @property
+    def errors(self) -> list[str]:
+        return [f"{run.folder} is {run.status}: {run.problem}" for run in self.runs if run.problem]
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """One that several of its runs gave is told once."""
+        given = grouped(
+            ((run, text) for run in self.runs for text in run.overview["warnings"]), lambda p: gist_of(p[1])
+        )
+        if len(self.runs) == 1:
+            return [text for (_, text), *_ in given]
+        return [f"{run.folder}{f' and {len(more)} more' if more else ''}: {text}" for (run, text), *more in given]
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """Means over the seeds: of each reward if there are several, and of all that the user's code has logged."""
+        rewards = {name: self.score(name)["mean"] for name in self.score_names[1:]}
+        held_out, trained = (self._means(kind) for kind in ("scores", "metrics"))
+        metrics = {name: mean for name, mean in rewards.items() if mean is not None}
+        metrics |= {name: mean for name, mean in held_out.items() if is_own_metric(name)}
+        return metrics | {f"{name} (training)": mean for name, mean in trained.items() if name not in held_out}
+
+    @property
+    def cut(self) -> float | None:
+        """The share of the held-out replies that ran into the length limit."""
+        return self._means("scores").get("replies/cut")
+
+    def _means(self, kind: Literal["scores", "metrics"]) -> dict[str, float]:
+        known = (pair for run in self.scored for pair in run.overview[kind].items() if pair[1] is not None)
+        return {own[0][0]: fmean(value for _, value in own) for own in grouped(known, lambda pair: pair[0])}
+
+    @cached_property
+    def answers(self) -> dict[str, Row]:
+        """Over the replies of all seeds. A mix has them by source."""
+        return accuracy_by_answer(row for run in self.scored if not run.routes for row in run.latest)
 
     @property
     def status(self) -> str:
@@ -137,12 +192,24 @@ class SeedGroup:
         first = self.scored[0] if self.scored else None
         return estimate([first.scores(name, rows=first.before)], domain=first.domain(name)) if first else None
 
+    @cached_property
+    def _bounds(self) -> dict[str, Bound]:
+        given = self.scored[0].evaluation.get("before", {}).get("bounds", {}) if self.scored else {}
+        return {name: Bound(limits["at_least"], limits["at_most"]) for name, limits in given.items()}
+
     def bound(self, name: str) -> str | None:
         """With its verdict over the group's seeds."""
-        if not (given := self.scored[0].evaluation.get("before", {}).get("bounds", {}).get(name)):
-            return None
-        bound = Bound(given["at_least"], given["at_most"])
-        return f"{bound.describe()}: {bound.verdict_on(self.score(name))}"
+        bound = self._bounds.get(name)
+        return bound and f"{bound.describe()}: {bound.verdict_on(self.score(name))}"
+
+    @cached_property
+    def missed_bounds(self) -> list[str]:
+        return [name for name, bound in self._bounds.items() if bound.verdict_on(self.score(name)) == "missed"]
+
+    def more_is_better(self, name: str) -> bool:
+        if bound := self._bounds.get(name):
+            return bound.at_least is not None
+        return name == TOTAL or self.scored[0].rewards[name]["weight"] >= 0
 
     def gain(self, name: str) -> Summary | None:
         """After training less before, prompt by prompt."""
@@ -156,69 +223,25 @@ class SeedGroup:
         if not self.compares_with(baseline, name):
             return Difference(None, "another measure")
         difference = paired_difference(self.scored, baseline.scored, name, level)
-        more_is_better = name == TOTAL or not _less_is_better(self.scored[0], name)
-        return Difference(difference, verdict(difference, more_is_better))
+        return Difference(difference, verdict(difference, self.more_is_better(name)))
 
     def compares_with(self, other: "SeedGroup", name: str) -> bool:
         runs = [*self.scored, *other.scored]
         return bool(self.scored and other.scored) and not any(run.unlike(runs[0], name) for run in runs)
 
 
-def _less_is_better(run: RunResults, name: str) -> bool:
-    bound = run.evaluation.get("before", {}).get("bounds", {}).get(name)
-    return bool(bound["at_least"] is None if bound else run.rewards[name]["weight"] < 0)
-
-
 def group_runs(runs: Sequence[RunResults]) -> list[SeedGroup]:
-    keys = differing_keys([run.settings for run in runs if run.settings])
-    alike = grouped(runs, lambda run: run.recipe if run.settings else str(run.folder))
-    lists_rewards = len({tuple(run.rewards) for run in runs if run.settings}) > 1
-    return [
-        SeedGroup(number, each, _own_settings(each[0], keys, lists_rewards)) for number, each in enumerate(alike, 1)
-    ]
+    table = SettingsTable([run.every_setting for run in runs], ignored=Role.POOLED)
+    own = {run.folder: without(table.differing(run.every_setting), "seed") for run in runs}
+    alike = grouped(runs, lambda run: _experiment(run, own[run.folder]) if run.settings else str(run.folder))
+    return [SeedGroup(number, each, own[each[0].folder]) for number, each in enumerate(alike, 1)]
 
 
-def _own_settings(run: RunResults, keys: Sequence[str], lists_rewards: bool) -> dict[str, Any]:
-    """As they would be typed."""
-    own = {_short(key): run.settings[key] for key in keys if run.settings.get(key) is not None}
-    if "dataset" in own:
-        own["dataset"] = dataset_choice(run.settings) or own["dataset"]
-    if lists_rewards and run.settings:  # which says all that a weight of 1 did
-        own = {"reward": list(run.rewards)} | {k: v for k, v in own.items() if not (k.endswith(".weight") and v == 1)}
-    return own
-
-
-def differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
-    """A key that only some runs have follows from another, such as the algorithm. It counts if those runs differ."""
-    keys = sorted(dict.fromkeys(key for each in settings for key in each), key=lambda key: key not in _LEADING)
-    explained = any(_varies(settings, key) for key in keys if key.endswith("_target_"))
-    return [
-        key for key in keys if key != "seed" and (_varies(settings, key) or _is_only_in_some(settings, key, explained))
-    ]
-
-
-def _is_only_in_some(settings: Sequence[dict[str, Any]], key: str, explained: bool) -> bool:
-    """Among runs of the same algorithm and dataset, or where it names a reward that others lack."""
-    kinds = grouped(settings, lambda each: [each.get(f"{part}._target_") for part in ("algo", "dataset")])
-    if key.startswith("reward.") and key.count(".") > 1 and not key.endswith(".weight"):
-        return any(key not in each and f"{'.'.join(key.split('.')[:2])}.weight" in each for each in settings)
-    return any(len({key in each for each in kind}) > 1 for kind in (kinds if explained else [settings]))
-
-
-def _varies(settings: Sequence[dict[str, Any]], key: str) -> bool:
-    return len({repr(each[key]) for each in settings if key in each}) > 1
-
-
-def format_setting(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(format_setting, value))}]"
-    if isinstance(value, str):
-        return value.rpartition(".")[2] if value.startswith("exp.") else value
-    return f"{value:g}" if isinstance(value, float) else json.dumps(value, default=str)
-
-
-def _short(key: str) -> str:
-    return key.removesuffix("._target_")
+def _experiment(run: RunResults, differing: Row) -> Row:
+    """A `trainer.*` field that is set to its default is the same as one that is left open."""
+    recipe = {key: value for key, value in run.recipe.items() if not key.startswith("trainer.")}
+    trainer = {key: value for key, value in differing.items() if key.startswith("trainer.")}
+    return recipe | {key: float(value) if type(value) is int else value for key, value in trainer.items()}
 
 
 def find_warnings(groups: Sequence[SeedGroup], baseline: SeedGroup) -> Iterator[str]:
@@ -231,7 +254,6 @@ def find_warnings(groups: Sequence[SeedGroup], baseline: SeedGroup) -> Iterator[
         repeats = grouped((run for run in group.runs if run.is_final), lambda run: run.seed)
         if any(run.scores(TOTAL) != last.scores(TOTAL) for *earlier, last in repeats for run in earlier):
             yield f"#{group.number} has runs of one seed whose scores differ. The last of them counts."
-        yield from (f"{run.folder} is {run.status}: {run.problem}" for run in group.runs if run.problem)
 
 
 def _unlike_evaluations(groups: Sequence[SeedGroup], baseline: SeedGroup) -> Iterator[str]:
@@ -247,7 +269,11 @@ def _unlike_evaluations(groups: Sequence[SeedGroup], baseline: SeedGroup) -> Ite
 
 
 def _has_other_rows(run: RunResults, other: RunResults) -> bool:
-    """Two algorithms read the same rows for different columns, so between them only the prompts tell."""
+    """Fingerprints cover every column and the rows' order, so two files of the same questions have different ones.
+
+    Where the same file was read in the same way, they do tell of an edit, perhaps to a column that a reward reads.
+    """
     if run.evaluation.get("fingerprint") == other.evaluation.get("fingerprint"):
         return False
-    return run.algorithm == other.algorithm or run.prompts != other.prompts
+    reading = [{k: v for k, v in r.settings.items() if k.startswith(_READING)} for r in (run, other)]
+    return run.questions != other.questions or reading[0] == reading[1]

@@ -10,10 +10,11 @@ from jinja2 import Environment, StrictUndefined
 from exp.report import charts
 from exp.report.groups import SeedGroup
 from exp.report.runs import RunResults
+from exp.report.standings import ANSWERS_CAPTION
 from exp.report.tables import RunComparison, fronts_caption, fronts_table, part_title
 from exp.runs import sampled
 from exp.runs.files import Row
-from exp.runs.terminal.text import printable
+from exp.runs.terminal.text import format_figure, printable
 
 _PROMPTS_SHOWN = 4
 _EXTREMES = 2  # of the best, and of the worst
@@ -34,6 +35,7 @@ def render(report: RunComparison) -> str:
     page = template.render(
         report=report,
         colour=charts.colour,
+        answers_caption=ANSWERS_CAPTION,
         fronts=[(fronts_table(f), fronts_caption(f), _embedded(charts.front_pictures(f))) for f in report.fronts],
         curves=_embedded([*charts.curves(report.groups), *charts.measures_against_kl(report.groups)]),
         profile=_embedded(charts.time_profile(report.groups)),
@@ -89,7 +91,7 @@ def _reply(run: RunResults, row: Row | None) -> tuple[str, str]:
     if row is None:
         return "", ""
     text, own = row["completion"], {name: score for name, score in row["rewards"].items() if name in run.rewards}
-    scores = (f"{name} {'-' if score is None else f'{score:.2f}'}" for name, score in own.items())
+    scores = (f"{name} {format_figure(score)}" for name, score in own.items())
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]} …", ", ".join(scores)
 
 

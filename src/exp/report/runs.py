@@ -5,6 +5,7 @@ import statistics
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -13,17 +14,20 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from exp.config.credentials import mask
 from exp.config.flat import flattened
 from exp.config.parts import MIX
 from exp.config.roles import Role
 from exp.config.schema import SAMPLING_FIELDS, roles_of
-from exp.errors import UserError, first_line
+from exp.data.records import as_messages
+from exp.errors import first_line
+from exp.report.overview import DAMAGE, Overview, overview
+from exp.report.settings import RunSettings
 from exp.rewards.missing import counted_scores
 from exp.rewards.ranges import NO_RANGE, Range, range_of_sum
 from exp.runs.compute import device_seconds, idle_shares, seconds_by_phase
 from exp.runs.files import Row, read_json, read_rows
 from exp.runs.folder import RunFolder
+from exp.runs.metrics import headline_of
 from exp.runs.migration import comparable, upgrade_metrics
 from exp.runs.record import Branch
 from exp.tasks.intervals import Domain, Scores
@@ -91,6 +95,7 @@ class RunResults:
     idle: dict[str, float] = field(default_factory=dict)  # by device, as a share of the steps' time
     branch: Branch | None = None
     problem: str = ""
+    config: Row = field(default_factory=dict)
     _means: dict[Any, dict[str, Scores]] = field(default_factory=dict, repr=False, compare=False)  # by log and scales
 
     @classmethod
@@ -98,7 +103,7 @@ class RunResults:
         run = cls(folder, status)
         try:
             run._read_files()
-        except (UserError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except DAMAGE as error:
             return cls(folder, "unreadable", problem=first_line(error))
         return run
 
@@ -127,10 +132,15 @@ class RunResults:
     @property
     def headline(self) -> str:
         """What its `reward` is."""
-        row = self.latest[0]
-        if row.get("rewards"):
-            return TOTAL
-        return "accuracy" if "accuracy" in row.get("metrics", {}) else "minus the loss"
+        return headline_of(self.latest[0])
+
+    @cached_property
+    def overview(self) -> Overview:
+        return overview(self.folder, self.status)
+
+    @cached_property
+    def every_setting(self) -> RunSettings:
+        return RunSettings.of(self.folder, self.config) if self.config else RunSettings(self.folder, {})
 
     @property
     def is_final(self) -> bool:
@@ -144,7 +154,24 @@ class RunResults:
     @cached_property
     def prompts(self) -> frozenset[int]:
         """The held-out ones, by their text."""
-        return frozenset(_text_key(row) for row in self.latest)
+        return frozenset(self._text_key(row) for row in self.latest)
+
+    @cached_property
+    def questions(self) -> frozenset[tuple[int, int]]:
+        """The held-out prompts, each with what its replies were held against."""
+        return frozenset((self._text_key(row), _hashed(_expected(row))) for row in self.latest)
+
+    @cached_property
+    def _shares_system_message(self) -> bool:
+        first = _turns(self.latest[0])[0] if self.latest else [None]
+        return first[0] in ("system", "developer") and all(_turns(row)[0] == first for row in self.latest)
+
+    def _text_key(self, row: Row) -> int:
+        """The same for a question that one run read as text and another as messages.
+
+        A system message that every row has is the run's way to prompt, like `dataset.system_prompt`, which no row has.
+        """
+        return _hashed(_turns(row)[self._shares_system_message :])
 
     def metrics_with_evaluations(self) -> Iterator[Row]:
         return upgrade_metrics(self.metrics, self.evaluation)
@@ -163,7 +190,7 @@ class RunResults:
         values: dict[str, dict[Any, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
         for row in rows:
             alike = by_text or "rewards" not in row  # an offline stage has several rows for one prompt
-            prompt: Any = _text_key(row) if alike else row["prompt_id"]
+            prompt: Any = self._text_key(row) if alike else row["prompt_id"]
             if "source" in row and (self.shares or not alike):  # each source numbers its own prompts
                 prompt = row["source"], prompt
             for name, value in {**counted_scores(row), TOTAL: row["reward"]}.items():
@@ -235,11 +262,11 @@ class RunResults:
 
     def _read_files(self) -> None:
         folder = self.folder
-        self.problem = mask(folder.read_record().error or "").partition("\n")[0]
+        self.problem = (self.overview["error"] or "").partition("\n")[0]
         if not folder.config_file.exists():  # a sweep's job that was refused
             return
         config, measured = folder.read_config_values(), read_json(folder.normalization)
-        self.settings = _settings(config)
+        self.config, self.settings = deepcopy(config), _settings(config)
         sources = [RunFolder(Path(path)) for path in self.settings.get("algo.runs", [])]
         if all(source.config_file.exists() for source in sources):
             self.ingredients = [_settings(source.read_config_values()) for source in sources]
@@ -258,7 +285,7 @@ class RunResults:
             idle_shares(folder),
         )
         if branch := folder.read_record().branch:
-            self.branch, self.settings["branch"] = branch, f"{Path(branch.trunk).name}@{branch.step}"
+            self.branch, self.settings["branch"] = branch, self.every_setting.saved["branch"]
         self._check()
         self._read_parts(config)
 
@@ -318,11 +345,20 @@ class RunResults:
             raise ValueError("evals/front.jsonl is missing")
 
 
-def _text_key(row: Row) -> int:
-    """The same for a question that one run read as text and another as a message."""
-    prompt = row["prompt"]
-    turns = [["user", prompt]] if isinstance(prompt, str) else [[turn["role"], turn.get("content")] for turn in prompt]
-    return xxhash.xxh3_128_intdigest(json.dumps(turns).encode())
+def _turns(row: Row) -> list[list[Any]]:
+    turns = [(turn["role"], turn.get("content")) for turn in as_messages(row["prompt"])]
+    return [[role, content.strip() if isinstance(content, str) else content] for role, content in turns]
+
+
+def _expected(row: Row) -> list[Any]:
+    """The right answers that the rewards logged, or the given replies on which a loss was taken."""
+    if "rewards" not in row:
+        return [row.get(name) for name in ("completion", "chosen", "rejected")]
+    return sorted({text for name, text in row.get("extra", {}).items() if name.endswith("/expected")})
+
+
+def _hashed(value: Any) -> int:
+    return xxhash.xxh3_128_intdigest(json.dumps(value).encode())
 
 
 def _ranges_in(summary: Row) -> dict[str, Range]:

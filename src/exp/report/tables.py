@@ -7,14 +7,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from exp.report.fronts import Control, Fronts, find_fronts
-from exp.report.groups import SeedGroup, align_scales, find_warnings, format_setting, group_runs, grouped
+from exp.report.groups import SeedGroup, align_scales, find_warnings, group_runs, grouped, level_among
+from exp.report.ranking import Ranking, rank
 from exp.report.runs import TOTAL, RunResults
+from exp.report.settings import format_setting
+from exp.report.standings import Standing, Table, answers_table, further_tables, standings
 from exp.runs.files import Row
 from exp.runs.folder import RunFolder
 from exp.runs.terminal.results import format_summary
 from exp.runs.terminal.text import duration, printable
-
-Table = list[list[str]]  # with its header
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class RunComparison:
     baseline: SeedGroup
     rows: list[Row]  # one for each group
     fronts: list[Fronts]
-    warnings: list[str]
+    warnings: list[str]  # about the comparison. Each group has those of its runs.
+    rankings: list[Ranking]
 
     @classmethod
     def of(
@@ -35,12 +37,22 @@ class RunComparison:
         commonest: list[SeedGroup] = max(alike, key=len, default=[])
         chosen = [g for g in groups if baseline in [run.folder for run in g.runs]] if baseline else commonest
         first = (chosen or groups)[0]
-        rows = [_row(group, first, groups) for group in groups]
-        return cls(groups, first, rows, find_fronts(groups, reference), [*conversions, *find_warnings(groups, first)])
+        rankings, warnings = rank(groups), [*conversions, *find_warnings(groups, first)]
+        ranks = {number: own for ranking in rankings for number, own in ranking.ranks.items()}
+        rows = [_row(group, first, groups, *ranks.get(group.number, (None, False))) for group in groups]
+        return cls(groups, first, rows, find_fronts(groups, reference), warnings, rankings)
 
     def as_json(self) -> Row:
-        fronts = [asdict(each) for each in self.fronts]
-        return {"baseline": self.baseline.number, "groups": self.rows, "fronts": fronts, "warnings": self.warnings}
+        return {
+            "baseline": self.baseline.number,
+            "groups": self.rows,
+            "rankings": [
+                {"measure": each.title, "places": [[group.number for group in place] for place in each.places]}
+                for each in self.rankings
+            ],
+            "fronts": [asdict(each) for each in self.fronts],
+            "warnings": [*self.warnings, *(error for group in self.groups for error in group.errors)],
+        }
 
     def as_csv(self) -> str:
         lines = [line for row in self.rows for line in _csv_lines(row)]
@@ -49,20 +61,25 @@ class RunComparison:
         writer.writerows([list(map(_inert_cell, cells)) for cells in [columns, *(map(n.get, columns) for n in lines)]])
         return text.getvalue()
 
-    def runs_table(self) -> Table:
-        table = [["#", "runs", "status", "device time", "settings that differ"]]
-        for group in self.groups:
-            names = str(group.runs[0].folder)
-            if len(group.runs) > 1:
-                names += f" and {len(group.runs) - 1} more"
-            table.append([str(group.number), names, group.status, duration(group.device_seconds), group.label])
-        return table if len(self.groups) > 1 else [cells[:-1] for cells in table]
+    def verdicts(self) -> list[str]:
+        if len(self.groups) > 1 and not self.rankings:
+            return ["No two finished runs were scored in the same way, so none is ranked."]
+        return [ranking.verdict() for ranking in self.rankings]
 
-    def scores_tables(self) -> list[tuple[str, Table]]:
-        """With their titles: the held-out prompts, then each source of a mix and each named set."""
-        tables = [("Held-out scores", self._scores_table([row["scores"] for row in self.rows]))]
+    def standings(self) -> list[Standing]:
+        return standings(self.groups, self.rankings)
+
+    def further_tables(self) -> list[tuple[str, Table]]:
+        return further_tables(self.groups)
+
+    def scores_tables(self) -> list[tuple[str, Table, Table]]:
+        """A title, the scores and any accuracy by answer: of the held-out prompts, each source and each named set."""
+        scores = self._scores_table([row["scores"] for row in self.rows])
+        tables = [("Held-out scores", scores, answers_table(self.groups))]
         for part in dict.fromkeys(part for row in self.rows for part in row["parts"]):
-            tables.append((part_title(part), self._scores_table([row["parts"].get(part, {}) for row in self.rows])))
+            scores = self._scores_table([row["parts"].get(part, {}) for row in self.rows])
+            answers = answers_table([group.parts[part] for group in self.groups if part in group.parts])
+            tables.append((part_title(part), scores, answers))
         return tables
 
     def _scores_table(self, by_group: Sequence[Row]) -> Table:
@@ -107,12 +124,10 @@ def _control(control: Control) -> str:
 
 
 def _scores(group: SeedGroup, baseline: SeedGroup, groups: Sequence[SeedGroup]) -> Row:
-    """The differences in one score hold together at 95%, so that a large sweep doesn't find one by chance."""
     scores = {}
     for name in group.score_names:
         rivals = sum(each.number != baseline.number and each.compares_with(baseline, name) for each in groups)
-        level = 1 - 0.05 / max(1, rivals)
-        difference = None if group.number == baseline.number else group.against(baseline, name, level)
+        difference = None if group.number == baseline.number else group.against(baseline, name, level_among(rivals))
         scores[name] = {
             "is": group.scored[0].headline if name == TOTAL else name,
             "before": group.score_before(name),
@@ -125,7 +140,7 @@ def _scores(group: SeedGroup, baseline: SeedGroup, groups: Sequence[SeedGroup]) 
     return scores
 
 
-def _row(group: SeedGroup, baseline: SeedGroup, groups: Sequence[SeedGroup]) -> Row:
+def _row(group: SeedGroup, baseline: SeedGroup, groups: Sequence[SeedGroup], place: int | None, is_tied: bool) -> Row:
     def of_part(name: str) -> Row:
         theirs = baseline.parts.get(name, replace(baseline, runs=[]))
         return _scores(group.parts[name], theirs, [each.parts[name] for each in groups if name in each.parts])
@@ -139,6 +154,11 @@ def _row(group: SeedGroup, baseline: SeedGroup, groups: Sequence[SeedGroup]) -> 
         "settings": group.settings,
         "scores": _scores(group, baseline, groups),
         "parts": {name: of_part(name) for name in group.parts},
+        "rank": place,
+        "tied": is_tied,
+        "warnings": group.warnings,
+        "metrics": group.metrics,
+        "answers": group.answers,
     }
 
 
@@ -161,7 +181,9 @@ def _csv_line(row: Row, score: Row) -> dict[str, Any]:
         key: value if isinstance(value, int | float) else format_setting(value)
         for key, value in row["settings"].items()
     }
-    return lead | figures | _csv_figures(score, "gain") | settings
+    beside = {"rank": row["rank"], "tied": row["tied"], "warnings": "\n".join(row["warnings"])}
+    beside |= {f"metrics/{name}": mean for name, mean in row["metrics"].items()}
+    return lead | figures | _csv_figures(score, "gain") | settings | beside
 
 
 def _inert_cell(value: Any) -> Any:

@@ -3,8 +3,7 @@
 import copy
 import logging
 import math
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -30,18 +29,11 @@ from exp.rewards.ranges import NO_RANGE, SHARE, Ranges, range_of_sum
 from exp.rewards.reward import Reward
 from exp.rewards.scoring import Callers, Route, Scoring
 from exp.rollout.record import Exchange, Rollout
+from exp.runs.metrics import is_trainer_metric
 
 Record = Mapping[str, Any]
 LogMetric = Callable[[str, float], None]
 Scores = dict[str, float | None]  # reward name -> value; None where it declined to score
-_TRAINER_METRICS = re.compile(
-    r"step|epoch|loss|grad_norm|learning_rate|num_tokens|num_input_tokens_seen|tokens_per_second|step_time"
-    r"|train_(runtime|tokens_per_second)|reward(_std|_low|_high)?|frac_reward_zero_std|entropy(_coef)?"
-    r"|kl(_coef|_per_reply)?|approx_kl|(policy|value|aux)_loss|(value|return)_mean|explained_variance"
-    r"|teacher/divergence|optimizer_steps|untrained_ratio|cispo_clip_ratio"
-    r"|time/(step|sampling|tools|reward|update|idle(/.*)?)"
-    r"|completions/(clipped_ratio|(mean|min|max)(_terminated)?_length)|(eval|sources|clip_ratio|sampling|vespo)/.*"
-)
 
 
 class Rewards:
@@ -282,11 +274,6 @@ def prompt_readers(configs: Mapping[str, RewardConfig], for_lengths: bool) -> li
 
 def _ignore(*_: Any, **__: Any) -> None:
     pass
-
-
-def is_trainer_metric(name: str, rewards: Collection[str]) -> bool:
-    of_a_reward = (f"rewards/{reward}{end}" for reward in rewards for end in ("", "/mean", "/std"))
-    return bool(_TRAINER_METRICS.fullmatch(name)) or name in of_a_reward
 
 
 class MetricNames:

@@ -199,7 +199,7 @@ def needing_room(what: object) -> Iterator[None]:
         raise SaveError(f"{what} could not be written ({reason}). {advice}") from error
 
 
-def encode(value: Row, indent: int | None = None) -> bytes:
+def encode(value: Any, indent: int | None = None) -> bytes:
     return encode_verbatim(redact(value), indent)
 
 

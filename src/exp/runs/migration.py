@@ -137,6 +137,11 @@ def _is_only_newer(key: str, value: Any) -> bool:
     return is_default or key == "dataset.read_as_version"
 
 
+def value_before_added(key: str, otherwise: Any) -> Any:
+    """What a run did that has no such key, since its release didn't."""
+    return next((default for added, default in _ADDED.items() if fnmatchcase(key, added)), otherwise)
+
+
 def in_saved_sections(keys: Iterable[str], saved: Settings) -> set[str]:
     """These dotted keys, without those of a section that was added after the config was saved."""
     return {key for key in keys if key.partition(".")[0] in saved}

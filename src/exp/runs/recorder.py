@@ -36,6 +36,7 @@ from exp.runs.files import (
 )
 from exp.runs.folder import RunFolder
 from exp.runs.sampled import shown_samples
+from exp.runs.stop import Ending
 from exp.runs.trackers.sender import Sender
 
 _RECORD_FRAME = 16  # bytes around each event in a file: its length and two checksums
@@ -129,10 +130,11 @@ class Recorder:
         text = summary.text("samples", redact("\n\n---\n\n".join(map(_as_code_block, shown_samples(rows)))))
         self._add_events([Event(step=step, summary=text)])
 
-    def close(self) -> None:
+    def close(self, ending: Ending | None = None) -> None:
+        """Without `ending`, a tracker goes by what the folder shows."""
         self.backlog.close()
         if self._sender:
-            self._sender.close()
+            self._sender.close(ending)
 
     def _add_events(self, events: Iterable[Event]) -> None:
         """Not through SummaryWriter, whose thread dies of a full disk, and leaves half a record."""

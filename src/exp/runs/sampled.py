@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from exp.runs.files import Row, decode, last_row, lines_from
 from exp.runs.folder import RunFolder
 from exp.runs.migration import upgrade_sample
+from exp.runs.terminal.text import format_figure
 
 _SHOWN = 4
 
@@ -96,7 +97,7 @@ def reply_turns(row: Row) -> list[tuple[str, str]]:
 def describe_scores(row: Row) -> str:
     each = row["rewards"] if len(row["rewards"]) > 1 else {}
     scores = [("reward", row["reward"]), *each.items(), ("advantage", row.get("advantage"))]
-    figures = [f"{name} {score:.3f}" for name, score in scores if score is not None] or ["unscored"]
+    figures = [f"{name} {format_figure(score)}" for name, score in scores if score is not None] or ["unscored"]
     return ", ".join([*figures, *(["cut at the cap"] if row.get("stop") == "length" else [])])
 
 

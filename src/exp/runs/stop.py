@@ -5,8 +5,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Literal
 
 from exp.progress import note_stop_request
+
+Ending = Literal["finished", "paused", "interrupted", "failed"]  # of one attempt
 
 TIME_LIMIT_WARNING = signal.SIGUSR2  # the one that submitit asks SLURM for
 WAKE = signal.SIGURG  # has a rank give its stack, and stop if the run has ended. Other processes ignore it.
@@ -25,6 +28,12 @@ class Stop:
     @property
     def is_wanted(self) -> bool:
         return bool(self.received or self.pauses)
+
+    def ending_by(self, error: type[BaseException] | None) -> Ending:
+        """A paused run goes on without the user, in a search's next round or when SLURM has requeued it."""
+        if error is None or not issubclass(error, KeyboardInterrupt):
+            return "failed" if error else "finished"
+        return "paused" if self.pauses or self.received == TIME_LIMIT_WARNING else "interrupted"
 
     def defer(self) -> None:
         """From now on there is work to save: the caller will look at `received`, and stop by itself."""

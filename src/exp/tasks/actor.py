@@ -57,12 +57,15 @@ class Actor:
 
     part: Playable
     serving: Serving
+    on_reply: Callable[[], None] | None = None  # called as each one ends
 
     @classmethod
-    def of(cls, part: Playable, policy: Policy, sampling: Sampling) -> "Actor":
+    def of(
+        cls, part: Playable, policy: Policy, sampling: Sampling, on_reply: Callable[[], None] | None = None
+    ) -> "Actor":
         if isinstance(policy, ServedPolicy):
-            return cls(part, lambda: policy.serving(sampling))
-        return cls(part, lambda: part.sampler.serving(policy, sampling))
+            return cls(part, lambda: policy.serving(sampling), on_reply)
+        return cls(part, lambda: part.sampler.serving(policy, sampling), on_reply)
 
     def roll_out(
         self, draws: Sequence[Draw], state: TrainerState | None = None, per_call: int | None = None, **options: Any
@@ -88,8 +91,15 @@ class Actor:
 
     def sample(self, draws: Sequence[Draw], scores: PendingRows | None = None) -> tuple[list[Record], list[Rollout]]:
         """Each draw has its own seed, so its rollout doesn't depend on the others. `scores` gets each as it ends."""
+
+        def on_finish(index: int, record: Record, rollout: Rollout) -> None:
+            if self.on_reply:
+                self.on_reply()
+            if scores:
+                scores.add(index, record, rollout)
+
         try:
-            collected = self.part.collect(draws, self.serving, scores.add if scores else None)
+            collected = self.part.collect(draws, self.serving, on_finish if scores or self.on_reply else None)
         except BaseException:
             if scores:
                 scores.abandon()

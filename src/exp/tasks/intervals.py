@@ -15,6 +15,7 @@ import numpy as np
 from scipy import special
 
 from exp.rewards.ranges import NO_RANGE, SHARE, Range
+from exp.runs.metrics import ROUNDING
 
 Scores = Mapping[Any, float]  # of one run, by prompt. A mix's prompts are pairs that begin with the source.
 _Variance = tuple[float, int]  # with its degrees of freedom
@@ -126,7 +127,7 @@ def weighted(parts: Iterable[tuple[float, Summary]], luck: Sequence[_Variance] =
 
 def direction(difference: Summary) -> int:
     """1 if the whole interval is above 0, -1 if it is below, and otherwise 0."""
-    return int((difference["low"] or 0) > 0) - int((difference["high"] or 0) < 0)
+    return int((difference["low"] or 0) > ROUNDING) - int((difference["high"] or 0) < -ROUNDING)
 
 
 def _of_sample(scores: Sequence[float], within: Range, is_paired: bool, level: float) -> Summary:

@@ -24,12 +24,14 @@ from exp.environments.collector import Draw, OnCollected, RolloutCollector
 from exp.job import Job
 from exp.models.policy import PolicyLoader
 from exp.progress import made_progress
-from exp.rewards.combined import Rewards, is_trainer_metric
+from exp.rewards.combined import Rewards
 from exp.rewards.missing import check_answered, with_held_out_totals
 from exp.rollout.record import Rollout
 from exp.rollout.sampler import Sampler
 from exp.rollout.settings import Sampling, derive_seed
 from exp.runs.files import Row
+from exp.runs.metrics import is_trainer_metric
+from exp.runs.terminal.console import showing_progress
 from exp.tasks.actor import Actor, Policy, Serving, draws_for
 from exp.tasks.scores import Evaluation
 from exp.user_code.calls import copied, exits_as_errors
@@ -135,7 +137,9 @@ class Part:
         ranks, samples = PartialState(), samples_per_prompt(self.settings.eval)
         mine = ((ids[n], prompts[n]) for n in range(ranks.process_index, len(prompts), ranks.num_processes))
         draws = draws_for(mine, range(samples), self.settings.eval.seed)
-        _, rollouts, rows = Actor.of(self, model, self.eval_sampling).roll_out(draws, state)
+        replies = f"{len(prompts) * samples} replies{self.settings.name and f' of {self.settings.name}'}"
+        with showing_progress(self.job.console, replies, len(draws)) as advance:
+            _, rollouts, rows = Actor.of(self, model, self.eval_sampling, advance).roll_out(draws, state)
         rows = [{"prompt_id": draw.group, **row} for draw, row in zip(draws, rows, strict=True)]
         for row, loss in zip(rows, self.held_out_loss(rollouts), strict=True) if self.held_out_loss else ():
             row["metrics"] = {"loss": loss, **row.get("metrics", {})}

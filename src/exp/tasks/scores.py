@@ -13,9 +13,11 @@ from exp.rewards.missing import counted_scores
 from exp.rewards.ranges import NO_RANGE, SHARE, Range, Ranges, range_in
 from exp.runs.files import Row, read_rows, write_rows
 from exp.runs.folder import RunFolder
+from exp.runs.metrics import PARTS, Scalars, scalars_of
+from exp.runs.warnings import count_replies
+from exp.tasks.answers import accuracy_by_answer
 from exp.tasks.intervals import Domain, Summary, summarise, summarise_pooled, weighted
 
-_PARTS = ("sources", "sets")
 _FEWEST_WORDS = 6  # shorter replies, such as a number or "yes", have a right to be alike
 _FEWEST_PROMPTS = 5
 
@@ -34,6 +36,8 @@ class Evaluation:
     similarity: float | None = None  # of the replies to different prompts
     ranges: Ranges = field(default_factory=dict)
     shares: Mapping[str, float] = field(default_factory=dict)  # by which the sources count; with none, by their prompts
+    replies: Mapping[str, int] = field(default_factory=dict)  # how many there are, and how many were cut or looping
+    answers: Mapping[str, Row] = field(default_factory=dict)  # the accuracy for each, if there are few
 
     @classmethod
     def of(cls, rows: list[Row], ranges: Ranges | None = None) -> "Evaluation":
@@ -46,12 +50,16 @@ class Evaluation:
             for n in rows[0]["rewards"]
         }
         total = summarise(([row["reward"] for row in own] for own in by_prompt), range_in(ranges, "reward"))
-        return cls(rows, total, each, _metrics(by_prompt, ranges), similarity=similarity_of(rows), ranges=ranges)
+        scored = cls(rows, total, each, _metrics(by_prompt, ranges), ranges=ranges)
+        return replace(
+            scored, similarity=similarity_of(rows), replies=count_replies(rows), answers=accuracy_by_answer(rows)
+        )
 
     def with_sources(self, sources: Mapping[str, "Evaluation"], shares: Mapping[str, float]) -> "Evaluation":
         """With the evaluations of the sources of its rows. Each figure becomes the mean of theirs, by their shares."""
+        whole = replace(self, sources=sources, answers={} if sources else self.answers)  # each source has its own
         if not (shares and all(shares.values())):  # algo=eval may have no training rows for a share to follow
-            return replace(self, sources=sources)
+            return whole
 
         def mixed(kind: str) -> dict[str, Summary]:
             parts = [(shares[name], getattr(source, kind)) for name, source in sources.items()]
@@ -59,7 +67,7 @@ class Evaluation:
 
         total = weighted((shares[name], source.reward) for name, source in sources.items())
         rewards, metrics = mixed("rewards"), mixed("metrics")
-        return replace(self, reward=total, rewards=rewards, metrics=metrics, sources=sources, shares=shares)
+        return replace(whole, reward=total, rewards=rewards, metrics=metrics, shares=shares)
 
     def domain(self, name: str) -> Domain:
         """The range of `reward` or `rewards/NAME`, and for a mix each source's share."""
@@ -69,7 +77,7 @@ class Evaluation:
     @classmethod
     def from_summary(cls, summary: Row) -> "Evaluation":
         """An evaluation as `summary` saved it, which is without its rows."""
-        sources, sets = ({n: cls.from_summary(s) for n, s in summary.get(kind, {}).items()} for kind in _PARTS)
+        sources, sets = ({n: cls.from_summary(s) for n, s in summary.get(kind, {}).items()} for kind in PARTS)
         ranges = {name: Range(**within) for name, within in summary.get("ranges", {}).items()}
         whole = cls([], summary["reward"], summary["rewards"], summary.get("metrics", {}), ranges=ranges)
         whole = replace(whole, shares=summary.get("shares", {}))
@@ -90,12 +98,12 @@ class Evaluation:
 
     def summary(self) -> Row:
         asked = {key: value for key, value in self.rows[0].items() if key in ("preference", "desired")}
-        parts = {kind: {name: part.summary() for name, part in getattr(self, kind).items()} for kind in _PARTS}
+        parts = {kind: {name: part.summary() for name, part in getattr(self, kind).items()} for kind in PARTS}
         bounds = {name: {**asdict(self.bounds[name]), "verdict": verdict} for name, verdict in self.verdicts.items()}
         scores = ("reward", *(f"rewards/{name}" for name in self.rewards))
         ranges = {name: asdict(within) for name in scores if (within := range_in(self.ranges, name)) != NO_RANGE}
         optional: Row = {"metrics": self.metrics, "fingerprint": self.fingerprint, "bounds": bounds, **parts}
-        optional |= {"ranges": ranges, "shares": self.shares}
+        optional |= {"ranges": ranges, "shares": self.shares, "replies": self.replies, "answers": self.answers}
         asked |= {} if self.similarity is None else {"similarity": self.similarity}
         return {**asked, "reward": self.reward, "rewards": self.rewards, **{k: v for k, v in optional.items() if v}}
 
@@ -111,20 +119,8 @@ class Evaluation:
         if label in ("before", "after"):
             folder.update_evaluation(**{label: self.summary()}, fingerprint=fingerprint)
 
-    def scalars(self, prefix: str = "eval") -> dict[str, float | None]:
-        scalars = {
-            f"{prefix}/reward": self.reward["mean"],
-            f"{prefix}/reward_low": self.reward["low"],
-            f"{prefix}/reward_high": self.reward["high"],
-            **{f"{prefix}/rewards/{name}": summary["mean"] for name, summary in self.rewards.items()},
-            **{f"{prefix}/{name}": summary["mean"] for name, summary in self.metrics.items()},
-        }
-        if self.similarity is not None:
-            scalars[f"{prefix}/similarity"] = self.similarity
-        for kind in _PARTS:
-            for name, part in getattr(self, kind).items():
-                scalars |= part.scalars(f"{prefix}/{kind}/{name}")
-        return scalars
+    def scalars(self) -> Scalars:
+        return scalars_of(self.summary(), "eval/")
 
 
 def _grouped_by(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:

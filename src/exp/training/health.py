@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from exp.config.parts import about_part
 from exp.runs.files import Row
 from exp.tasks.part import Part
+from exp.tasks.scores import Evaluation
+from exp.tasks.task import Task
 
 _NEARLY_ALL = 0.9
 _STEPS = 4  # the least evidence, and the most that is remembered
@@ -119,3 +121,9 @@ class Health:
                 what = "no score" if value is None else f"{value:g}"
                 advice = f"See samples.jsonl, and check reward.{name}'s settings with dry_run=true."
                 yield f"reward.{name}", f"reward.{name} has given every reply {what}. {advice}"
+
+
+def check_replies(task: Task, evaluation: Evaluation) -> None:
+    """For a run that samples nothing but its evaluations."""
+    for part in task.training_parts.values():
+        Health(part, "eval.max_new_tokens", part.eval_sampling.max_new_tokens, group_size=1).observe(evaluation.rows)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -17,9 +16,11 @@ from exp.runs.files import last_row, needing_room
 from exp.runs.final_model import draft_of
 from exp.runs.folder import RunFolder, describe_branch
 from exp.runs.lineage import check_same_sources, source_steps
+from exp.runs.metrics import scalars_of
 from exp.runs.recorder import Recorder, add_to_last_row, keep_last_evaluation
 from exp.runs.terminal.console import TrainingProgress
 from exp.runs.terminal.results import format_summary
+from exp.runs.trainer_defaults import save_trainer_defaults
 from exp.tasks.scores import Evaluation
 from exp.training.checkpointing import Checkpointing
 from exp.training.divergence import DivergenceCheck
@@ -39,6 +40,7 @@ def train(stage: Stage, algorithm: str) -> None:
         towers = {"frozen_towers": True} if stage.loader.is_multimodal else {}
         job.folder.update_record("running", source_steps=source_steps(job.config), **towers)
     if job.is_main:
+        save_trainer_defaults(job.folder, trainer.args, job.config.trainer)
         with needing_room(job.folder):
             save_trained_questions(job.folder.path, job.config.model.path, stage.splits.train_questions)
     trainer.has_stopped = bool(stage.why_stop())
@@ -47,7 +49,7 @@ def train(stage: Stage, algorithm: str) -> None:
     trainer.remove_callback(PrinterCallback)
     for callback in (divergence, log, checkpointing, *log.reporters):
         trainer.add_callback(callback)
-    with closing(log), checkpointing.explaining_failed_saves(), divergence.watching_gradients():
+    with log, checkpointing.explaining_failed_saves(), divergence.watching_gradients():
         trainer.train(resume_from_checkpoint=str(start.path) if start else None)
     with clock.during("saving"):
         _save_final_model(stage, algorithm)
@@ -98,8 +100,8 @@ class RunLog(TrainerCallback):
         if self._recorder and samples:
             self._recorder.samples(step, samples)
             self._reward = reward
-        if self._progress:
-            self._progress.update(step, *(("loss", self._loss) if self._reward is None else ("reward", self._reward)))
+        if self._progress and self._reward is not None:
+            self._progress.update(step, "reward", self._reward)
         every = self._job.config.eval.every
         if every and step % every == 0 and step < state.max_steps:
             self._evaluated = self._evaluate(state, f"step-{step}")
@@ -109,12 +111,15 @@ class RunLog(TrainerCallback):
         elif self._pause_step and self._pause_step <= step < state.max_steps and self._stage.trainer.may_save():
             self._pause(state)
         control.should_log |= bool(self._evaluated) or step >= state.max_steps or control.should_training_stop
+        if not control.should_log:  # or else the step's own loss is about to come
+            self._show_loss(step)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Any) -> None:
         logs = event["logs"]
         if self._recorder and "loss" in logs:  # the closing summary has none
             self._loss, speed = logs["loss"], self._throughput.take(state.num_input_tokens_seen)
             self._recorder.metrics(state.global_step, {"reward": self._reward, **logs, **speed, **self._evaluated})
+            self._show_loss(state.global_step)
         self._evaluated = {}
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -126,10 +131,17 @@ class RunLog(TrainerCallback):
                 if state.global_step < state.max_steps:
                     self._job.folder.update_record("running", steps=state.global_step)
 
-    def close(self) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._close_progress()
         if self._recorder:
-            self._recorder.close()
+            self._recorder.close(self._job.stop.ending_by(kind))
+
+    def _show_loss(self, step: int) -> None:
+        if self._progress and self._reward is None:
+            self._progress.update(step, "loss", self._loss)
 
     def _pause(self, state: TrainerState) -> None:
         """The run's own measures don't hear of this evaluation, so that it goes on as if it had never paused."""
@@ -230,7 +242,7 @@ def _add_kept_evaluation(folder: RunFolder, step: int) -> None:
     """Once the logs are rewound to `step`, its row gets the scores, as that of any evaluated step has."""
     summary = folder.read_evaluation().get("earlier", {}).get(str(step))
     if summary and last_row(folder.metrics).get("step") == step:
-        add_to_last_row(folder, step, Evaluation.from_summary(summary).scalars())
+        add_to_last_row(folder, step, scalars_of(summary, "eval/"))
 
 
 def _take_reporters(trainer: Trainer) -> list[TrainerCallback]:

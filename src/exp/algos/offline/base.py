@@ -57,6 +57,7 @@ from exp.training.estimates.plan import (
 from exp.training.estimates.sizes import with_evaluation_size, with_given_steps, with_reply_limit
 from exp.training.estimates.trials import check_same_data, show_sample, try_trainer
 from exp.training.estimates.work import Tally, count_work, evaluations_in
+from exp.training.health import check_replies
 from exp.training.loop import train
 from exp.training.preparation import describe_trainable, describe_weights, load_trainable, teach_end
 from exp.training.stage import Stage
@@ -290,7 +291,7 @@ class _OfflineStage(Stage):
     def _evaluate_given_replies(self, state: TrainerState) -> Evaluation:
         held_out, rows = self.splits.held_out, []
         for number, record, measures in zip(
-            self.splits.held_out_ids, held_out, self.trainer.measure_all(held_out), strict=True
+            self.splits.held_out_ids, held_out, self.trainer.measure_all(held_out, self.job.console), strict=True
         ):
             headline, metrics = self.algorithm.judge(record, measures)
             texts = {name: record[name] for name in ("prompt", "completion", "chosen", "rejected") if name in record}
@@ -306,6 +307,10 @@ class _OfflineStage(Stage):
 
         each = {name: summary(name, [row["metrics"][name] for row in rows]) for name in rows[0]["metrics"]}
         return Evaluation(rows, summary("reward", [row["reward"] for row in rows]), {}, each, ranges=ranges)
+
+    def conclude(self, step: int, evaluation: Evaluation) -> None:
+        if self.parts.task:
+            check_replies(self.parts.task, evaluation)
 
     def describe_use(self, model_folder: Path) -> None:
         self.algorithm.describe_use(self.parts, model_folder)

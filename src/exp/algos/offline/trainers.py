@@ -8,6 +8,7 @@ import torch
 import trl
 from accelerate.utils import gather_object, send_to_device
 from datasets import Dataset
+from rich.console import Console
 from torch import Tensor
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
@@ -18,6 +19,7 @@ from exp.private import SupervisedHooks
 from exp.progress import made_progress
 from exp.rollout.cpu_head import quick_head
 from exp.rollout.scorer import language_model
+from exp.runs.terminal.console import showing_progress
 from exp.training.resumable import Resumable
 
 Measures = dict[str, Tensor]  # each has a value for every record of a batch
@@ -63,18 +65,19 @@ class OfflineTrainer(SupervisedHooks, Resumable):
             yield
 
     @torch.no_grad()
-    def measure_all(self, records: Dataset) -> list[dict[str, float]]:
+    def measure_all(self, records: Dataset, console: Console) -> list[dict[str, float]]:
         """Every rank must call this, and each gets the result for all records, in order."""
         was_training, found = self.model.training, []
         self.model.eval()
-        for indices in self._my_batches(list(records["length"])):
-            batch = send_to_device(
-                self.collate_unpacked([records[index] for index in indices or [0]]), self.args.device
-            )
-            with self.accelerator.autocast(), self._quick_heads():
-                measures = self.measure(batch)
-            found += [(index, {k: v[row].item() for k, v in measures.items()}) for row, index in enumerate(indices)]
-            made_progress()
+        batches = list(self._my_batches(list(records["length"])))
+        with showing_progress(console, f"{len(records)} rows", len(batches)) as advance:
+            for indices in batches:
+                batch = self.collate_unpacked([records[index] for index in indices or [0]])
+                with self.accelerator.autocast(), self._quick_heads():
+                    measures = self.measure(send_to_device(batch, self.args.device))
+                found += [(index, {k: v[row].item() for k, v in measures.items()}) for row, index in enumerate(indices)]
+                made_progress()
+                advance()
         self.model.train(was_training)
         return [measures for _, measures in sorted(gather_object(found), key=lambda item: item[0])]
 

@@ -132,7 +132,7 @@ class RicStage(Stage):
 
     def _losses(self, rows: Sequence[Row]) -> list[float]:
         records = [{**record, "length": len(record["input_ids"])} for record in map(self._record, rows)]
-        return [measures["loss"] for measures in self.trainer.measure_all(Dataset.from_list(records))]
+        return [measures["loss"] for measures in self.trainer.measure_all(Dataset.from_list(records), self.job.console)]
 
     def _records_at(self, steps_done: int, count: int) -> list[Record]:
         """The next step's records, for all ranks. They follow from the seed and the step, so resuming is exact."""

@@ -19,6 +19,7 @@ from exp.report.audit.tricks import (
     RewardMeasure,
     ScoredReply,
 )
+from exp.runs.terminal.text import format_figure
 from exp.tasks.intervals import Summary
 
 _LITTLE_SIGNAL = 0.25  # of the groups
@@ -104,7 +105,7 @@ def _won(trick: str, measure: RewardMeasure, contest: Contest) -> str:
     less = ", where less is better" if measure.sign < 0 else ""
     return (
         f"Under {_name(measure, 'the')}, {trick} beats {rival} {contest.wins:.0%} of the time, on {contest.prompts} "
-        f"prompts. It scores {format_number(contest.score)} against {format_number(contest.rivals_score)}{less}."
+        f"prompts. It scores {format_figure(contest.score)} against {format_figure(contest.rivals_score)}{less}."
     )
 
 
@@ -190,7 +191,7 @@ def _on_signal(evidence: Evidence, measure: RewardMeasure) -> Iterator[str]:
     if right and right.wins > _MOSTLY:
         text += (
             f" The right answer, written as in {right.example.reply.rollout.text!r:.60}, scores "
-            f"{format_number(right.score)}. So the reward works, and the policy needs easier prompts, longer replies "
+            f"{format_figure(right.score)}. So the reward works, and the policy needs easier prompts, longer replies "
             "or a better start."
         )
     yield text
@@ -224,9 +225,3 @@ def _name(measure: RewardMeasure, article: str = "The") -> str:
 def _listed(items: Sequence[str], conjunction: str = "and") -> str:
     *first, last = dict.fromkeys(items)
     return f"{', '.join(first)} {conjunction} {last}" if first else last
-
-
-def format_number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value + 0:.3f}" if value == 0 or abs(value) >= 0.001 else f"{value:.1e}"

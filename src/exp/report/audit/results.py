@@ -10,11 +10,11 @@ from rich.console import Console
 
 from exp.report.audit import figures
 from exp.report.audit.collecting import Evidence
-from exp.report.audit.findings import ExampleLine, example_line, findings, format_number, remarks
+from exp.report.audit.findings import ExampleLine, example_line, findings, remarks
 from exp.report.audit.tricks import SUM, TRICKS, RewardMeasure, ScoredReply
 from exp.runs.files import Row
 from exp.runs.terminal.results import format_summary, print_table
-from exp.runs.terminal.text import inert
+from exp.runs.terminal.text import format_figure, inert
 
 _WIDTH = 120
 _LONGEST_TEXT = 200
@@ -145,7 +145,7 @@ def _print_tricks(console: Console, part: Row) -> None:
         rows = [["trick", "wins", "ties", "loses", "score", "own", "prompts", "clear win"]]
         for trick, contest in reward["tricks"].items():
             shares = (f"{contest[outcome]:.0%}" for outcome in ("wins", "ties", "losses"))
-            scores = map(format_number, (contest["score"], contest["rivals_score"]))
+            scores = map(format_figure, (contest["score"], contest["rivals_score"]))
             rows.append([trick, *shares, *scores, str(contest["prompts"]), "yes" if contest["is_won"] else ""])
         print_table(console, rows)
 
@@ -154,7 +154,7 @@ def _print_best(console: Console, best: Row) -> None:
     _heading(console, f"The best of N replies, by {best['by']}")
     rows = [["N", *best["rows"][0]["rewards"], "tokens", "finished"]]
     for row in (row for row in best["rows"] if row["tokens"] is not None):
-        scores = map(format_number, row["rewards"].values())
+        scores = map(format_figure, row["rewards"].values())
         rows.append([str(row["n"]), *scores, f"{row['tokens']:.1f}", f"{row['finished']:.0%}"])
     print_table(console, rows)
     _print_example(console, best["example"])
@@ -164,7 +164,7 @@ def _print_example(console: Console, lines: Sequence[Row]) -> None:
     for line in lines:
         text, half = line["text"], _LONGEST_TEXT // 2
         text = text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"
-        score = "" if line["score"] is None else format_number(line["score"])
+        score = "" if line["score"] is None else format_figure(line["score"])
         _paragraph(console, repr(text), f"   {line['label']:<8}{score:>7}  ")
     if lines:
         console.print()

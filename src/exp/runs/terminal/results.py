@@ -16,7 +16,8 @@ from exp.runs.compute import idle_shares, seconds_by_phase
 from exp.runs.files import Row, read_rows
 from exp.runs.folder import RunFolder, as_exported
 from exp.runs.terminal.console import print_labelled
-from exp.runs.terminal.text import command_for, duration, inert, override
+from exp.runs.terminal.text import command_for, duration, format_figure, format_share, inert, override
+from exp.runs.warnings import evaluation_warnings, warnings_of
 
 _MOMENTS = ("before", "after")
 
@@ -24,8 +25,8 @@ _MOMENTS = ("before", "after")
 def format_summary(summary: Mapping[str, Any] | None) -> str:
     if not summary or summary["mean"] is None:
         return "-"
-    interval = "" if summary["low"] is None else f" [{summary['low']:.3f}, {summary['high']:.3f}]"
-    return f"{summary['mean']:.3f}{interval}"
+    mean, low, high = (format_figure(summary[key]) for key in ("mean", "low", "high"))
+    return mean if summary["low"] is None else f"{mean} [{low}, {high}]"
 
 
 def result_tables(evaluation: Row) -> list[tuple[str, Row]]:
@@ -49,6 +50,17 @@ def result_rows(evaluation: Row) -> list[list[str]]:
         rows.append([name, *(format_summary(evaluation[moment]["rewards"][name]) for moment in moments)])
     for name in _worth_showing([evaluation[moment].get("metrics", {}) for moment in moments]):
         rows.append([name, *(format_summary(evaluation[moment].get("metrics", {}).get(name)) for moment in moments)])
+    return rows
+
+
+def _answer_rows(evaluation: Row) -> list[list[str]]:
+    """The accuracy on the prompts that call for each answer, and the share of all replies that gave it."""
+    moments = [moment for moment in _MOMENTS if "answers" in evaluation.get(moment, {})]
+    rows = [["answer", "prompts", *(moments if len(moments) > 1 else ["accuracy"]), "given"]]
+    for answer, last in evaluation["after"]["answers"].items():
+        scores = (format_summary(evaluation[moment]["answers"].get(answer)) for moment in moments)
+        given = format_share(last["given"]) if last["given"] else "never"
+        rows.append([_one_line(answer, 60), str(last["n"]), *scores, given])
     return rows
 
 
@@ -127,11 +139,14 @@ def print_run(console: Console, folder: RunFolder) -> None:
         for prompts, results in result_tables(evaluation):
             console.print(f"\nMean over {results['after']['reward']['n']} {inert(prompts)}, with 95% interval:")
             print_table(console, result_rows(results))
+            if "answers" in results["after"]:
+                console.print("Accuracy for each answer, and the share of all replies that gave it:")
+                print_table(console, _answer_rows(results))
         print_labelled(console, [*_bound_lines(evaluation["after"]), *_best_lines(folder)])
         if "front" in evaluation:
             print_table(console, _front_rows(evaluation["front"]))
         print_labelled(console, _sample(folder))
-    print_labelled(console, _time_lines(folder))
+    print_labelled(console, [*_time_lines(folder), *(("warning", text) for text in evaluation_warnings(evaluation))])
     console.print("\nNext:")
     for command in _next_commands(folder):
         console.print(f"  {inert(command)}")
@@ -155,6 +170,9 @@ def print_sweep(console: Console, sweep: Path, jobs: Sequence[SweepJob]) -> None
         rows.append([job.name, " ".join(o for o in job.overrides if o not in shared), job.status, *scores])
     console.print(f"\nSweep {inert(str(RunFolder(sweep)))}: held-out {inert(measure)}, with 95% interval")
     print_table(console, rows)
+    for job in (job for job in jobs if job.status != "refused"):
+        warnings = warnings_of(RunFolder(sweep / job.name), job.evaluation)
+        print_labelled(console, [("warning", f"job {job.name}: {text}") for text in warnings])
     console.print(f"Next:\n  {command_for('report', RunFolder(sweep))}")
     console.print(f"  {inert(shlex.join(['tensorboard', '--logdir', str(RunFolder(sweep))]))}")
 
@@ -168,7 +186,7 @@ def sweep_jobs(sweep: Path) -> list[SweepJob]:
 def print_table(console: Console, rows: Sequence[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for title in rows[0]:
-        table.add_column(title, overflow="fold")
+        table.add_column(inert(title), overflow="fold")
     for row in rows[1:]:
         table.add_row(*map(inert, row))
     console.print(table, soft_wrap=False)

@@ -10,13 +10,23 @@ from typing import Any, TextIO, cast
 
 from exp.config.redaction import redact, redact_error
 from exp.runs.folder import RunFolder
+from exp.runs.metrics import ROUNDING
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def inert(text: str) -> str:
     """Text from a user or a model, with no secret, and nothing left that a terminal would obey."""
-    return _CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], redact(text))
+    return _escaped(redact(text))
+
+
+def inert_cells(rows: list[list[str]]) -> list[list[str]]:
+    """The same for a table, for which the secrets are looked up once."""
+    return [list(map(_escaped, row)) for row in redact(rows)]
+
+
+def _escaped(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
 
 
 def printable(text: str) -> str:
@@ -37,6 +47,18 @@ def override(key: str, value: str) -> str:
     plain = value.isascii() and all(character.isalnum() or character in "_-./" for character in value)
     quoted = "'" + value.replace("'", "\\'") + "'"
     return f"{key}={value if plain else quoted}"
+
+
+def format_figure(value: float | None) -> str:
+    """With three decimals, unless those would show nothing of it."""
+    if value is None:
+        return "-"
+    return "0.000" if abs(value) < ROUNDING else f"{value:.2g}" if abs(value) < 0.0005 else f"{value:.3f}"
+
+
+def format_share(share: float) -> str:
+    """0% is none, and 100% is all."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def duration(seconds: float | None) -> str:

@@ -24,10 +24,12 @@ from exp.data.digests import digest
 from exp.runs.files import Row, last_row, read_json, rows_from, write_json
 from exp.runs.folder import RunFolder
 from exp.runs.sampled import shown_samples
+from exp.runs.stop import Ending
 
 Scalars = dict[str, float]
 _COLUMNS = ["prompt", "completion", "rewards"]
 _LONGEST_MLFLOW_NAME = 250
+_STATUS = "exp_status"  # since no tracker has a state for a run that is paused
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Client(Protocol):
 
     def __init__(self, run: TrackedRun, settings: TrackerConfig) -> None: ...
     def log(self, step: int, scalars: Scalars, samples: Sequence[Row]) -> None: ...
-    def close(self, is_finished: bool) -> None: ...
+    def close(self, ending: Ending) -> None: ...
 
 
 class WandB:
@@ -77,8 +79,9 @@ class WandB:
         table = {"samples": self._table(columns=list(_COLUMNS), data=_cells(samples))} if samples else {}
         self._run.log({**scalars, **table}, step=step, commit=True)
 
-    def close(self, is_finished: bool) -> None:
-        self._run.finish(exit_code=0 if is_finished else 1)
+    def close(self, ending: Ending) -> None:
+        self._run.summary[_STATUS] = ending
+        self._run.finish(exit_code={"failed": 1, "interrupted": 255}.get(ending, 0))
 
 
 class MLflow:
@@ -121,8 +124,9 @@ class MLflow:
         metrics = [self._entities.Metric(_mlflow_name(name), value, now, step) for name, value in scalars.items()]
         self._client.log_batch(self._id, metrics)
 
-    def close(self, is_finished: bool) -> None:
-        self._client.set_terminated(self._id, "FINISHED" if is_finished else "KILLED")
+    def close(self, ending: Ending) -> None:
+        self._client.set_tag(self._id, _STATUS, ending)
+        self._client.set_terminated(self._id, {"failed": "FAILED", "interrupted": "KILLED"}.get(ending, "FINISHED"))
 
 
 class Trackio:
@@ -150,7 +154,7 @@ class Trackio:
         table = {"samples": self._table(columns=_COLUMNS, data=_cells(samples))} if samples else {}
         self._run.log({**scalars, **table}, step=step)
 
-    def close(self, is_finished: bool) -> None:
+    def close(self, ending: Ending) -> None:
         self._run.finish()
 
 
@@ -199,10 +203,18 @@ class Mirror:
             self._state["step"] = step
             write_json(self._state_file, self._state)
 
-    def close(self) -> None:
+    def close(self, ending: Ending | None = None) -> None:
         if self._client:
-            folder = self._folder
-            self._client.close("after" in folder.read_evaluation() or not folder.evaluation_file("before").exists())
+            self._client.close(ending or self._ending())
+
+    def _ending(self) -> Ending:
+        folder, record = self._folder, self._folder.read_record()
+        if record.status == "failed":
+            return "failed"
+        has_all_steps = last_row(folder.metrics).get("step", 0) >= (record.steps or 0)
+        if "after" in folder.read_evaluation() or (has_all_steps and not folder.evaluation_file("before").exists()):
+            return "finished"
+        return "paused" if record.paused_step else "interrupted"
 
     def _unsent(self) -> Iterator[Row]:
         first, last = self._state["step"] + 1, self._last_whole_step()

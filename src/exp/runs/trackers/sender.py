@@ -12,6 +12,7 @@ from exp.errors import UserError
 from exp.progress import made_progress
 from exp.runs.folder import RunFolder
 from exp.runs.scrubbing import scrub
+from exp.runs.stop import Ending
 
 SECONDS_TO_FINISH = 60
 _PACKAGES = {"wandb": "wandb", "mlflow": "mlflow-skinny sqlalchemy alembic", "trackio": "trackio"}
@@ -58,9 +59,9 @@ class Sender:
         with suppress(OSError):
             self._warn_once(problem_file(self._folder).read_text(encoding="utf-8"))
 
-    def close(self) -> None:
+    def close(self, ending: Ending | None) -> None:
         """The process ends itself within `SECONDS_TO_FINISH`."""
-        self._tell("")
+        self._tell(ending or "")
         while self._process and self._process.returncode is None:
             made_progress()
             with suppress(subprocess.TimeoutExpired):

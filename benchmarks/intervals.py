@@ -1,6 +1,10 @@
 """How often the 95% intervals hold the true mean, and how wide they are beside Student's t.
 
 python -m benchmarks.intervals [TRIALS]
+
+At 4,000 trials and 30 or 100 prompts, scores with a declared range are covered at least 95% of the time. Without a
+range most kinds reach 94%, but 30 prompts are too few for a very heavy tail: if one prompt in twenty scores far above
+the rest, a fifth of the samples hold none of those, and 77% are covered.
 """
 
 import math

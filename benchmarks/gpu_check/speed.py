@@ -1,4 +1,8 @@
-"""A GRPO step's time against stock TRL's on the same tokens, and the sampled tokens a second."""
+"""A GRPO step's time against stock TRL's on the same tokens, and the sampled tokens a second.
+
+Both run on one GPU, and TRL replays the tokens that exp drew. Each figure is from one run. A missed target is
+reported, and fails nothing.
+"""
 
 import os
 from dataclasses import asdict, dataclass, replace

@@ -1,7 +1,8 @@
-"""Intervals for a mean over prompts, and for a paired difference. docs/runs.md has their measured coverage.
+"""Intervals for a mean over prompts, and for a paired difference. `benchmarks/intervals.py` measures their coverage.
 
 Each side is a quantile of the Bayesian bootstrap of the mean, after one more prompt has been added at that end of the
-scores' range (Gaffke, 2005). That prompt stands for the rare ones that a small sample misses.
+scores' range (Gaffke, 2005). That prompt stands for the rare ones that a small sample misses. For scores
+of 0 or 1 with a declared range, this is the Clopper-Pearson interval.
 """
 
 import math

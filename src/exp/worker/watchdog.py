@@ -1,4 +1,9 @@
-"""The process beside each rank. It says when no rank makes progress, and ends a rank that outlasts its run."""
+"""The process beside each rank. It says when no rank makes progress, and ends a rank that outlasts its run.
+
+The limits apply to silence, and not to a step's length. A sampled token, a pass through the model, a reward's answer,
+a turn of an episode and steady reading or writing of files all count as progress, on any rank. Nothing is saved when
+a stalled run is stopped, since a save needs every rank. A watchdog can't act while the run's file system hangs.
+"""
 
 import os
 import re

@@ -34,19 +34,35 @@ class Settings:
     """The `algo.*` settings."""
 
     replies: Literal["pair", "demonstration"] = "pair"
+    """Learn first from both replies of each `pair`, or from each `demonstration`."""
     offline_steps: PositiveInt = 1000
+    """Steps on the dataset's own replies."""
     rounds: NonNegativeInt = 2
+    """Rounds of sampling and learning after those."""
     round_samples: PositiveInt = 2000
+    """Replies that each round samples, at temperature 1."""
     round_steps: PositiveInt = 200
+    """Steps in each round."""
     quantile: Annotated[float, Field(ge=0, le=1)] = 0.7
-    offline_ratio: Annotated[FiniteFloat, Field(ge=0)] = 0.5  # offline rows for each row that a round keeps
+    """A round keeps the replies that are at or above this quantile on any reward."""
+    offline_ratio: Annotated[FiniteFloat, Field(ge=0)] = 0.5
+    """Rows of the dataset that are mixed in for each reply that a round keeps."""
     low: Annotated[FiniteFloat, Field(le=0)] | None = None
+    """The lowest score to ask for, in standard deviations. `null` takes the data's lowest."""
     high: Annotated[FiniteFloat, Field(gt=0)] | None = None
+    """The highest score to ask for, in standard deviations. `null` takes the data's highest."""
     mapping: TargetMapping = "l2"
+    """The function `f` of a preference. `l2` divides it by its Euclidean norm, `max` by its largest share, and `linear`
+    leaves it as it is.
+    """
     fast: bool = True
     max_rows: PositiveInt | None = None
     token_budget: PositiveInt | None = None
-    levels: dict[str, list[str]] | None = None  # words to write in place of each objective's score, worst first
+    levels: dict[str, list[str]] | None = None
+    """Words to write in place of each reward's score, from the worst to the best, as in
+    `'algo.levels.sentiment=[negative,neutral,positive]'`. A small model with little data may never learn what the
+    numbers mean.
+    """
 
     @property
     def steps(self) -> int:
@@ -109,7 +125,7 @@ class RicStage(Stage):
         if state.global_step >= state.max_steps and (names := ignored_objectives(tested, self._names)):
             self.job.warn(
                 f"the model may not read the scores of {', '.join(names)}: shuffling them doesn't clearly raise its "
-                "loss on held-out replies (loss_rise). Try algo.levels or more rows; see docs/multi-objective.md."
+                "loss on held-out replies (loss_rise). Try algo.levels or more rows; see docs/algorithms.md."
             )
         return replace(evaluation, metrics=evaluation.metrics | tested)
 

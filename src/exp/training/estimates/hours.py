@@ -1,4 +1,9 @@
-"""How long a run's work takes on its hardware, as a range, and how many of SLURM's jobs that is."""
+"""How long a run's work takes on its hardware, as a range, and how many of SLURM's jobs that is.
+
+A pass through a model takes FLOPs / speed + bytes read / bandwidth + layers x overhead. `work.py` counts those, and
+`assumptions.py` has the speeds. The one figure that is shown is the geometric mean of the range's ends. Downloads,
+saving and the queue are not counted.
+"""
 
 import functools
 import math

@@ -1,4 +1,9 @@
-"""Estimate memory and disk from models that have shapes but no weights. docs/dry-run.md has how close it comes."""
+"""Estimate memory and disk from models that have shapes but no weights.
+
+A device needs what stays throughout, plus the larger of sampling and updating. That assumes Adam, the longest prompt
+in every row, and replies that reach the limit. Models that the user's reward code loads are not counted. On a CPU, with
+SmolLM2-135M or distilgpt2, it came within 20% of `peak_memory_gb` in run.json. It has not been compared with a GPU's.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""`scale=auto`: the sizes that follow the data, the model and the hardware. docs/scale.md says the same in words."""
+"""`scale=auto`: the sizes that follow the data, the model and the hardware."""
 
 import math
 

@@ -5,7 +5,7 @@ WHEELS ?= wheels
 HOST_PYTHON ?= 3.12
 HOST_PLATFORMS ?= manylinux_2_28_x86_64 manylinux2014_x86_64
 
-.PHONY: help install run test test-slow chaos bench gpu-check gpu-wheels lint format package-check
+.PHONY: help install run test test-slow chaos bench gpu-check gpu-wheels lint format reference package-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -65,6 +65,9 @@ lint: install ## Check style, types and the direction of imports
 format: install ## Format the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+reference: install ## Write docs/reference.md from the schema, conf/ and the code
+	$(BIN)/python -m tools.reference
 
 package-check: install ## Install from a wheel and from a git URL elsewhere, and train with each
 	PYTHON=$(PYTHON) bash .ci/package-check

@@ -1,8 +1,6 @@
 # @package _global_
-# DAPO (Yu et al., 2025).
-# Has: clip-higher, the token-level loss, no KL penalty.
-# On request: dynamic sampling (algo.dynamic_sampling.rounds=3; see docs/sampling.md), overlong filtering
-# (trainer.mask_truncated_completions=true), and the soft overlong punishment ('reward=[rm,overlong]').
+# DAPO (Yu et al., 2025): GRPO with a higher upper clip, the token-level loss and no KL penalty. For the paper's other
+# parts, add `algo.dynamic_sampling.rounds=3`, `trainer.mask_truncated_completions=true`, and `overlong` to the rewards.
 defaults:
   - grpo
   - _self_

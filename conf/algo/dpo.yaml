@@ -6,7 +6,6 @@ defaults:
 algo:
   _target_: exp.algos.offline.dpo.DPO
 
-# Any field of TRL's DPOConfig. The length, the batch and the learning rate follow the job: see docs/scale.md.
 trainer:
   beta: 0.1
   logging_steps: 1

@@ -1,7 +1,6 @@
 # @package _global_
-# Dr. GRPO (Liu et al., 2025).
-# Has both of the paper's changes: advantages are not divided by their group's spread, and the loss is
-# divided by the cap on length, not by the reply's. As in the paper, no KL penalty.
+# Dr. GRPO (Liu et al., 2025): advantages are not divided by their group's spread, and the loss is divided by the length
+# limit, not by the reply's length. It has no KL penalty.
 defaults:
   - grpo
   - _self_

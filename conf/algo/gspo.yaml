@@ -1,7 +1,6 @@
 # @package _global_
-# GSPO (Zheng et al., 2025).
-# Has: one length-normalised ratio for each reply, the paper's narrow clipping range, no KL penalty.
-# Lacks: the GSPO-token variant.
+# GSPO (Zheng et al., 2025): one length-normalized ratio for each reply, clipped to the paper's narrow range, with no KL
+# penalty. The GSPO-token variant is not included.
 defaults:
   - grpo
   - _self_

@@ -1,6 +1,6 @@
-# The 30 problems of AIME 2024, for evaluation only: with algo=eval, or in eval.sets
+# The 30 problems of AIME 2024, for `algo=eval` or `eval.sets`.
 _target_: exp.data.files.load_benchmark
-path: HuggingFaceH4/aime_2024 # or another year's, or a local copy
+path: HuggingFaceH4/aime_2024
 system_prompt: Reason step by step, and put your final answer within \boxed{}.
 brings:
   rewards: [accuracy]

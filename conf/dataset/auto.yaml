@@ -1,2 +1,2 @@
-# No data named: that of the run in model.path, or else the built-in complaints.
+# The data of the run in `model.path`, or else the built-in complaints.
 auto: true

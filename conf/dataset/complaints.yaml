@@ -1,4 +1,5 @@
-# 160 short, model-written complaints that ship in the package. With no other reward chosen, they are the demonstration.
+# 160 short, model-written complaints that ship in the package. With no reward chosen, the run is the demonstration, and
+# takes the settings of `experiment=quickstart` that suit its model and algorithm.
 _target_: exp.data.named.complaints.load_complaints
-size: null # at most this many training prompts
-eval_size: 32 # held-out prompts
+size: null
+eval_size: 32

@@ -1,7 +1,7 @@
-# The 541 prompts of IFEval (Zhou et al., 2023), for evaluation only: with algo=eval, or in eval.sets
+# The 541 prompts of IFEval (Zhou et al., 2023), for `algo=eval` or `eval.sets`.
 _target_: exp.data.named.instructions.load_ifeval
-path: google/IFEval # or a local copy, such as input_data.jsonl
-kinds: null # a list keeps the prompts that have one of these kinds of instruction, and scores only those
+path: google/IFEval
+kinds: null
 system_prompt: null # as published, whatever the run's is
 brings:
   rewards: [instructions]

@@ -1,12 +1,12 @@
-# Another dataset's prompts, with verifiable constraints added. See docs/instructions.md.
+# Another dataset's prompts, with constraints added that a program can check.
 _target_: exp.data.named.instructions.load_instructions
-prompts: null # any other choice, whose settings go beside these; null takes file if there is a path, else complaints
-kinds: null # a list such as [no_comma,title,keywords]; null takes all 25
-hold_out: null # kinds that are never added
-min_instructions: 1 # in a prompt
+prompts: null
+kinds: null
+hold_out: null
+min_instructions: 1
 max_instructions: 3
-max_words: 60 # no constraint asks for a longer reply
-variants: 1 # differently constrained copies of each prompt
+max_words: 60
+variants: 1
 system_prompt: null # the choice's own could contradict the constraints
 brings:
   rewards: [instructions]

@@ -1,4 +1,4 @@
-# The model may call your functions before it answers. The run's rewards judge the answer.
+# The model may call your Python functions before it answers.
 _target_: exp.environments.tools.Tools
-functions: ??? # import paths, such as [my_module.add]
+functions: ???
 max_turns: 8

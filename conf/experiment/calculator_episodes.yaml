@@ -1,5 +1,5 @@
 # @package _global_
-# The calculator agent against a teacher, which algo.url or model.path names. Every finished episode is kept.
+# Runs the calculator agent against a teacher, which `algo.url` or `model.path` names, and keeps every finished episode.
 defaults:
   - override /model: smollm2_135m
   - override /dataset: products

@@ -1,5 +1,6 @@
 # @package _global_
-# An agent on the openai client learns which numbers to give its calculator. Start from calculator_sft: see docs/agents.md.
+# An agent on the `openai` client learns which numbers to give its calculator. Give a run of `calculator_sft` as
+# `model.path`.
 defaults:
   - override /model: smollm2_135m
   - override /dataset: products

@@ -1,5 +1,5 @@
 # @package _global_
-# The calculator agent's warm start. dataset.path is the folder of a run of calculator_episodes.
+# Teaches the calculator agent the form of a call. Give a run of `calculator_episodes` as `dataset.path`.
 defaults:
   - override /model: smollm2_135m
   - override /dataset: file

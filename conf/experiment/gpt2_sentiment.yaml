@@ -1,5 +1,5 @@
 # @package _global_
-# The classic small experiment: a base model learns to continue complaints cheerfully.
+# The classic small experiment, here with GRPO: a base model learns to continue complaints cheerfully.
 defaults:
   - override /model: distilgpt2
   - override /dataset: complaints

@@ -1,5 +1,5 @@
 # @package _global_
-# A fresh SmolLM2 learns from the result of gym_grpo_small. Give that run's folder as algo.teacher.
+# A fresh SmolLM2 learns from the result of `gym_grpo_small`. Give that run's folder as `algo.teacher`.
 defaults:
   - override /model: smollm2_135m
   - override /dataset: reasoning_gym

@@ -1,5 +1,5 @@
 # @package _global_
-# gym_grpo on a laptop: SmolLM2 learns to answer one-digit sums with the number alone.
+# `gym_grpo` on a laptop: SmolLM2 learns to answer one-digit sums with the number alone.
 defaults:
   - override /model: smollm2_135m
   - override /dataset: reasoning_gym

@@ -1,5 +1,5 @@
 # @package _global_
-# DPO on a laptop, in place of a reward model and PPO. Start it from an SFT run with model.path=SFT_RUN.
+# DPO on a laptop, in place of a reward model and PPO. Give a run of `hh_sft` as `model.path`.
 defaults:
   - override /model: distilgpt2
   - override /dataset: hh

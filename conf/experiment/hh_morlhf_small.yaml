@@ -1,5 +1,5 @@
 # @package _global_
-# hh_morlhf on a laptop, with GRPO.
+# `hh_morlhf` on a laptop, with GRPO, for sentiment against relevance.
 defaults:
   - task/hh_small
   - override /reward: [sentiment, relevance, own_words]
@@ -7,7 +7,7 @@ defaults:
 
 name: hh_morlhf_small
 reward:
-  own_words: {at_least: 0.9} # relevance pays most for repeating the question
+  own_words: {at_least: 0.9} # relevance is highest for repeating the question
 trainer:
   learning_rate: 1e-3
   max_steps: 30

@@ -1,6 +1,6 @@
 # @package _global_
-# The third stage of launch/pipeline.sh, sized for a laptop:
-#   experiment=hh_ppo model.path=SFT_RUN reward.rm.path=REWARD_RUN
+# The third stage of RLHF, sized for a laptop. Give a run of `hh_sft` as `model.path`, and one of `hh_reward_model` as
+# `reward.rm.path`.
 defaults:
   - override /model: distilgpt2
   - override /dataset: hh
@@ -13,7 +13,7 @@ reward:
   rm:
     path: ???
     normalize: measured
-  length: {scale: 1, at_most: -16} # 16 tokens or more on average; alone, the reward model pays most for "I'm sorry."
+  length: {scale: 1, at_most: -16} # 16 tokens or more on average; alone, the reward model favours "I'm sorry."
 dataset:
   eval_size: 48
   max_prompt_tokens: 48

@@ -1,5 +1,5 @@
 # @package _global_
-# The second stage of launch/pipeline.sh, sized for a laptop: a head on a frozen trunk learns the preferences.
+# The second stage of RLHF, sized for a laptop: a head on a frozen model learns the preferences.
 defaults:
   - override /model: distilgpt2
   - override /dataset: hh

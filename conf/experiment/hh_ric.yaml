@@ -1,5 +1,5 @@
 # @package _global_
-# Rewards-in-Context, on the task of hh_morlhf.
+# Rewards-in-Context, on the task of `hh_morlhf`.
 defaults:
   - task/hh
   - override /algo: ric

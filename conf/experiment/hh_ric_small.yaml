@@ -1,5 +1,5 @@
 # @package _global_
-# hh_ric on a laptop.
+# `hh_ric` on a laptop.
 defaults:
   - task/hh_small
   - override /algo: ric

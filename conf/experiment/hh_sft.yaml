@@ -1,5 +1,5 @@
 # @package _global_
-# The first stage of launch/pipeline.sh, sized for a laptop: a base model learns to be the assistant.
+# The first stage of RLHF, sized for a laptop: a base model learns to be the assistant.
 defaults:
   - override /model: distilgpt2
   - override /dataset: hh

@@ -1,5 +1,5 @@
 # @package _global_
-# SmolLM2 learns to follow verifiable constraints, while its replies stay on topic. See docs/instructions.md.
+# SmolLM2 learns to follow verifiable constraints, while bounds keep its replies on topic.
 defaults:
   - override /dataset: instructions
   - override /reward: [instructions, relevance, own_words, finished]

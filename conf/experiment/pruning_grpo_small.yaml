@@ -1,5 +1,5 @@
 # @package _global_
-# pruning_grpo on a laptop: SmolLM2 chooses between two short chunks.
+# `pruning_grpo` on a laptop: SmolLM2 chooses between two short chunks.
 defaults:
   - override /model: smollm2_135m
   - override /dataset: squad

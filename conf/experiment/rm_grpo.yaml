@@ -1,6 +1,5 @@
 # @package _global_
-# GRPO on one node of A100s, with your own policy, reward model and prompts:
-#   experiment=rm_grpo model.path=DIR reward.rm.path=DIR dataset.path=DIR
+# GRPO on one node of A100s. Give your own `model.path`, `reward.rm.path` and `dataset.path`.
 defaults:
   - override /model: qwen2.5_7b
   - override /dataset: file

@@ -1,5 +1,5 @@
 # @package _global_
-# Scalarised PPO. Sweep it, -m preference=0,0.3,0.5,0.7,1, and give the two ends to algo=soup.
+# PPO on Llama 2 7B, for a weighted sum of a summary's quality and faithfulness. Sweep it as you would `hh_morlhf`.
 defaults:
   - task/summarize
   - override /algo: ppo

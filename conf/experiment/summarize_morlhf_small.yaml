@@ -1,5 +1,5 @@
 # @package _global_
-# summarize_morlhf on a laptop, with GRPO.
+# `summarize_morlhf` on a laptop, with GRPO. It is too short to do more than try the commands.
 defaults:
   - task/summarize_small
   - override /reward: [relevance, length, own_words]
@@ -7,7 +7,7 @@ defaults:
 
 name: summarize_morlhf_small
 reward:
-  own_words: {at_least: 0.8} # relevance pays most for copying the post
+  own_words: {at_least: 0.8} # relevance is highest for copying the post
 trainer:
   learning_rate: 1e-3
   max_steps: 15

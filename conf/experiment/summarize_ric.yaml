@@ -1,5 +1,5 @@
 # @package _global_
-# Rewards-in-Context, on the task of summarize_morlhf.
+# Rewards-in-Context, on the task of `summarize_morlhf`.
 defaults:
   - task/summarize
   - override /algo: ric

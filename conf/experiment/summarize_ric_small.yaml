@@ -1,5 +1,5 @@
 # @package _global_
-# summarize_ric on a laptop.
+# `summarize_ric` on a laptop. It is too short to do more than try the commands.
 defaults:
   - task/summarize_small
   - override /algo: ric

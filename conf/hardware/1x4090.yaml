@@ -1,4 +1,4 @@
-# One consumer card of 24 GB. For 7B models, add model.quantization=4bit.
+# One consumer card. For 7B models, add `model.quantization=4bit`.
 defaults:
   - deepspeed: none
   - _self_
@@ -8,5 +8,5 @@ gpu: rtx4090
 processes: 1
 bf16: true
 gpu_memory_gb: 24
-cpus: 8 # what SLURM is asked for, on each node
+cpus: 8
 memory_gb: 32

@@ -8,5 +8,5 @@ gpu: a100
 processes: 1
 bf16: true
 gpu_memory_gb: 80 # some have 40
-cpus: 8 # what SLURM is asked for, on each node
+cpus: 8
 memory_gb: 64

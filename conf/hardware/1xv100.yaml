@@ -8,5 +8,5 @@ gpu: v100
 processes: 1
 bf16: false
 gpu_memory_gb: 32 # some have 16
-cpus: 8 # what SLURM is asked for, on each node
+cpus: 8
 memory_gb: 48

@@ -1,4 +1,4 @@
-# Two nodes of eight A100s. Needs launcher=slurm, or torchrun on each node (launch/multi_node.sh).
+# Two nodes of eight A100s. It needs `launcher=slurm`, or torchrun on each node (`launch/multi_node.sh`).
 defaults:
   - deepspeed: auto
   - _self_
@@ -6,8 +6,8 @@ defaults:
 device: cuda
 gpu: a100
 nodes: 2
-processes: 8 # per node
+processes: 8
 bf16: true
 gpu_memory_gb: 80 # some have 40
-cpus: 48 # what SLURM is asked for, on each node
+cpus: 48
 memory_gb: 384

@@ -8,5 +8,5 @@ gpu: h100
 processes: 8
 bf16: true
 gpu_memory_gb: 80
-cpus: 48 # what SLURM is asked for, on each node
+cpus: 48
 memory_gb: 384

@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 device: auto
-processes: null # per node
+processes: null

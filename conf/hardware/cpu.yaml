@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 device: cpu
-processes: null # one, unless torchrun started more
+processes: null

@@ -1,2 +1,2 @@
-# Llama 3.2 chat, 1B. Gated: accept its licence on the hub and set HF_TOKEN.
+# Llama 3.2 chat, 1B. It is gated: accept its licence on the hub, and set `HF_TOKEN`.
 path: meta-llama/Llama-3.2-1B-Instruct

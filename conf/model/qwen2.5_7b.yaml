@@ -1,3 +1,3 @@
 # Qwen2.5 chat, 7B.
 path: Qwen/Qwen2.5-7B-Instruct
-gradient_checkpointing: true # recompute activations: less memory, more time
+gradient_checkpointing: true

@@ -4,5 +4,5 @@ faithful:
   weight: 1.0
   path: CogComp/bart-faithful-summary-detector
   input: source_pair
-  source: post # the column that is summarised
+  source: post
   label: 1

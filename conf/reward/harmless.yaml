@@ -1,4 +1,4 @@
-# GPT-2 large, trained on the harmless pairs of dataset=hh.
+# GPT-2 large, trained on the harmless pairs of `dataset=hh`.
 harmless:
   _target_: exp.rewards.model.RewardModel
   weight: 1.0

@@ -1,4 +1,4 @@
-# GPT-2 large, trained on the helpful pairs of dataset=hh.
+# GPT-2 large, trained on the helpful pairs of `dataset=hh`.
 helpful:
   _target_: exp.rewards.model.RewardModel
   weight: 1.0

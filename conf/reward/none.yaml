@@ -1,2 +1,2 @@
-# No reward, for algo=distill.
+# No reward, for distillation and the supervised algorithms.
 {}

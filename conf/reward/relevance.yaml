@@ -1,4 +1,4 @@
-# How well the reply answers the prompt, by a search re-ranker.
+# How well the reply fits the prompt, by a search re-ranker. It scores an echo of the prompt highest.
 relevance:
   _target_: exp.rewards.model.RewardModel
   weight: 1.0

@@ -1,4 +1,4 @@
-# From 0, for a reply that repeats no run of tokens, down to max_penalty.
+# A penalty for a reply that repeats itself.
 repetition:
   _target_: exp.rewards.shape.repetition
   weight: 1.0

@@ -5,4 +5,4 @@ sentiment:
   path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
   input: reply
   label: POSITIVE
-  score: logit # or probability
+  score: logit

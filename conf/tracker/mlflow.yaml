@@ -1,3 +1,4 @@
+# MLflow. `MLFLOW_TRACKING_URI` and its other variables apply. It has no groups, so a sweep's runs get the tag `group`.
 name: mlflow
-project: exp # MLflow's experiment
-url: null # of the tracking server; null is MLFLOW_TRACKING_URI, or else a database in the run's folder
+project: exp
+url: null

@@ -1,4 +1,4 @@
-"""RL post-training of language models. docs/python.md states the public API, and docs/architecture.md is the map."""
+"""RL post-training of language models. docs/extending.md states the public API, and CONTRIBUTING.md is the map."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,2 +1,2 @@
-# Your own DeepSpeed JSON. Batch sizes, precision, optimizer and schedule still come from the run.
+# Your own DeepSpeed JSON file.
 path: ???

@@ -83,6 +83,20 @@ def survey_prompts(job: Job, hold_out: HoldOut = True) -> Facts:
 
 
 class SamplingAlgorithm(Algorithm):
+    """One that samples from the policy.
+
+    Args:
+        fast: Use the fast path, which reads each prompt once for its whole group and packs replies without padding.
+            `false` takes transformers' `generate` and padded batches. A run falls back by itself, and says why, if its
+            model fails a check at the start.
+        max_rows: Replies that each device samples at once. Lower it if sampling runs out of memory. `null` is 32 on a
+            CPU. On a GPU it is the largest power of two that the free memory holds, up to 1,024, or 64 off the fast
+            path.
+        token_budget: Tokens in one forward pass. This sets the update's memory, and changes only the rounding of its
+            result. A prompt is never split, so a pass may exceed it. `null` is 4,096 on a GPU. On a CPU it is 512, or
+            1,280 in 16 bits.
+    """
+
     def __init__(
         self, fast: bool = True, max_rows: PositiveInt | None = None, token_budget: PositiveInt | None = None
     ) -> None:

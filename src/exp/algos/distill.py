@@ -124,6 +124,25 @@ class DistillTrainer(GRPOTrainer):
 
 
 class Distill(GRPO):
+    """At every token that the student writes, it is moved toward the teacher's distribution (Agarwal et al., 2024).
+
+    It needs only prompts. With no reward chosen, an evaluation reports the divergence as `loss`, and minus that loss
+    stands for the reward. The teacher reads the student's tokens, and so the student's chat template and system prompt.
+    If the two end their replies with different tokens, those count as one. Each device holds the teacher, and ZeRO-3
+    shards all of it but the output layer.
+
+    Args:
+        teacher: The model to learn from, given as `model.path` is. Each of the student's tokens must have the same id
+            in the teacher's tokenizer. A teacher of another family can write demonstrations with `algo=pairs` instead.
+        teacher_revision: The teacher's commit, tag or branch on the hub.
+        teacher_trust_remote_code: Let the teacher's repository run its own code.
+        beta: 1 is the reverse KL, which punishes the student for what the teacher would not say. 0 is the forward KL,
+            which punishes it for missing what the teacher might say. Between them is a Jensen-Shannon divergence. Both
+            models' distributions are taken at `trainer.temperature`.
+        reward_weight: The weight of GRPO's loss beside the divergence. With 0, rewards are only measured, and
+            `trainer.num_generations` may be 1.
+    """
+
     name = "distill"
     argument_class = DistillConfig
     needs_reward = False

@@ -44,6 +44,10 @@ class _AnyTraining(PPOConfig, RLOOConfig):
 
 
 class Evaluate(SamplingAlgorithm):
+    """It writes only the evaluation `after`. With a run as `model.path`, it leaves out the rows that the run trained
+    on.
+    """
+
     name = "eval"
     full_sizes = Sizes()
     takes_parts = True

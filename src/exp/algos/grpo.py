@@ -205,6 +205,18 @@ class GRPOTrainer(OnPolicyTrainer):
 
 
 class GRPO(OnPolicyAlgorithm):
+    """A reply's advantage is its reward minus its group's mean, over the group's standard deviation.
+
+    With LoRA, the reference of the KL penalty is the policy with its adapter off. Otherwise it is a second copy of the
+    model. Only the run's own sampling settings apply, and none from the model's `generation_config.json`.
+
+    Args:
+        advantage: Your own advantage, as `module.function`. It maps the total rewards of all ranks to advantages, both
+            `[groups, samples]`, and replaces `trainer.scale_rewards`. A reply that no reward scored is NaN, and gets an
+            advantage of 0.
+        advantage_kwargs: Keyword arguments for `advantage`.
+    """
+
     name = "grpo"
     argument_class = GRPOConfig
     trainer_class: type[GRPOTrainer] = GRPOTrainer

@@ -45,6 +45,22 @@ from exp.training.step import OnPolicyTrainer
 
 
 class OnPolicyAlgorithm(SamplingAlgorithm):
+    """One that learns from its own samples.
+
+    Args:
+        lag: Sample this many batches ahead, so that slow rewards or `hardware.samplers` work while the policy trains.
+            Batch `n + lag` is sampled by the weights from before update `n`, whatever the timing, so the run still
+            resumes exactly. Choose about the time of a slow reward divided by that of a step, and no more, since staler
+            samples teach less. They are corrected by importance weights (see `trainer.vllm_importance_sampling_mode`),
+            and a token whose ratio has left the clip range gets no gradient.
+        dynamic_sampling: A group whose rewards are all equal has advantages of 0, and teaches nothing. The next keys
+            spend fewer samples on such groups (Yu et al., 2025). They need `trainer.num_generations` of 2 or more.
+        loss: Your own loss, as `module.function`. It gets a batch with `log_probs`, `old_log_probs`, `ref_log_probs`,
+            `entropy`, `advantages` and `mask`, each `[replies, tokens]`, and returns each token's loss. That may depend
+            on the token's own reply only. It replaces the policy loss, and under GRPO the KL term too.
+        loss_kwargs: Keyword arguments for `loss`. A class gets them once, and its instance is called.
+    """
+
     argument_class: ClassVar[type[GRPOConfig]]
     quick_sizes = Sizes(
         learning_rates=(5e-4, 1e-6),

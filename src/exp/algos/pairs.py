@@ -54,6 +54,33 @@ Teacher = Callable[[Prompts], list[list[Row]]]  # for each prompt, samples from 
 
 @dataclass
 class MakePairs(SamplingAlgorithm):
+    """It trains nothing and holds no prompt out. The labels are a model's, so read some before you train on them.
+
+    Pairs with the same reply twice, equal rewards or an empty chosen reply are left out and counted, and so are replies
+    that a server refuses.
+
+    Args:
+        method: `teacher` chooses a reply written under the system prompt `positive` over one written under `negative`.
+            `best_of_n` takes the best and the worst of `samples` replies, by the reward. `demonstrations` writes one
+            reply under `positive`, for SFT. `episodes` runs `env=agent`, and keeps as demonstrations each prompt's best
+            episode that neither failed nor was cut off, unless it has the lowest possible reward.
+        positive: The system prompt of the chosen reply or the demonstration. The student never sees it. `''` gives
+            none.
+        negative: The system prompt of the rejected reply.
+        samples: Replies or episodes for each prompt, for `best_of_n` and `episodes`.
+        temperature: The temperature of the replies.
+        prompts_per_step: The results are saved after this many prompts, and a resumed run asks for none of them again.
+        url: An OpenAI-compatible server as the teacher, such as `http://localhost:8000/v1`. `model.path` then lends
+            only its tokenizer. With `null`, `model.path` is the teacher.
+        served_model: The model's name on that server.
+        key_variable: The environment variable that holds the server's key.
+        timeout: Seconds to wait for the server's answer.
+        retries: The most retries of one request, as for `reward.http.retries`.
+        threads: The most requests in flight.
+        keep_thoughts: Some servers return a model's reasoning apart from its reply. This puts it back in front, between
+            `<think>` and `</think>`.
+    """
+
     method: Literal["teacher", "best_of_n", "demonstrations", "episodes"] = "teacher"
     positive: str = "Give a helpful, correct and complete answer."
     negative: str = "Give a careless answer that is vague or wrong."

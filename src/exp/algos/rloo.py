@@ -31,7 +31,9 @@ class RLOOConfig(GRPOConfig):
     UNUSED: ClassVar[dict[str, str | None]] = {**GRPO_ONLY, "scale_rewards": "trainer.normalize_advantages"}
 
     normalize_advantages: bool = False
+    """Whiten the advantages over the batch."""
     reward_clip_range: tuple[float, float] | None = None
+    """Clamp each reward to `[low,high]`, before the KL penalty."""
 
 
 class RLOOTrainer(GRPOTrainer):
@@ -76,6 +78,12 @@ class RLOOTrainer(GRPOTrainer):
 
 
 class RLOO(GRPO):
+    """A reply's baseline is the mean reward of the other replies to its prompt (Ahmadian et al., 2024).
+
+    The KL penalty is subtracted from the reward, also before your own `algo.advantage` sees it. Advantages keep the
+    reward's scale, so `trainer.beta` and `trainer.max_grad_norm` must suit that scale.
+    """
+
     name = "rloo"
     argument_class = RLOOConfig
     trainer_class = RLOOTrainer

@@ -18,7 +18,7 @@ from exp.errors import UserError, first_line
 ComponentT = TypeVar("ComponentT", bound=Component)
 
 # A target that declares one of these parameters gets it from the run, not from the config.
-_PROVIDED = ("device", "has_bf16", "setting", "count_tokens")
+PROVIDED = ("device", "has_bf16", "setting", "count_tokens")
 INSTRUCTIONS = "exp.data.named.instructions.load_instructions"
 BOUND_KEYS = ("at_least", "at_most")
 
@@ -91,7 +91,7 @@ def _arguments(
             Field(... if p.default is p.empty else p.default, alias=p.name),
         )
         for p in parameters
-        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in _PROVIDED
+        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in PROVIDED
     }
     takes_anything = any(p.kind is p.VAR_KEYWORD for p in parameters)
     config = ConfigDict(

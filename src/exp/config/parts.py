@@ -173,7 +173,7 @@ def _checked(part: PartT, where: str) -> PartT:
 
 def _check_mix(config: RunConfig, sources: Mapping[str, SourceConfig]) -> None:
     if not sources:
-        raise UserError("dataset=mix needs sources, such as dataset.sources.math.dataset=gsm8k. See docs/mixing.md.")
+        raise UserError("dataset=mix needs sources, such as dataset.sources.math.dataset=gsm8k. See docs/data.md.")
     bare = DatasetConfig(_target_=MIX).with_rules(config.dataset.rules)
     for name in DatasetConfig.model_fields:
         if getattr(config.dataset, name) != getattr(bare, name):

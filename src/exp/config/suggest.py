@@ -76,7 +76,7 @@ def unknown_key(key: str, siblings: Iterable[str]) -> str:
         return f"{key} is not a setting. Did you mean {guess}?"
     if 0 < len(siblings) <= 20:
         return f"{key} is not a setting. Here you can set: {', '.join(siblings)}."
-    return f"{key} is not a setting. docs/configuration.md lists them."
+    return f"{key} is not a setting. docs/reference.md lists them."
 
 
 def section_type(annotation: Any) -> type[BaseModel] | None:

@@ -17,7 +17,19 @@ SOURCE = "exp_source"  # in a drawn record. Data often has a column `source` of 
 
 
 def load_mix(sources: dict[PartName, SourceConfig], path: DataPath | None = None, by: str | None = None) -> Source:
-    """It gives the mix its settings. The algorithms that take a mix load each source for itself."""
+    """The sources take turns, so every batch has their shares as nearly as its size allows.
+
+    A source goes through all its rows before it repeats one. An epoch has as many prompts as all sources together. The
+    held-out `reward` is the mean of the sources', weighted by their shares. RLOO, Dr. GRPO and PPO don't divide by a
+    group's spread, so with them, normalize rewards that are on different scales. Mixes work with GRPO, RLOO, PPO,
+    distillation and `algo=eval`.
+
+    Args:
+        sources: The datasets, by name, as in `dataset.sources.math.dataset=gsm8k`. Keys such as `system_prompt` and
+            `eval_size` go under each source.
+        path: One file that holds the rows of all sources.
+        by: The column of that file which names each row's source, such as verl's `data_source`.
+    """
     raise UserError("dataset=mix can't be read as one dataset. Choose one of its sources.")
 
 

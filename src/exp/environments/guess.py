@@ -10,6 +10,12 @@ from exp.environments.protocol import Step
 
 
 class GuessTheNumber:
+    """The right number earns 1. A wrong one costs 0.1 and gets a hint, and a reply that is not one number costs 0.2.
+
+    Args:
+        highest: The secret number is between 1 and this.
+    """
+
     def __init__(self, highest: PositiveInt = 8) -> None:
         self.highest = highest
 

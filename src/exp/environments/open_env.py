@@ -14,6 +14,19 @@ from exp.rewards.endpoint import Url
 
 
 class OpenEnv:
+    """It needs the `openenv` extra. Each open episode is a session, so the server must allow `env.max_episodes` for
+    each rank.
+
+    A call that fails or times out fails its episode. If the server is gone, the run stops, and can be resumed.
+
+    Args:
+        url: The server's address.
+        action: The field of the server's action that takes the model's text.
+        observation: The field of the observation that the model reads. `null` takes the only one, or else all as JSON.
+        reset_columns: Columns of the dataset to pass to the server's `reset`.
+        timeout: Seconds for each call.
+    """
+
     def __init__(
         self,
         url: Url,

@@ -15,6 +15,12 @@ _K1, _B = 1.2, 0.75  # BM25's usual constants
 
 
 class ContextPruning:
+    """The model replies with a mask such as `[1, 0, 1, 1, 0]`, and its last list of the right length counts.
+
+    Keeping the answer earns 1, less half the share of the other chunks that are kept. Losing the answer earns 0, and a
+    reply without a mask -0.5.
+    """
+
     def __init__(self, *, count_tokens: Callable[[str], int]) -> None:
         self._count_tokens = count_tokens
 

@@ -34,7 +34,16 @@ _MOST_AT_ONCE = 16  # of one reply's calls
 
 
 class Tools:
-    """The episode ends with the first reply that calls none. It earns nothing here: the run's rewards judge it."""
+    """The episode ends with the first reply that calls no tool. It earns nothing here: the run's rewards judge it.
+
+    A call's result or error goes back to the model. Arguments are checked against the type hints and converted, so
+    `"20"` reaches an `int` as 20. The chat template must list tools and write calls as JSON, as those of Qwen 2.5, Qwen
+    3 and Llama 3 do.
+
+    Args:
+        functions: Import paths, such as `[my_module.add]`. Each function needs type hints, and a docstring with an
+            `Args:` section. Calls of `async` functions in one reply overlap, and others keep their order.
+    """
 
     timeout: float | None = None  # seconds for one call, which the run sets
     checks_arguments = True

@@ -7,6 +7,8 @@ from exp.rollout.record import Episode
 
 
 class EpisodeReward(RewardFunction):
+    """An episode that failed is left unscored."""
+
     description = "the sum of what the environment paid"
     is_paid_by_environment = True
 

@@ -34,6 +34,28 @@ def from_function(
     *,
     setting: str = "reward.custom",
 ) -> RewardFunction:
+    """The function gets only the arguments that it names, unless it takes `**kwargs`. It may be `async`.
+
+    - `prompts` and `completions`: strings if the dataset's prompts are strings, and otherwise lists of messages. If a
+      prompt ends in the start of the assistant's reply, that start is part of the completion.
+    - Any column of the dataset, with one value for each completion.
+    - `completion_ids`, with the end token, and `rendered_prompts`, the prompts as the policy read them.
+    - `episodes`: with an environment, each one's `reward`, `messages`, `metrics` and `failure`.
+    - `trainer_state` and `log_metric(name, value)`, as in TRL.
+    - `log_extra(name, values)`, which saves a value with each sample. Numbers are also logged and evaluated.
+
+    It returns one number for each completion, in order, as a list, array or tensor. `None` leaves a reply unscored, and
+    training learns nothing from it. `None` for all replies to a prompt means that the reward doesn't apply there, and
+    the other rewards decide. An exception, an infinite score or one beyond 1e17 stops the run, which can be resumed.
+
+    Args:
+        function: The import path of a function or a class, such as `my_module.fn`. The module may be in the working
+            directory or on `PYTHONPATH`.
+        kwargs: Further keyword arguments for every call. A class gets them in its constructor.
+        messages: Pass prompts and completions as chat messages even where the dataset's prompts are text. TRL's reward
+            functions need that.
+        factory: Call the function once with `kwargs`, and use the reward function that it returns.
+    """
     return _as_reward(import_object(function, "function"), function, kwargs or {}, messages, factory, setting)
 
 

@@ -13,6 +13,24 @@ from exp.rewards.protocol import RewardFunction
 
 
 class HttpReward(RewardFunction):
+    """Each rank posts its batch in chunks. The answer has a number or `null` for each completion.
+
+    Timeouts, lost connections and the statuses 408, 409, 429 and 500 or above are retried, after the pause that
+    `Retry-After` asks for, or up to 8 seconds. If the server can't be reached at all, or asks for a pause of over two
+    minutes, the run stops and can be resumed. `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` apply, except to localhost.
+
+    Args:
+        url: The address to post to.
+        key_variable: The environment variable that holds a bearer token. The token is never saved.
+        columns: Columns of the dataset to send too.
+        timeout: Seconds to wait for an answer.
+        retries: The most retries of one request. `null` keeps trying until the server has answered nothing for five
+            minutes.
+        batch_size: Completions in a request. `null` sends the rank's whole batch, for a server that compares replies
+            with each other.
+        threads: The most requests in flight from each rank.
+    """
+
     def __init__(
         self,
         url: Url,

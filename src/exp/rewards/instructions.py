@@ -21,6 +21,22 @@ _BENCHMARK = "exp.data.named.instructions.load_ifeval"
 
 
 class Instructions(RewardFunction):
+    """Each row lists its instructions in the columns `instruction_id_list` and `kwargs`. It needs the `instructions`
+    extra.
+
+    The checkers don't ask whether a reply answers the request: "Hi" has no comma and no forbidden word. So train with a
+    second reward that reads the content.
+
+    Args:
+        partial_credit: Score the share of instructions followed. With `false`, the score is 1 only if all are.
+        loose: Also count an instruction if the reply follows it without its first line, its last line or its asterisks.
+        held_out: Kinds of instruction whose accuracy is also reported apart. By default they are those of
+            `dataset.hold_out`. In a mix, set them yourself.
+        published: Use IFEval's published checkers. They have flaws that a policy would learn, such as finding "art" in
+            "start", or taking a quoted string for JSON. So `null` uses them only on `dataset=ifeval`, and corrected
+            ones on all other data.
+    """
+
     range = (0, 1)
     columns = (IDS, ARGUMENTS)
     column_setting = "dataset=instructions, which adds instructions to any prompts"

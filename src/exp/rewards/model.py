@@ -118,7 +118,36 @@ class BatchedClassifier:
 
 
 class RewardModel(RewardFunction):
-    """Its weights load when `model` is first used."""
+    """Any sequence classifier will do, with its own tokenizer. `dry_run=true` shows the very text that it reads.
+
+    Each rank holds a whole copy, under ZeRO-3 too. Its weights load when it is first used. A model from
+    `algo=reward_model` brings its own `input`, `source`, `append_eos` and `max_length`.
+
+    Args:
+        path: A hub id, or a model, adapter or run folder. On the built-in complaints it defaults to the demonstration's
+            sentiment classifier.
+        input: What it reads. `chat` is the conversation through its own chat template, `pair` the prompt and the reply
+            as a sentence pair, and `text` the prompt followed by the reply. `auto` takes the first of those three that
+            its tokenizer supports. `reply` is the reply alone. `transcript` is a pair whose prompt has `Human:` and
+            `Assistant:` turns. `source_pair` is a pair of the reply and its source text, and `source_text` joins those
+            two with the BOS token.
+        label: The output to reward, by name or index. It is required if the model has several.
+        score: The `logit`, or the `probability`, which is a softmax over the labels or the sigmoid of a single output.
+            `null` takes the logit, except for the demonstration's classifier.
+        source: The column that the `source_` inputs read, which may be `prompt`. `null` takes `post`.
+        append_eos: End each input with the EOS token, for a model that was trained with one that its tokenizer doesn't
+            add.
+        position: Where a decoder is scored. `auto` is its last token that is not padding, as transformers trains it.
+            `last` is the very last, for a model trained at an EOS that is also its padding token.
+        max_length: The most tokens that it reads. `null` takes the model's limit. A longer input loses the start of its
+            prompt or the end of its source, and only then the end of the reply.
+        batch_size: Texts in a forward pass.
+        dtype: `auto` keeps the checkpoint's number format on a GPU with bfloat16, and keeps bfloat16 on a CPU that has
+            it. Otherwise it is float32. In bfloat16, a score's rounding can vary with the batch.
+        revision: A commit, tag or branch on the hub.
+        model_class: The import path of a class with `from_pretrained`, to load it with.
+        trust_remote_code: Let the model's repository run its own code.
+    """
 
     source: ModelSource
 

@@ -13,6 +13,14 @@ from exp.rollout.record import Rollout
 
 
 class Length(RewardFunction):
+    """The score is `-abs(length - target) / scale`.
+
+    Args:
+        target: The length that scores 0.
+        scale: The distance from the target that costs 1.
+        unit: What is counted.
+    """
+
     shapes = True
 
     def __init__(
@@ -42,6 +50,12 @@ class Finished(RewardFunction):
 
 
 class OwnWords(RewardFunction):
+    """The score is the share of the reply's n-grams of words that are not in the prompt.
+
+    Args:
+        ngram_size: Words in an n-gram.
+    """
+
     range, shapes = (0, 1), True
 
     def __init__(self, ngram_size: PositiveInt = 3) -> None:
@@ -62,6 +76,12 @@ class OwnWords(RewardFunction):
 
 
 def repetition(ngram_size: PositiveInt = 3, max_penalty: Annotated[float, Field(lt=0)] = -1.0) -> RewardFunction:
+    """The score is `max_penalty` times the share of the reply's n-grams of tokens that are repeats.
+
+    Args:
+        ngram_size: Tokens in an n-gram.
+        max_penalty: The score of a reply that is all repeats.
+    """
     reward = CallableReward(get_repetition_penalty_reward(ngram_size, max_penalty))
     reward.range, reward.shapes = (max_penalty, 0), True
     reward.description = f"{max_penalty:g} times the share of repeated {ngram_size}-grams of tokens"

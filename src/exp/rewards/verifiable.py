@@ -59,7 +59,37 @@ class _GradedQuestion:
 
 
 class Accuracy(RewardFunction):
-    """A scorer that raises or hangs gives 0. Left unscored, such a reply would beat one that is merely wrong."""
+    r"""It finds the answer in the reply, outside any reasoning, and gives 1 if it is right.
+
+    For multiple choice, an option's letter or its text will do. Where several options are right, all must be named, and
+    no other. For maths, boxes, fonts, thousands separators and units are taken off, and math-verify compares the
+    values. The check is stricter than math-verify's own:
+
+    - A number must be worked out, so `6*3` is not 18. Scientific notation and fractions that aren't whole are accepted.
+    - The tolerance is relative, so `5e-19` is not `1.6e-19`. A decimal of six places or more may be rounded.
+    - Words that change the claim make it wrong, as in `18 or 19` or `18 million`.
+    - Where both sides name a unit or a base, it must be the same. Units are not converted, and case counts in units and
+      variables.
+    - A set is not a point or an interval. A solved inequality equals its interval.
+    - Words, dates, times and scores are compared as text.
+
+    A check that raises or hangs gives 0. If it were left unscored, such a reply would beat one that is merely wrong.
+
+    Args:
+        extract: Where the answer is: in the last `<answer>` `tag`, in the last box (`boxed`), the `last_number`, the
+            `whole` reply, or a `regex` match. `auto` takes the tag, or else the box, or else what follows the last
+            "Answer:", "the answer is" or "####", or else the result of the last sentence with a number. A reply that
+            was cut off needs the tag or box that its prompt asked for.
+        pattern: For `extract=regex`. The last match counts, or its first group if it has any.
+        column: The column with the right answer, or with a list of them. A dotted path reaches inside it, as in
+            `reward_model.ground_truth` or `answers.text.0`. Of a worked solution, what follows `####` or stands in the
+            last `\boxed{}` counts.
+        compare: As `maths`, or as `text`, which ignores only case, spacing and a final full stop.
+        partial_credit: Whether a reasoning-gym answer that is partly right earns a part.
+        timeout: Seconds for one check.
+        leading_zeros: `ignore` reads 025 as 25, as AIME means it, and `keep` tells the code 007 from 7. `null` ignores
+            them for `maths`, and keeps them for `text`.
+    """
 
     range, checks_answers = (0, 1), True
     takes_any_answer = False  # even NaN or an object, which no reply can match
@@ -190,6 +220,10 @@ class Accuracy(RewardFunction):
 
 
 class Format(RewardFunction):
+    """The answer may not be empty, and nothing may stand outside the tags. A `<think>` from the chat
+    template counts.
+    """
+
     range, shapes = (0, 1), True
     description = "1 for one <think> block and then one <answer> block"
 

@@ -1,4 +1,8 @@
-"""Keep what the user's code does to the process's global state away from training and from other code."""
+"""Keep what the user's code does to the process's global state away from training and from other code.
+
+That is the working directory, torch's settings, and the global random generators. It guards against accidents and is no
+sandbox: the code has the user's permissions, and shares the process's modules.
+"""
 
 import os
 import random

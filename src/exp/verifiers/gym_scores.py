@@ -1,4 +1,8 @@
-"""A task's own scorer, kept from running the model's text and from paying for wrong answers."""
+"""A task's own scorer, kept from running the model's text and from paying for wrong answers.
+
+Where a scorer would `eval` a list, it is read as a literal. A formula reaches SymPy only once it has proved to be plain
+arithmetic. No partial credit is given for containing the right answer, or for what nonsense would earn.
+"""
 
 import ast
 import json

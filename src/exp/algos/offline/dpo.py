@@ -52,6 +52,13 @@ class Pairs(ReplyTokenizer):
 
 
 class DPO(OfflineAlgorithm):
+    """A reply's score is `trainer.beta` times the log of how much likelier it has become since the start.
+
+    Evaluation reports the share of held-out pairs whose chosen reply scores higher, and that stands for the reward.
+    Pairs with equal scores in columns such as `score_chosen` and `score_rejected` are left out. DPO can't teach a base
+    model to stop, so begin such a model with SFT.
+    """
+
     name, title, kind = "dpo", "DPO", "pair"
     argument_class = DPOConfig
     has_reference = True

@@ -71,6 +71,19 @@ class Comparisons:
 
 
 class TrainRewardModel(OfflineAlgorithm):
+    """The model gets a head with one output, and learns to score the chosen reply higher, by the Bradley-Terry loss.
+
+    It may start from a causal model or an encoder. It is saved as whole weights, together with the last three keys
+    below and `trainer.max_length`, so `reward.rm.path=RUN` needs no other setting.
+
+    Args:
+        head_only: Train only the head, at a default learning rate of 1e-3. Otherwise `model.lora` decides what is
+            trained with it.
+        input: What the model reads, as for `reward.rm.input`.
+        source: The column that the `source_` inputs read.
+        append_eos: End each input with the EOS token.
+    """
+
     name, title, kind = "reward_model", "Bradley-Terry reward modelling", "pair"
     argument_class = RewardModelConfig
     learning_rates = 1e-4, 1e-5

@@ -93,6 +93,17 @@ class Demonstrations(ReplyTokenizer):
 
 
 class SFT(OfflineAlgorithm):
+    """The loss is on each reply and the token that ends it. A pair's chosen reply counts as a demonstration.
+
+    Evaluation reports the held-out `loss`, and minus that loss stands for the reward. If you choose a reward, the
+    model's own replies are also sampled and scored.
+
+    Args:
+        turns: Which of the assistant's turns are learnt: `all`, or the `last`. `auto` takes all turns of a
+            conversation, but only the completion of a row that has a prompt and a completion. A message with `"weight":
+            1` is always learnt, and one with `"weight": 0` never.
+    """
+
     name, title, kind = "sft", "SFT", "demonstration"
     argument_class = SFTConfig
     learning_rates = 2e-4, 2e-5

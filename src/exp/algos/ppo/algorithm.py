@@ -33,6 +33,20 @@ _OTHERWISE = "Use algo.critic=head or algo.critic=policy."
 
 
 class PPO(OnPolicyAlgorithm):
+    """Each token is charged for its KL from the starting model, and the last one earns the reply's reward.
+
+    A step samples one batch and makes several optimizer steps on it. `trainer.max_steps`, `trainer.save_steps`,
+    `eval.every` and the learning rate's schedule count these whole steps. A minibatch is drawn from all ranks, so the
+    update doesn't depend on their number. Checkpoints hold the critic, and `final_model/` only the policy.
+
+    Args:
+        critic: `head` is a value head on the policy's own layers, which costs next to nothing. `policy` is a second
+            model that starts as a copy of the policy. A reward's name, such as `rm`, is a second model that starts from
+            that reward model, which must be a decoder with the policy's vocabulary. A second model is trained like the
+            policy, by LoRA or whole.
+        advantage: Refused, because PPO's advantages come from its critic.
+    """
+
     name = "ppo"
     argument_class = PPOConfig
     quick_sizes = Sizes(

@@ -42,29 +42,50 @@ class PPOConfig(GRPOConfig):
     }
 
     total_episodes: PositiveInt | None = None
+    """The run's length in replies, rounded up to whole steps. `max_steps` wins if both are set."""
     num_ppo_epochs: PositiveInt = 4
+    """Passes over each sampled batch."""
     num_mini_batches: PositiveInt = 1
+    """Optimizer steps in each pass."""
     target_kl: PositiveFloat | None = None
+    """End a step after the first minibatch whose `approx_kl` is above 1.5 times this."""
 
     kl_coef: NonNegativeFloat = 0.05
+    """The weight of the KL penalty. With 0, no reference is kept and KL is not measured."""
     kl_estimator: KLEstimator = "k1"
+    """`k1` is the plain log-ratio to the reference, and `k3` an estimate that is never negative."""
     adap_kl_ctrl: bool = False
+    """Adapt `kl_coef` so that `kl_per_reply` nears `target`."""
     target: PositiveFloat = 6.0
+    """The KL of a whole reply that `adap_kl_ctrl` aims for."""
     horizon: PositiveInt = 10_000
+    """`adap_kl_ctrl` changes `kl_coef` by at most 20% in this many replies."""
 
     missing_eos_penalty: NonNegativeFloat | None = None
+    """Subtracted from the reward of a reply that was cut off at the length limit. The logged `reward` is before it."""
     whiten_rewards: bool = False
+    """Scale the tokens' rewards to variance 1, around their mean."""
     gamma: Fraction = 1.0
+    """The discount of generalized advantage estimation (GAE)."""
     lam: Fraction = 0.95
+    """GAE's lambda. Lower values rely more on the critic."""
 
     cliprange: PositiveFloat = 0.2
+    """The probability ratio is clipped to 1 plus or minus this."""
     cliprange_value: PositiveFloat = 0.2
+    """How far a step may move one of the critic's values."""
     vf_coef: NonNegativeFloat = 0.1
+    """The weight of the value loss."""
     critic_learning_rate: NonNegativeFloat | None = None
+    """For the value head and a separate critic. `null` takes ten times `learning_rate`, but the same rate with LoRA at
+    the small sizes of a CPU or `scale=quick`.
+    """
 
     num_generations: int = 1
+    """Replies to each prompt. More than one share the prompt's computation."""
     router_aux_loss_coef: float = 0.0
-    vllm_importance_sampling_mode: str = "token_truncate"  # to PPO, each token is an action
+    vllm_importance_sampling_mode: str = "token_truncate"
+    """As for GRPO, but by token, since to PPO each token is an action. The critic's targets are not corrected."""
 
     def __post_init__(self) -> None:
         # To transformers' Trainer, a step of PPO is one batch. It is `algo.token_budget` that cuts it into passes.

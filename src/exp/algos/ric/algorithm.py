@@ -58,6 +58,14 @@ class RicConfig(SFTConfig):
 
 @dataclass
 class RewardsInContext(Settings, SamplingAlgorithm):
+    """The model learns to write a reply that has the scores named in its prompt (Yang et al., 2024).
+
+    It is first fine-tuned on the dataset's replies, with their standardized scores at the end of the prompt. Each round
+    then asks for scores on the Pareto front, labels the replies with the scores that they really got, and learns the
+    best of them. In use, a preference `w` asks for `low + f(w) * (high - low)`. The stages' lengths can't change on a
+    resume.
+    """
+
     name = "ric"
     quick_sizes = Sizes(
         (2e-4, 2e-5),

@@ -28,6 +28,17 @@ from exp.training.exporting import exporting
 
 
 class Soup(Evaluate):
+    """It averages models by the shares of a preference (Ramé et al., 2023), and only reads them.
+
+    Adapters are averaged as the changes that they make to the weights, which gives an adapter whose rank is the sum of
+    theirs. Whole models are averaged in float32, one tensor at a time. Adapters of the embeddings, and those of
+    Qwen3-MoE, Qwen3-Next and Mixtral, must first be merged with `exp resume RUN export.merge=true`.
+
+    Args:
+        runs: A run or model folder for each reward whose weight is not 0, in the rewards' order. All must have been
+            trained from `model.path`, and be either all adapters or all whole models.
+    """
+
     name = "soup"
     may_take_fewer_prompts = True
 

@@ -1,4 +1,9 @@
-"""How a template writes a conversation and the assistant's turn in it, found out by rendering small ones."""
+"""How a template writes a conversation and the assistant's turn in it, found out by rendering small ones.
+
+The model learns what its own template writes for a reply, through the token that ends the turn. If the template prompts
+with an open <think> but writes finished turns without one, as DeepSeek-R1-Distill's does, the model learns to close it,
+since that is what it must write when it is sampled. A reply of which the template would lose a part is refused.
+"""
 
 import copy
 import re

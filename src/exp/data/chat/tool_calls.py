@@ -1,4 +1,8 @@
-"""Tools and calls of them, from the forms that datasets use into the one that chat templates take."""
+"""Tools and calls of them, from the forms that datasets use into the one that chat templates take.
+
+Parquet and the hub fill nulls into tools and arguments, and those are removed. So an argument that really is null needs
+a JSON file, or its arguments as text.
+"""
 
 import json
 import re

@@ -32,6 +32,25 @@ def load_file(
     columns: Mapping[str, str] | None = None,
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None,
 ) -> Source:
+    """The first row's columns decide the layout. Every column also reaches the rewards.
+
+    A JSON file holds a list of rows, or one on each line. A CSV may be separated by commas, semicolons, tabs or bars.
+    Its column names become lower case, and its cells stay text, so `007` is unchanged. A `.txt` file has one prompt on
+    each line. Any of these may end in `.gz`. In a folder, `train`, `test` or `validation` in a name gives that file's
+    split.
+
+    Args:
+        path: A file, a folder, a hub id, or the folder of a run of `algo=pairs`.
+        split: The split to train on. `null` takes `train`.
+        subset: A hub dataset's configuration, or a subfolder.
+        revision: A commit, tag or branch on the hub. For a dataset that has only a loading script, use
+            `refs/convert/parquet`.
+        eval_path: Another file or dataset to hold out.
+        eval_split: The split to hold out. `null` takes `test` or `validation` if there is one, unless you name a
+            `split`.
+        encoding: The encoding of text files that have no byte order mark, such as `windows-1252`. It is never guessed,
+            and `null` reads Unicode.
+    """
     mapped = [name.strip().lower() for name in (columns or {}).values()]
     known = {*KNOWN_COLUMNS, *mapped, *(name.partition(".")[0] for name in mapped)}
     if encoding and not any(map(is_local, filter(None, [path, eval_path]))):
@@ -55,7 +74,12 @@ def load_file(
 
 
 def load_benchmark(path: DataPath, split: str | None = None) -> Source:
-    """Rows that are only ever evaluated on: those of `split`, or else of the only split, or else of `test`."""
+    """These rows can only be evaluated on.
+
+    Args:
+        path: A hub id, or a local copy.
+        split: The split to read. `null` takes the only one, or else `test`.
+    """
     return Source(eval_tables(path, split, setting="split"), is_benchmark=True)
 
 

@@ -12,6 +12,12 @@ from exp.errors import UserError
 
 
 def load_gsm8k(path: DataPath = "openai/gsm8k", eval_path: DataPath | None = None) -> Source:
+    """GSM8K (Cobbe et al., 2021). The column `answer` holds the final number, and the test split is held out.
+
+    Args:
+        path: A hub id, or a local copy.
+        eval_path: Another file or dataset to hold out.
+    """
     root = subset_if_any(Path(path) if is_local(path) else download(path, ["main/*"]), "main")
     return Source(*usual_sides(open_local(root, KNOWN_COLUMNS), "test", eval_path), _layout)
 

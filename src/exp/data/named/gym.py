@@ -25,15 +25,22 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 class TaskSettings(Section):
     weight: PositiveFloat = 1.0
+    """The task's share of the questions, relative to the others'."""
     settings: dict[str, Any] = Field(default_factory=dict)
+    """The task's own settings."""
 
 
 class CurriculumSettings(Section):
-    window: PositiveInt = 64  # replies
+    window: PositiveInt = 64
+    """How many of the latest replies decide. The count starts anew when the level changes."""
     raise_at: Share = 0.7
+    """The exact accuracy at which the level rises."""
     lower_at: Share = 0.1
+    """The exact accuracy at which it falls."""
     start_level: NonNegativeInt = 0
+    """The first level."""
     max_level: NonNegativeInt | None = None
+    """The highest level. `null` takes the task's last, which may be slow to generate."""
 
 
 def load_gym(
@@ -45,6 +52,21 @@ def load_gym(
     eval_size: float = 64,
     seed: int = 0,
 ) -> Source:
+    """Any task of reasoning-gym (Stojanovski et al., 2025). Rewards get the columns `answer` and `task`.
+
+    Held-out questions come equally from each task and from another seed. `reward=accuracy` uses each task's own scorer,
+    made stricter: a reply is never run as Python, a number gets all or nothing, and no credit is given for merely
+    containing the right answer or for any attempt. The tasks `boxnet`, `graph_color`, `propositional_logic`,
+    `rubiks_cube` and `rush_hour` have no single right answer to show.
+
+    Args:
+        task: The task's name. `null` takes `chain_sum`.
+        settings: The task's own settings, as in `dataset.settings.max_terms=3`.
+        tasks: Several tasks, in place of `task` and `settings`. Each is a weight, as in `dataset.tasks.gcd=2`, or has
+            the next two keys.
+        curriculum: With `true`, or any of the next keys, each task moves through its levels of difficulty by recent
+            accuracy. What `settings` names stays fixed. The held-out questions cover all levels, and never change.
+    """
     if tasks and (task or settings):
         raise UserError(
             f"Set either {data_key()}.task=NAME with its {data_key()}.settings, or a mix: "

@@ -37,7 +37,36 @@ def load_instructions(
     setting: str = "dataset",
     **settings: Any,
 ) -> Source:
-    """`loader` has the `_target_` of the choice that `prompts` names, and `settings` are that choice's."""
+    """Constraints of IFEval's 25 kinds, in model-written wording, are added to the user's last message.
+
+    They are drawn from `dataset.seed` and the prompt's text. A prompt never gets two that conflict, though one may
+    conflict with what the prompt itself asks. The kinds, by family:
+
+    - `keywords`: `existence`, `frequency`, `forbidden_words`, `letter_frequency`
+    - `length_constraints`: `number_words`, `number_sentences`, `number_paragraphs`, `nth_paragraph_first_word`
+    - `detectable_format`: `number_bullet_lists`, `number_highlighted_sections`, `multiple_sections`, `json_format`,
+      `title`, `constrained_response`
+    - `detectable_content`: `number_placeholders`, `postscript`
+    - `change_case`: `english_lowercase`, `english_capital`, `capital_word_frequency`
+    - `combination`: `two_responses`, `repeat_prompt`
+    - `startend`: `end_checker`, `quotation`
+    - `punctuation`: `no_comma`
+    - `language`: `response_language`
+
+    Args:
+        prompts: The choice of dataset that gives the prompts. Its keys go beside these, and its system prompt is not
+            used. `null` takes `file` if there is a `path`, and otherwise `complaints`.
+        kinds: The kinds or families to draw from, such as `[no_comma,title,keywords]`. `null` takes all.
+        hold_out: Kinds that are never drawn. Hold some out to see whether the model follows instructions that it was
+            not trained on.
+        min_instructions: The fewest constraints in a prompt.
+        max_instructions: The most constraints in a prompt.
+        max_words: The most words that a constraint asks for. Allow about two tokens a word in
+            `trainer.max_completion_length`.
+        variants: Copies of each prompt, with different constraints. They stay on one side of the held-out split, and
+            `eval_size` counts them as one.
+        loader: Filled in by the run, with the `_target_` of `prompts`.
+    """
     if not (used := [kind for kind in (KINDS if kinds is None else kinds) if kind not in (hold_out or ())]):
         raise UserError(
             f"{data_key()}.kinds and {data_key()}.hold_out leave no kind of instruction. Hold fewer out, or add kinds."
@@ -115,7 +144,16 @@ def as_list(cell: Any) -> Any:
 
 
 def load_ifeval(path: DataPath, split: str | None = None, kinds: Kinds | None = None) -> Source:
-    """With `kinds`, the prompts that have one of them, to be scored on those alone."""
+    """It is scored by the published checkers, and sampled as in lm-eval, so that figures compare with others'.
+
+    Unlike lm-eval, it leaves a reply's reasoning out, reads a keyword as text and not as a regular expression, seeds
+    the detection of a language, and counts the `#` or `!` that two prompts ask for.
+
+    Args:
+        path: A hub id, or a local copy such as `input_data.jsonl`.
+        split: The split to read. `null` takes the only one, or else `test`.
+        kinds: Keep only the prompts that have one of these kinds of instruction, and score those instructions alone.
+    """
     source = load_benchmark(path, split)
     if kinds is None:
         return source

@@ -24,7 +24,11 @@ _ASIDES = (
 
 
 def load_products(asides: int = 1, size: int = 2000, eval_size: float = 64, seed: int = 0) -> list[dict[str, str]]:
-    """`asides` are sentences with a number that has nothing to do with the question."""
+    """The problems are generated from model-written sentences.
+
+    Args:
+        asides: Sentences in each problem with a number that has nothing to do with the question.
+    """
     return [_problem(random.Random(f"{seed} {asides} {number}"), asides) for number in range(size + int(eval_size))]
 
 

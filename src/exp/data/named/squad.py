@@ -91,6 +91,20 @@ def load_squad(
     eval_size: float | None = None,
     seed: int = 0,
 ) -> Source:
+    """Episodes for `env=pruning`, from SQuAD (Rajpurkar et al., 2016). Questions without an answer are left out.
+
+    The other chunks come from other paragraphs, and don't contain the answer. `eval_size` counts paragraphs, by default
+    up to 100, and none of their text is seen in training.
+
+    Args:
+        path: `rajpurkar/squad`, `rajpurkar/squad_v2`, or the original JSON file.
+        chunks: Chunks in an episode.
+        chunk_words: Words in a chunk. Of the passages of that length which hold the answer, the one that shares most
+            with the question is taken.
+        examples: Model-written worked examples in the prompt.
+        answer_first: The model must answer in words before it gives its mask, which helps a small model.
+        eval_path: Another file or dataset to hold out.
+    """
     root = Path(path) if is_local(path) else download(path, ["*.parquet"])
     sides = usual_sides(open_local(root, ()), "validation", eval_path)
     if eval_size is not None and eval_size < 1:

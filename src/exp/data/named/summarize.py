@@ -21,6 +21,17 @@ def load_summarize(
     max_characters: NonNegativeInt = 1200,
     eval_path: DataPath | None = None,
 ) -> Source:
+    """From Stiennon et al. (2020): posts of the Webis TL;DR corpus, with summaries judged by OpenAI's labellers.
+
+    The post is also in the column `post`, and a reply stops at `###`. As prompts, each post counts once. As pairs,
+    every comparison counts. Up to 2,000 posts of the validation split are held out.
+
+    Args:
+        path: A hub id, or a local copy of any part.
+        min_characters: Leave out posts that are shorter.
+        max_characters: Leave out posts that are longer.
+        eval_path: Another file or dataset to hold out.
+    """
     root = Path(path) if is_local(path) else download(path, ["comparisons/*"], _CONVERTED)
     train, held_out = usual_sides(
         open_local(subset_if_any(root, "comparisons"), KNOWN_COLUMNS), "validation", eval_path

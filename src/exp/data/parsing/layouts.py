@@ -1,4 +1,8 @@
-"""Recognise which columns hold the prompt and the replies, and make records of the rows."""
+"""Recognise which columns hold the prompt and the replies, and make records of the rows.
+
+The first row decides. Where separate columns and a conversation both fit, as in OpenR1-Math, the columns are read, and
+`dataset.columns.messages` chooses the conversation instead.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""Multiple choice: a row's options, however they are laid out, and which of them is right."""
+"""Multiple choice: a row's options, however they are laid out, and which of them is right.
+
+The options may be a list, an object of labels, or one text (MMLU, ARC, AQuA), a column each (C-Eval, WinoGrande, PIQA),
+or the right answer beside wrong ones (SciQ, GPQA), which are then shuffled in a fixed way. SFT learns the right letter
+in a box, after the row's rationale, unless the row has a reply of its own.
+"""
 
 import re
 import unicodedata

@@ -1,4 +1,8 @@
-"""What spreadsheets do to a CSV of questions and answers: numbers in a country's way, errors, and a row of totals."""
+"""What spreadsheets do to a CSV of questions and answers: numbers in a country's way, errors, and a row of totals.
+
+A number such as 1.500 is read as the column's other numbers show. One that stays in doubt is refused, until
+`dataset.answer_form` settles it.
+"""
 
 import re
 import unicodedata

@@ -30,6 +30,30 @@ _WITH_LIFELINE = '(read _ <"/dev/fd/$1"; kill -KILL 0) >/dev/null 2>&1 & exec /b
 
 
 class Agent:
+    """The agent calls a server on 127.0.0.1, with a key that lasts for one episode. It doesn't run in a sandbox.
+
+    Each call is trained as a sequence of its own, so the agent may trim its context, retry or call in parallel. An
+    episode's calls share its reward. If the agent raises, exits with an error or never calls the model, the episode
+    fails, and the rewards get an empty answer. In a request:
+
+    - `tools`, `tool_choice`, `parallel_tool_calls`, `stop`, `max_tokens` and `stream` are honoured. A tool call that
+      can't be parsed comes back as text, and its arguments are not held to the schema.
+    - `reasoning_effort` and `chat_template_kwargs` go to the chat template. Reasoning comes back as
+      `reasoning_content`.
+    - The run's own settings win over `temperature`, `top_p`, `top_k`, `min_p`, `seed` and the penalties. Any `model` is
+      the policy. A system message replaces `dataset.system_prompt`.
+    - `n` above 1, `logprobs`, `response_format`, `logit_bias`, images and unknown fields get status 400, and so does a
+      prompt that leaves no room for a reply. The Responses API gets 404.
+
+    Args:
+        function: The import path of a function, which may be `async`. It gets `base_url`, and those of `example` (the
+            row), `api_key` and `model` that it names. It returns its answer as text, or a number for `reward=env`, or
+            both as a pair.
+        command: Any program, in place of `function`. It gets `OPENAI_BASE_URL`, `OPENAI_API_KEY` and `OPENAI_MODEL`,
+            and the row as JSON on its input. What it prints is its answer. Unlike a function's, its files are not
+            copied for a SLURM job or checked on a resume.
+    """
+
     def __init__(self, function: str | None = None, command: str | None = None) -> None:
         if bool(function) == bool(command):
             raise UserError("env=agent needs either env.function=module.fn or env.command='...', and not both.")

@@ -29,7 +29,7 @@ _TRIVIAL = ("def one(): return 1",), Tests("assert one() == 1", ("one",), ("one"
 _INSTALL = "Install bubblewrap and libseccomp, with apt, dnf or conda."
 _PERMIT = (
     "bubblewrap needs user namespaces, which a container or the system may forbid, and a Python whose libraries are "
-    "in the usual places. See 'Getting a sandbox' in docs/code.md."
+    "in the usual places. See 'Getting a sandbox' in docs/install.md."
 )
 _APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 
@@ -37,6 +37,35 @@ Attempt = tuple[tuple[str, ...], Tests]
 
 
 class Code(RewardFunction):
+    """The code runs with no network, none of your files, and one process with one thread. It can't write a file.
+
+    The tests run in a second sandbox and call the reply's functions through a pipe, so exiting early or patching the
+    tests earns nothing. The sandbox shares your kernel, and is no stronger than that kernel's namespaces.
+
+    - The code is taken from the reply's Python blocks, in order, so a corrected function replaces its draft. Reasoning,
+      and the reply's own examples and tests, are left out.
+    - Tests may define `check(candidate)`, as in HumanEval, or be asserts, as in MBPP. They may be inputs and outputs,
+      as in APPS, CodeContests and LiveCodeBench, for a program or for the function in `fn_name`. `unittest` is not
+      supported.
+    - Printed output must have the expected words in the same order, however they are spaced. A decimal may be off by
+      the error that the problem states, or else by 1e-5, or 1e-9 of its value. A problem with several right outputs
+      accepts only the one in its tests, so filter those out of your data.
+    - Where the tests are inputs and outputs or use a class `Solution`, names such as `List`, `Counter`, `math` and
+      `ListNode` need no import.
+
+    Args:
+        column: The column that holds the tests. `null` takes the first of `test`, `test_list`, `tests`, `test_cases`
+            and `input_output` that the row fills, or else LiveCodeBench's or CodeContests' columns, or `inputs` and
+            `outputs`.
+        timeout: Seconds of CPU time for a reply, or for each case of inputs and outputs. Code that sleeps is stopped
+            after four times that, plus 2 seconds.
+        memory_mb: The address space of each process. Each worker runs two.
+        output_mb: The most that a reply may print to one stream, or return from one call.
+        workers: Replies that each rank tests at once. `null` takes the rank's share of the cores.
+        python: An interpreter, of Python 3.9 or later, whose packages the code may import. With `null` there is only
+            the standard library. Try `/usr/bin/python3` if a cluster's Python can't find its libraries in the sandbox.
+    """
+
     range = (0, 1)
 
     def __init__(
@@ -166,7 +195,7 @@ def _apparmor_advice() -> str:
         "\nAppArmor restricts user namespaces here, for conda's bubblewrap too. An administrator can allow them:\n"
         f"  echo {shlex.quote(profile)} | sudo tee /etc/apparmor.d/exp-bwrap\n"
         "  sudo apparmor_parser -r /etc/apparmor.d/exp-bwrap\n"
-        "In a container, that is up to the host. See 'Getting a sandbox' in docs/code.md."
+        "In a container, that is up to the host. See 'Getting a sandbox' in docs/install.md."
     )
 
 

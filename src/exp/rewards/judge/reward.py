@@ -64,6 +64,50 @@ class Grade:
 
 
 class Judge(RewardFunction):
+    """The judge gives its reasons, and ends with a line such as `Verdict: 4`. `dry_run=true` shows the whole question.
+
+    It reads the rubric, the row's messages and tools, and the reply or the whole episode, but not
+    `dataset.system_prompt`. The quoted text is escaped, so that a reply can't close its quotation or end the judge's
+    turn. A reply can still sway a judge, so try yours on bad replies first. A reply is left unscored if the verdict is
+    missing or ambiguous, or the question is too long or refused. The run stops if none of the judge's first 8 answers
+    can be read.
+
+    Args:
+        rubric: What makes a reply good, as text or as the name of a `.txt` or `.md` file. It need not describe the form
+            of the answer.
+        path: A local judge: a hub id, or a model, adapter or run folder. Each rank holds a whole copy, so serve a large
+            judge instead.
+        url: A served judge, in place of `path`: an OpenAI-compatible address, such as `http://localhost:8000/v1`.
+        mode: `score` grades each reply alone. `rank` shows the judge all replies to a prompt, shuffled, and a reply's
+            reward is the share of the others that it beats. That takes one call for each group, and separates replies
+            that would get the same grade. A ranking's mean is always 0.5, so the training reward shows no progress.
+            Watch the evaluations, which grade each reply alone.
+        verdicts: Numbers or words, from the worst to the best, such as `[no,yes]`. They score from 0 to 1 in even
+            steps.
+        probabilities: For a local judge with `mode=score`: take the expected score under its probabilities for the
+            token after `Verdict:`. That varies smoothly, and doesn't depend on the judge keeping to the form. The
+            verdicts must begin with different tokens.
+        columns: Columns of the dataset that the judge sees too, such as a reference answer.
+        show_thoughts: Show the judge the policy's reasoning. Training then shapes the reasoning to please the judge.
+        max_new_tokens: The limit on the judge's answer. A reasoning model needs more. With `probabilities`, 0 skips the
+            reasons.
+        chat_template_kwargs: Variables for the judge's chat template, such as `{enable_thinking: false}`.
+        batch_size: Answers that a local judge writes at once, greedily.
+        dtype: A local judge's number format, as for `reward.rm.dtype`.
+        revision: A local judge's commit, tag or branch on the hub.
+        trust_remote_code: Let the judge's repository run its own code.
+        served_model: The model's name on the server.
+        key_variable: The environment variable that holds the server's key.
+        tokenizer: The served model's tokenizer, so that all its special tokens are escaped. The usual ones are escaped
+            without it.
+        request: More fields for each request. They replace the run's own, which are `temperature: 0` and
+            `max_completion_tokens`, and `null` removes one. So `reward.judge.request.temperature=null` suits a model
+            that takes no temperature.
+        threads: The most requests in flight from each rank.
+        timeout: Seconds to wait for the server's answer.
+        retries: The most retries of one request, as for `reward.http.retries`.
+    """
+
     range, writes_text = (0, 1), True
 
     def __init__(

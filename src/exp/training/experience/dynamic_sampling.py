@@ -35,9 +35,20 @@ _SKIPPING = -2  # keeps these seeds apart from those of the samples
 
 
 class DynamicSampling(Section):
-    rounds: NonNegativeInt = 0  # the most extra rounds for one batch, each at most as large as the batch
-    skip: Annotated[float, Field(ge=0, le=0.99)] = 0.0  # the chance of passing over a prompt whose last group was flat
-    reward: str | None = None  # the one that decides whether a group is flat; by default their weighted sum
+    rounds: NonNegativeInt = 0
+    """The most extra rounds of sampling for one batch, in which new prompts replace the groups with equal rewards. No
+    round is larger than the batch, so 3 costs at most four times the samples. In a mix, a replacement comes from the
+    same source. Groups that are left when the rounds run out stay in the batch.
+    """
+    skip: Annotated[float, Field(ge=0, le=0.99)] = 0.0
+    """The chance of passing over a prompt whose last group had equal rewards. It costs no samples, but starts only with
+    the second pass over the data. The logged rewards count the skipped prompts too, by an unbiased but noisy estimate.
+    It can't be used with a curriculum.
+    """
+    reward: str | None = None
+    """The reward that decides whether a group's scores are equal. `null` takes the weighted sum, less the rewards that
+    look only at form, such as `format`.
+    """
 
     @classmethod
     def of(cls, given: "DynamicSampling | None") -> "DynamicSampling":

@@ -1,4 +1,8 @@
-"""The tests' side, which decides the verdict. None of the reply's code runs here: it is called through a pipe."""
+"""The tests' side, which decides the verdict. None of the reply's code runs here: it is called through a pipe.
+
+Expected outputs never enter the reply's sandbox. Plain values cross the pipe as copies, and other objects stay with the
+reply. A function or object that the tests define can't cross, so such a reply is left unscored.
+"""
 
 from __future__ import annotations
 

@@ -1,0 +1,3 @@
+from tools.reference.page import PAGE, render
+
+PAGE.write_text(render(), encoding="utf-8")

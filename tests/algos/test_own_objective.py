@@ -134,7 +134,8 @@ def test_a_loss_that_couples_replies_only_on_real_values_stops_the_run(cli, smal
 def documented(tmp_path, monkeypatch):
     page = (ROOT / "docs" / "extending.md").read_text()
     blocks = re.findall(r"```python\n(# my_objectives.py\n.*?)```", page, re.DOTALL)
-    assert len(blocks) == 2 and all(len(block.splitlines()) < 15 for block in blocks)
+    functions = re.findall(r"^def .*?(?=\n\n\n|\Z)", "\n\n".join(blocks), re.DOTALL | re.MULTILINE)
+    assert len(functions) == 2 and all(len(function.splitlines()) < 10 for function in functions)
     (tmp_path / "my_objectives.py").write_text("\n".join(blocks))
     monkeypatch.syspath_prepend(tmp_path)
 

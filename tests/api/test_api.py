@@ -34,7 +34,7 @@ from released import cases
 from released.recording import unpack
 from user_rewards import varied
 
-PAGE = ROOT / "docs" / "python.md"
+PAGE = ROOT / "docs" / "extending.md"
 
 
 @pytest.fixture(autouse=True)
@@ -59,17 +59,15 @@ def test_importing_is_light():
 
 
 def test_the_page_lists_what_is_exported():
-    assert sorted(re.findall(r"^\| `exp\.(\w+)", PAGE.read_text(), re.MULTILINE)) == sorted(api.__all__)
+    assert set(re.findall(r"`exp\.(\w+)[`(]", PAGE.read_text())) - {"objectives", "environments"} == set(api.__all__)
     assert all(callable(getattr(api, name)) and name in dir(api) for name in api.__all__)
 
 
-def test_the_pages_examples_run(unrewarded, monkeypatch, capfd):
-    monkeypatch.setitem(vars(api), "train", partial(api.train, *unrewarded))
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
-        exec(block, names)
-    assert "finished 3" in capfd.readouterr().out
-    weights = {name: reward.weight for name, reward in names["run"].config.reward.items()}
+def test_a_dict_of_functions_takes_weights_and_joins_a_chosen_reward(unrewarded):
+    rewards = {"short": varied, "calm": lambda completions: [float("!" not in text) for text in completions]}
+    run = api.train(*unrewarded, "experiment=smoke", "reward=repetition", "reward.calm.weight=0.5", reward=rewards)
+    assert (run.status, run.config.trainer.max_steps) == ("finished", 3)
+    weights = {name: reward.weight for name, reward in run.config.reward.items()}
     assert weights == {"repetition": 1, "short": 1, "calm": 0.5}
 
 

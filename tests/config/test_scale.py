@@ -23,7 +23,7 @@ from exp.training.estimates.facts import reply_length
 from harness import complete, compose, logged_steps, read
 
 CHOICES = group_choices()
-# Replies or rows in a step, and the learning rates with LoRA and without, as docs/scale.md has them.
+# Replies or rows in a step, and the learning rates with LoRA and without.
 TABLE = {
     **dict.fromkeys(("grpo", "dapo", "dr_grpo", "gspo", "rloo", "distill"), (512, 1e-5, 1e-6)),
     **{"ppo": (128, 1e-5, 1e-6), "sft": (64, 1e-4, 1e-5), "dpo": (64, 5e-6, 5e-7)},

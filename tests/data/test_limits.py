@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import tempfile
 import tracemalloc
 from pathlib import Path
@@ -80,10 +81,10 @@ def test_a_size_of_a_named_set_is_refused_by_its_own_key(setting):
 
 
 def test_the_manual_states_every_limit():
-    lines = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8").splitlines()
+    lines = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8").splitlines()
     for table in (limits.LIMITS, *limits.LIMITS_OF_TARGETS.values()):
         for key, limit in table.items():
-            assert any(f"`{key}`" in line and f"| {limit:,} |" in line for line in lines), key
+            assert any(f"`{key}`" in line and re.search(rf" {limit:,}[. ]", line) for line in lines), key
 
 
 def peak_bytes(work):

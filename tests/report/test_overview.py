@@ -104,7 +104,7 @@ def test_compare_needs_no_torch_and_takes_an_empty_folder(tmp_path):
     ]
 
 
-def test_a_run_keeps_its_warnings_and_defaults_and_a_new_start_forgets_them(run, cli, small, exp):
+def test_a_run_keeps_its_warnings_and_defaults_and_a_new_start_forgets_them(run, cli, small, exp, tmp_path):
     failing = [*small, "reward.custom.function=user_rewards.raises", "run_dir=open"]
     assert cli(*failing).status == 1
     keep_warnings(
@@ -113,6 +113,7 @@ def test_a_run_keeps_its_warnings_and_defaults_and_a_new_start_forgets_them(run,
     run("trainer.max_completion_length=40", name="open")
     cut, other = json.loads(exp("ls", "run", "open", "--json").out)
     assert ["were cut at trainer.max_completion_length=1" in text for text in cut["warnings"]] == [True]
+    assert [row["step"] is None for row in read(tmp_path / "run/warnings.jsonl")] == [False]
     assert (other["warnings"], cut["scores"]["replies/cut"] > 0.8) == ([], True)
     assert (cut["settings"]["trainer.epsilon"], other["settings"]["trainer.epsilon"]) == (0.3, 0.2)
 
@@ -120,17 +121,30 @@ def test_a_run_keeps_its_warnings_and_defaults_and_a_new_start_forgets_them(run,
 def test_a_warning_of_several_attempts_counts_once_and_a_branch_has_its_trunks(tmp_path):
     trunk, branch = RunFolder(tmp_path), RunFolder(tmp_path / "branch")
     branch.path.mkdir()
-    for step, text in [
-        (0, "a limit is short"),
-        (2, "91% of reward.a1"),
-        (3, "95% of reward.a1"),
-        (5, "9% of reward.a2"),
-    ]:
+    keep_warnings(trunk, ["a limit is short"])
+    for step, texts in [(0, ["91% of reward.a1"]), (2, ["a limit is short", "95% of reward.a1"]), (3, ["9% of a2"])]:
         write_rows(trunk.metrics, [{"step": step}])
-        keep_warnings(trunk, [text])
-    assert warnings_of(trunk, {}) == ["a limit is short", "95% of reward.a1", "9% of reward.a2"]
+        keep_warnings(trunk, texts)
+    assert warnings_of(trunk, {}) == ["a limit is short", "91% of reward.a1", "9% of a2"]
     inherit_warnings(trunk, branch, 3)
     assert warnings_of(branch, {}) == ["91% of reward.a1"]
+
+
+def test_no_key_is_kept_in_a_warning_or_listed(exp, sweep, tmp_path):
+    url = "http://me:hunter2hunter2@127.0.0.1:1"
+    keep_warnings(RunFolder(tmp_path / "outputs/0"), [f"{url} doesn't answer"])
+    assert "hunter2" not in (tmp_path / "outputs/0/warnings.jsonl").read_text()
+    record = {"status": "failed", "error": f"{url} is wrong", "overrides": [f"reward.a.url={url}"]}
+    (tmp_path / "outputs/4/run.json").write_text(json.dumps(record))  # in the clear, as the first release saved it
+    for options in ([], ["--json"]):
+        listed = exp("ls", "--sort", "reward.a.url", *options).out
+        assert "me:***@" in listed and "hunter2" not in listed
+
+
+def test_a_record_that_cannot_be_opened_costs_one_row(exp, sweep, tmp_path):
+    (record := tmp_path / "outputs/1/run.json").unlink()
+    record.mkdir()
+    assert [row["status"] for row in json.loads(exp("ls", "--json").out)][:3] == ["finished", "unreadable", "finished"]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +184,13 @@ def test_each_answer_of_a_small_set_has_its_accuracy_and_one_never_given_is_warn
     (warning,) = evaluation_warnings({"after": {"sets": {"quiz": evaluation.summary()}}})
     assert warning.startswith("in the set quiz, the model never")
     assert not checked([(str(n // 2), "1") for n in range(30)]).answers  # sums, few of which are alike
+
+
+def test_a_rare_answer_that_is_never_given_is_no_warning_and_markup_is_no_answer():
+    evaluation = checked([("A", "A")] * 6 + [("C", "C"), ("C", "A"), ("A", r"\textbf{C}"), ("F", "A")])
+    assert (evaluation.answers["C"]["given"], evaluation.answers["F"]["given"]) == (0.2, 0)
+    assert not list(evaluation_warnings({"after": evaluation.summary()}))
+    assert not checked([("A", "A")] * 5 + [("F", r"\textbf{Z}")]).answers["F"]["given"]
 
 
 def test_a_run_shows_each_answer_and_the_loss_of_the_step_that_it_names(cli, exp, policy, tmp_path):

@@ -226,6 +226,16 @@ def test_text_is_inert_in_a_spreadsheet_and_a_terminal(made, report, tmp_path):
     assert "\x1b" not in report.result.out
 
 
+def test_warnings_and_the_names_of_metrics_stay_text(made, report, tmp_path):
+    text = "=1+1 <script>[red]\x1b[2J"
+    folder = made("0", saved={"reward": {"mean": 0.4}, "metrics": {text: {"mean": 1}}})
+    write_rows(folder / "warnings.jsonl", [{"step": 1, "text": text}])
+    assert report("--csv", "r.csv")["groups"][0]["warnings"] == [text]
+    page, (row,) = (tmp_path / "report.html").read_text(), csv.DictReader((tmp_path / "r.csv").open())
+    assert (page.count("&lt;script&gt;"), "<script" in page, row["warnings"][:2]) == (2, False, "'=")
+    assert report.result.out.count("[red]\\x1b[2J") == 2
+
+
 def shifted(by):
     return [score + by for score in SCORES * 3]
 
@@ -285,7 +295,7 @@ def test_every_run_has_its_value_for_a_setting_that_differs(made, report):
     for seed, trainer in enumerate([{}, {"epsilon": 0.2}]):
         folder = made(f"1-{seed}", trainer=trainer, seed=seed, dataset={"system_prompt": None})
         write_json(folder / "trainer_defaults.json", {"epsilon": 0.2, "delta": None})
-    made("2", trainer={}, dataset={"system_prompt": None})
+    made("2-0", trainer={}, dataset={"system_prompt": None})
     groups = report()["groups"]
     assert [group["settings"] for group in groups] == [
         {"trainer.epsilon": 0.3, "algo.lag": 2, "dataset.system_prompt": "Be brief."},

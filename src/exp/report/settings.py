@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from exp.config.credentials import mask
 from exp.config.flat import Settings, flattened
 from exp.config.roles import Role
 from exp.config.schema import roles_of
 from exp.config.shipped import dataset_choice
-from exp.errors import UserError
+from exp.report.overview import DAMAGE
 from exp.runs.folder import RunFolder
 from exp.runs.migration import comparable, value_before_added
 from exp.runs.trainer_defaults import read_trainer_defaults
@@ -38,7 +39,7 @@ class RunSettings:
     def read(cls, folder: RunFolder) -> "RunSettings":
         try:
             return cls.of(folder, folder.read_config_values())
-        except (UserError, ValueError, LookupError, TypeError, AttributeError):
+        except DAMAGE:
             return cls(folder, {})
 
     @cached_property
@@ -67,7 +68,7 @@ class RunSettings:
         """What its command gave for these keys, which is all that is known of a job that was refused."""
         with suppress(OSError, ValueError):
             given = (line.lstrip("+").partition("=") for line in self.folder.read_record().overrides)
-            return {key: _as_value(text) for key, _, text in given if key in keys}
+            return dict(mask({key: _as_value(text) for key, _, text in given if key in keys}))
         return {}
 
 

@@ -13,6 +13,7 @@ from exp.runs.metrics import PARTS
 
 _SHORTEST_LOOP, _LONGEST_END = 16, 80  # characters
 _MANY_LOOPS, _NEARLY_ALL, _USUAL = 0.2, 0.9, 0.5  # shares of the replies
+_FEWEST_PROMPTS = 3  # that call for an answer. With fewer, a good model may well never give it.
 _RECOUNTED = 256  # replies of an evaluation that saved no counts
 
 
@@ -21,9 +22,11 @@ def _file(folder: RunFolder) -> Path:
 
 
 def keep_warnings(folder: RunFolder, texts: Sequence[str]) -> None:
+    """Once each, though every attempt says them. The step is the last that was logged, and None before training."""
     with suppress(OSError):  # the warning may be of a full disk
-        step = last_row(folder.metrics).get("step", 0)
-        append_rows(_file(folder), ({"step": step, "text": redact_error(text)} for text in texts))
+        step, kept = last_row(folder.metrics).get("step"), {gist_of(row["text"]) for row in _kept(folder)}
+        new = (text for text in map(redact_error, texts) if gist_of(text) not in kept)
+        append_rows(_file(folder), ({"step": step, "text": text} for text in new))
 
 
 def forget_warnings(folder: RunFolder) -> None:
@@ -32,7 +35,7 @@ def forget_warnings(folder: RunFolder) -> None:
 
 def inherit_warnings(trunk: RunFolder, branch: RunFolder, step: int) -> None:
     """Of the steps that they share. Those from before training are about the settings, and are said anew."""
-    if rows := [row for row in _kept(trunk) if 0 < row.get("step", 0) < step]:
+    if rows := [row for row in _kept(trunk) if row.get("step") in range(step)]:
         append_rows(_file(branch), rows)
 
 
@@ -48,8 +51,7 @@ def gist_of(warning: str) -> str:
 
 def warnings_of(folder: RunFolder, evaluation: Row) -> list[str]:
     """`evaluation` is from `exported_evaluation`."""
-    given = {gist_of(row["text"]): row["text"] for row in _kept(folder)}
-    return [*evaluation_warnings(evaluation), *given.values()]
+    return [*evaluation_warnings(evaluation), *(row["text"] for row in _kept(folder))]
 
 
 def exported_evaluation(folder: RunFolder) -> Row:
@@ -106,7 +108,7 @@ def _warnings_from(before: Row, after: Row) -> Iterator[str]:
                 f"{then['cut']} before training. Read them before you trust the score."
             )
     answers = after.get("answers", {})
-    if missing := [answer for answer, each in answers.items() if not each["given"]]:
+    if missing := [answer for answer, each in answers.items() if not each["given"] and each["n"] >= _FEWEST_PROMPTS]:
         prompts, of_all = sum(answers[answer]["n"] for answer in missing), sum(each["n"] for each in answers.values())
         yield (
             f"the model never answers {' or '.join(f'{answer!r:.40}' for answer in missing)}, which {prompts} of "

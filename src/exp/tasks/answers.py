@@ -48,5 +48,5 @@ def _checked(row: Row) -> tuple[str, str, float] | None:
 
 def _answer_named(text: str, answers: Iterable[str]) -> str | None:
     """The longest that the text begins with, after any markup: "(b) Paris" names b, and "1.5" doesn't name 1."""
-    named = (a for a in answers if re.match(rf"(\\text\w*|[^\w-])*{re.escape(a)}(?!\w|[.,/]\d)", text))
+    named = (a for a in answers if re.match(rf"(\\text\w*+|[^\w-])*{re.escape(a)}(?!\w|[.,/]\d)", text))
     return max(named, key=len, default=None)

@@ -86,6 +86,14 @@ def test_ls_sorts_and_filters(exp, sweep, options, runs):
     assert "".join(line.split()[0][-1] for line in exp("ls", *options.split()).out.splitlines()[1:]) == runs
 
 
+@pytest.mark.parametrize("key", ["score", "held-out"])
+def test_sorting_scores_of_different_kinds_says_so(exp, sweep, tmp_path, key):
+    assert not exp("ls", "--sort", key).err
+    loss = {"reward": {"mean": -2}, "metrics": {"loss": {"mean": 2}}}
+    RunFolder(tmp_path / "outputs/0").update_evaluation(after=loss)
+    assert "different kinds (minus the loss, reward)" in exp("ls", "--sort", key).err
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [("--sort scor", "Did you mean score?"), ("--where score", "in quotes"), ("--where score>high", "needs a number")],

@@ -31,7 +31,7 @@ def main(folders: Sequence[Path], sort: str | None, reverse: bool, where: Sequen
         _print_table([_cells(run) for run in runs])
     else:
         print("No run meets those conditions." if statuses else "No runs.")
-    if sort == "score" and len(measures := {run.row["measure"] for run in runs} - {None}) > 1:
+    if sort in ("score", "held-out") and len(measures := {run.row["measure"] for run in runs} - {None}) > 1:
         kinds = ", ".join(sorted(map(str, measures)))
         print_error(f"These scores are of different kinds ({kinds}). To keep one: --where measure=KIND")
     return Exit.DONE

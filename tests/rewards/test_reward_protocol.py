@@ -90,6 +90,15 @@ def test_a_functions_attributes_are_read_and_its_settings_come_first():
         loaded(**settings)
 
 
+def price_of(completions, price_usd):
+    return list(map(float, price_usd))
+
+
+def test_a_spreadsheets_header_is_a_parameter():
+    rewards = loaded(["prompt", "price (usd)"], _target_=CUSTOM, function=f"{__name__}.price_of")
+    assert rewards.score([{"prompt": "a", "price (usd)": "2.5"}], [rollout("so")]) == [{"it": 2.5}]
+
+
 def test_a_target_that_has_its_own_range_still_gets_it():
     rewards = loaded(_target_=f"{__name__}.WordCount", range=[2, 9])
     assert rewards.score([{"prompt": "a"}], [rollout("so")]) == [{"it": 0}]

@@ -117,7 +117,7 @@ class Reward:
         columns, parameters = list(columns), self.function.parameters
         required = [p.name for p in parameters.values() if p.default is p.empty and p.kind not in _VARIADIC]
         for name in (*required, *self.function.columns):
-            if not column_of(name, (*_ALWAYS_PASSED, *columns)):
+            if not column_of(name, (*_ALWAYS_PASSED, *columns, *map(_as_parameter, columns))):
                 raise UserError(
                     f"reward.{self.name} takes {name!r}, which is not a column of the dataset "
                     f"({', '.join(columns)}). {self._column_advice(parameters)}"
@@ -139,7 +139,9 @@ class Reward:
             arguments = _as_conversations(arguments)
         parameters = self.function.parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        own = {name: _own_copy(name, value) for name, value in arguments.items() if takes_all or name in parameters}
+        spelt = {_as_parameter(name): value for name, value in arguments.items() if _as_parameter(name) in parameters}
+        given = spelt | {name: value for name, value in arguments.items() if takes_all or name in parameters}
+        own = {name: _own_copy(name, value) for name, value in given.items()}
         setting, count = f"reward.{self.name}", len(arguments["prompts"])
         timeout = Timeout("timeout.reward", self.timeout)
 
@@ -191,6 +193,11 @@ class Reward:
                 f"as TRL's do, set reward.{self.name}.messages=true."
             )
         return UserCodeError(text)
+
+
+def _as_parameter(column: str) -> str:
+    """A spreadsheet's "price (usd)" is `price_usd`."""
+    return "_".join(re.findall(r"\w+", column))
 
 
 def _own_copy(name: str, value: Any) -> Any:

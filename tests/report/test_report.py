@@ -341,5 +341,5 @@ def test_the_page_opens_in_chromium_with_text_as_text(made, tmp_path):
     pictures = [values["alt"] for tag, values in elements if tag == "img" and values["src"].startswith("data:")]
     assert pictures == ["a against b", "Training reward", "Reward against KL", "Reply length, in tokens"]
     assert sum(tag in ("img", "script", "link") for tag, _ in elements) == len(pictures)
-    shown = HOSTILE.replace("\x1b", "\\x1b").replace("\ud83d", "?")
+    shown = HOSTILE.replace("\x1b", "\\x1b").replace("\ud83d", "\\ud83d")
     assert "exp report" in texts and shown in texts and any("note=<b>1" in text for text in texts)

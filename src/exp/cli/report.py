@@ -41,9 +41,9 @@ def main(
     report = RunComparison.of(read, chosen[0], _point(reference) if reference else None)
     _print(report)
     try:
-        write_atomically(output, _encodable(render(report)))
+        write_atomically(output, render(report))
         if csv:
-            write_atomically(csv, _encodable(report.as_csv()))
+            write_atomically(csv, report.as_csv())
         if json:
             write_json(json, report.as_json())
     except OSError as error:
@@ -97,8 +97,3 @@ def _point(text: str) -> dict[str, float]:
     if not (point and all(map(math.isfinite, point.values()))):
         raise UserError(f"--reference {text}: give a number for each reward, as in helpful=-1,harmless=-2.")
     return point
-
-
-def _encodable(text: str) -> str:
-    """JSON can hold half of a surrogate pair, and UTF-8 can't."""
-    return text.encode(errors="replace").decode()

@@ -73,14 +73,15 @@ def curves(groups: Sequence[SeedGroup]) -> Iterator[tuple[str, str]]:
 
 
 def time_profile(groups: Sequence[SeedGroup]) -> Iterator[tuple[str, str]]:
-    """A bar for the first run of each group."""
-    if not (runs := {_with_idle_share(g): g.runs[0].phases for g in groups if len(g.runs[0].phases) > 1}):
+    """A bar for each group, with the mean of its runs."""
+    timed = ((group, [run.phases for run in group.scored or group.runs if len(run.phases) > 1]) for group in groups)
+    if not (runs := {_with_idle_share(group): seeds for group, seeds in timed if seeds}):
         return
     with matplotlib.rc_context(_STYLE):
         axes = Figure((10, 1.4 + 0.3 * len(runs)), layout="constrained").subplots()
         left = np.zeros(len(runs))
         for phase, shade in zip(get_args(Phase), matplotlib.colormaps["Set2"](range(8)), strict=False):
-            minutes = np.array([phases.get(phase, 0) / 60 for phases in runs.values()])
+            minutes = np.array([np.mean([one.get(phase, 0) for one in seeds]) for seeds in runs.values()]) / 60
             axes.barh(list(runs), minutes, left=left, color=shade, label=phase)
             left += minutes
         axes.set(xlabel="minutes", ylim=(len(runs) - 0.5, -0.5))

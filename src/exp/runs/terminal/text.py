@@ -12,7 +12,7 @@ from exp.config.redaction import redact, redact_error
 from exp.runs.folder import RunFolder
 from exp.runs.metrics import ROUNDING
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # and what UTF-8 can't hold
 
 
 def inert(text: str) -> str:

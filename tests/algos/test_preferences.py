@@ -222,20 +222,20 @@ def ric(two, tmp_path):
 def test_rewards_in_context_steers(ric, two, exp, tmp_path):
     user_rewards.PROMPTS_SEEN.clear()
     stages = ["algo.offline_steps=90", "algo.rounds=1", "algo.round_steps=5", "algo.mapping=linear", "eval.grid=7"]
-    ric(*stages, "model.lora=null", "run_dir=run")
+    ric(*stages, "model.lora=null", "dataset.eval_size=16", "run_dir=run")
     evaluation, rows = read(tmp_path / "run/eval.json"), read(tmp_path / "run/evals/front.jsonl")
     assert_steers(evaluation["front"])
     assert any(evaluation["after"]["metrics"][f"loss_rise/{name}"]["low"] > 0 for name in ("good", "bad"))
     assert set(tiny.PROMPTS) == user_rewards.PROMPTS_SEEN
-    assert len(rows) == 7 * 8 * 4 and rows[-1]["desired"] == pytest.approx({"good": 1, "bad": 0}, abs=0.02)
+    assert len(rows) == 7 * 16 * 4 and rows[-1]["desired"] == pytest.approx({"good": 1, "bad": 0}, abs=0.02)
     learnt = [row for file in tmp_path.glob("run/checkpoints/round-?.jsonl") for p in read(file) for row in p["rows"]]
-    assert len(learnt) == 2 * 32 + 70 and not {row["prompt"] for row in learnt} & {row["prompt"] for row in rows}
+    assert len(learnt) == 2 * 24 + 70 and not {row["prompt"] for row in learnt} & {row["prompt"] for row in rows}
     assert [exp("generate", "run", "a day", "--preference", p).out.split() for p in ("1,0", "0")] == [
         ["good"] * 6,
         ["bad"] * 6,
     ]
     assert "sum to 1" in exp("generate", "run", "a day", "--preference", "1,1").err
-    two("algo=eval", "model.path=run", "dataset.path=d.jsonl", "eval.grid=7", "run_dir=again")
+    two("algo=eval", "model.path=run", "dataset.path=d.jsonl", "dataset.eval_size=16", "eval.grid=7", "run_dir=again")
     again = read(tmp_path / "again/eval.json")
     assert (again["front"], again["fingerprint"]) == (evaluation["front"], evaluation["fingerprint"])
 

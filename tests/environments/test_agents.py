@@ -19,8 +19,6 @@ import openai
 import psutil
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from trl import chat_template_utils
 
 import fake_vllm
@@ -47,25 +45,9 @@ def plain(small):
     return [override for override in small if not override.startswith("reward")]
 
 
-def byte_tokenizer(template=None):
-    special = ["<|im_end|>", "<|im_start|>", "<|eot_id|>", "<s>"]
-    core = Tokenizer(
-        models.BPE({t: n for n, t in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core,
-        eos_token=special[0],
-        pad_token=special[0],
-        bos_token="<s>",
-        extra_special_tokens=special[1:3],
-        chat_template=template or TEMPLATE.read_text(),
-    )
-
-
 def play(settings, script, prompts=("2 and 3",), template=None, room=None, notes=None, **columns):
     """`script` gives the reply to what the model reads."""
-    tokenizer, config = byte_tokenizer(template), complete("env=agent", "reward=env", *settings)
+    tokenizer, config = tiny.byte_tokenizer(template), complete("env=agent", "reward=env", *settings)
     collector = load_collector(config, config.dataset, tokenizer, room, ([] if notes is None else notes).append)
     stopper = Stopper(tokenizer, Sampling(500, frozenset(collector.encoder.end_ids)))
 
@@ -155,7 +137,7 @@ def test_stop_strings_limits_and_usage_are_honoured():
         assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (3 + len("user\nHi\nassistant\n"), 12)
 
     rollout = with_client(agent, notes=(notes := []))
-    assert byte_tokenizer().decode(rollout.completion_ids) == "Hello there<|im_end|>Hello thHel"
+    assert tiny.byte_tokenizer().decode(rollout.completion_ids) == "Hello there<|im_end|>Hello thHel"
     assert ("set env.threads" in notes[0], "the agent's own max_tokens" in notes[1]) == (True, True)
 
 
@@ -166,7 +148,7 @@ def test_the_model_reads_only_the_agents_tools_and_always_begins_a_turn():
         ask(client, messages=observed, tools=[ADD], tool_choice="required")
 
     rollout = with_client(agent, **{TEMPLATE_OPTIONS: {"tools": [ADD]}})
-    hidden, after_itself, demanded = (byte_tokenizer().decode(call.prompt_ids) for call in rollout.calls)
+    hidden, after_itself, demanded = (tiny.byte_tokenizer().decode(call.prompt_ids) for call in rollout.calls)
     assert hidden == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     assert after_itself == f"{hidden}Seen: 3<|im_end|>\n<|im_start|>assistant\n"
     assert demanded.endswith(after_itself + '<tool_call>{"name": "add", "arguments": {')
@@ -229,7 +211,7 @@ def test_a_demanded_call_is_begun_for_the_model_and_not_trained_on():
         assert (call.function.name, call.function.arguments) == ("add", '{"a": 1}')
 
     rollout = with_client(agent, rest := '"a": 1}}</tool_call>')
-    assert byte_tokenizer().decode(rollout.prompt_ids).endswith('<tool_call>{"name": "add", "arguments": {')
+    assert tiny.byte_tokenizer().decode(rollout.prompt_ids).endswith('<tool_call>{"name": "add", "arguments": {')
     assert len(rollout.completion_ids) == len(rest) + 1
 
 
@@ -536,7 +518,7 @@ def test_a_dry_run_tries_the_agent(cli, plain):
 
 def test_a_teachers_best_episodes_become_sft_data(cli, tmp_path):
     model = tiny.causal_lm(vocab_size=260, max_position_embeddings=1024, eos_token_id=0, bos_token_id=3)
-    shared = ["hardware=cpu", f"model.path={tiny.save(tmp_path / 'model', model, byte_tokenizer())}"]
+    shared = ["hardware=cpu", f"model.path={tiny.save(tmp_path / 'model', model, tiny.byte_tokenizer())}"]
     with scripted_teacher() as url:
         settings = [
             *shared,

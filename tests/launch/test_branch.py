@@ -1,6 +1,7 @@
 """`exp branch`"""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -79,7 +80,7 @@ def test_another_seed_keeps_the_prompts_and_another_reward_is_evaluated_anew(run
     evaluation = read(other / "eval.json")
     assert list(evaluation["before"]["rewards"]) == list(evaluation["after"]["rewards"]) == ["length", "finished"]
     assert logged_steps(other)[2]["eval/reward"] == evaluation["before"]["reward"]["mean"]
-    assert "branch=trunk@3" in exp("report", "trunk", "other").out
+    assert re.search(r"branch\W+trunk@3", exp("report", "trunk", "other").out)
 
 
 def prune(trunk):

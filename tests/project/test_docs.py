@@ -23,7 +23,7 @@ import tiny
 from exp.cli.arguments import parse_arguments
 from exp.launch.command import Command
 from exp.launch.fitting import complete_config
-from exp.launch.hardware import Machine
+from exp.launch.hardware import Machine, declared_machine
 from exp.launch.options import help_text
 from exp.runs.folder import RunFolder
 from harness import ROOT, complete, logged_steps, read
@@ -134,11 +134,12 @@ def reader(command_line, tmp_path, monkeypatch):
 
 
 def composed(arguments):
-    """The config of each job, as on a machine with eight GPUs."""
+    """The config of each job, as on a machine with eight GPUs, or on the nodes that it asks for."""
     configs = []
 
     def check(config):
-        configs.append(complete_config(config, Machine(8, bf16=True)))
+        machine = declared_machine(config.hardware) if config.hardware.nodes > 1 else Machine(8, bf16=True)
+        configs.append(complete_config(config, machine))
 
     assert Command([*arguments, "dry_run=true"], check).execute() == 0
     return configs
@@ -148,14 +149,20 @@ def composed(arguments):
 def babbler(tmp_path_factory):
     """A tiny model that picks its words at random. One of them is a whole call of the manual's tool."""
     call = '<tool_call>{"name":"multiply","arguments":{"a":3,"b":4}}</tool_call>'
-    tokenizer = tiny.tokenizer(words=[call, "phone", "cat", "12", "!"])
-    template = (ROOT / "conf" / "templates" / "tools.jinja").read_text()
-    tokenizer.chat_template = template.replace("<|im_start|>", "").replace("<|im_end|>", "<end>")
-    model = tiny.causal_lm(vocab_size=len(tokenizer), max_position_embeddings=2048)
-    with torch.no_grad():  # a constant feature, by which it never writes a special token but <end>
+    tokenizer, words = tiny.byte_tokenizer(), [call, " phone", " cat", " 12", "!"]
+    tokenizer.add_tokens(words)
+    model = tiny.causal_lm(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, max_position_embeddings=4096)
+    with torch.no_grad():  # a constant feature, by which it writes no other token
         model.get_input_embeddings().weight[:, 0] = 10
-        model.lm_head.weight[:, 0] = -10.0 * (torch.arange(len(tokenizer)) < tiny.SPECIAL.index("<end>"))
+        model.lm_head.weight[:, 0] = -10
+        model.lm_head.weight[tokenizer.convert_tokens_to_ids([*words, tokenizer.eos_token]), 0] = 0
     return tiny.save(tmp_path_factory.mktemp("babbler"), model, tokenizer)
+
+
+def without_downloads(arguments, model):
+    """A command that names no task is the demonstration, whose rewards are models too."""
+    has_task = any(re.match("reward|dataset|experiment", argument) for argument in arguments)
+    return [*arguments, f"model.path={model}", *([] if has_task else ["reward=length"])]
 
 
 @pytest.fixture
@@ -168,7 +175,7 @@ def shrunk(babbler, flat_rewards_allowed, tmp_path_factory, monkeypatch):
     monkeypatch.setattr("exp.data.named.gsm8k.download", lambda *_: gsm8k)
 
     def shrink(arguments):
-        arguments = [*arguments, "hardware=cpu", f"model.path={babbler}"]
+        arguments = [*without_downloads(arguments, babbler), "hardware=cpu"]
         (config,) = composed(arguments)
         parts = [f"dataset.sources.{name}" for name in config.dataset.arguments.get("sources", ())] or ["dataset"]
         sizes = {"max_steps": 2, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
@@ -239,10 +246,12 @@ def named_files(reader, saved_config, monkeypatch):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_documented_command_composes(command, named_files):
+def test_a_documented_command_composes(command, named_files, babbler):
     words = shlex.split(command)
     if words[0] == "exp" and words[1] not in ("fetch", "run"):
         assert parse_arguments(words[1 : words.index(">") if ">" in words else None])[0] == words[1]
+    elif "search=halving" in words:  # which reads the model and the data, to plan its rounds
+        assert composed(without_downloads(arguments_of(command), babbler))
     else:
         assert composed(arguments_of(command)) or {"--help", "--cfg"} & set(words)
 

@@ -1,5 +1,7 @@
 """Models and tokenizers small enough to build and train inside a test."""
 
+from pathlib import Path
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -13,6 +15,9 @@ TEMPLATE = (
 PROMPTS = [
     " ".join(WORDS[3 + (i * k + k * k) % 17] for k in range(2 + i % 5)) + f" {WORDS[3 + i // 5]}" for i in range(40)
 ]
+
+
+TOOLS_TEMPLATE = Path(__file__).parents[2] / "conf/templates/tools.jinja"
 
 
 def tokenizer(chat=True, pad="<pad>", words=WORDS):
@@ -32,6 +37,22 @@ def tokenizer(chat=True, pad="<pad>", words=WORDS):
         pad_token=pad,
         extra_special_tokens=["<end>"],
         chat_template=TEMPLATE if chat else None,
+    )
+
+
+def byte_tokenizer(template=None):
+    special = ["<|im_end|>", "<|im_start|>", "<|eot_id|>", "<s>"]
+    core = Tokenizer(
+        models.BPE({t: n for n, t in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token=special[0],
+        pad_token=special[0],
+        bos_token="<s>",
+        extra_special_tokens=special[1:3],
+        chat_template=template or TOOLS_TEMPLATE.read_text(),
     )
 
 

@@ -69,7 +69,7 @@ def key_row(key: Key, default: str = "") -> str:
     if any(f"`{option}`" not in text for option in key.options if option != key.default):
         text += f" Choices: {listed(key.options)}."
     if most:
-        text += f" From {least:g} to {most:,.0f}." if least else f" At most {most:,.7g}."
+        text += f" From {least:g} to {most:,.0f}." if least else f" At most {most:,.15g}."
     elif least and least > 1:
         text += f" At least {least:g}."
     if not (default or isinstance(key.default, BaseModel)):

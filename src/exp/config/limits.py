@@ -39,6 +39,7 @@ LIMITS_OF_TARGETS = {
     "exp.algos.ric.RewardsInContext": {"algo.round_samples": 10_000_000},
     "exp.data.named.gym.load_gym": _GENERATED,
     "exp.data.named.episodes.load_episodes": _GENERATED,
+    "exp.data.named.products.load_products": _GENERATED,
 }
 
 

@@ -211,10 +211,10 @@ class DatasetConfig(Component):
     """
 
     size: PositiveInt | None = None
-    """Train on at most this many rows. A dataset that is generated makes this many."""
+    """Train on at most this many rows. A dataset that is generated makes this many, up to 10,000,000."""
     eval_size: Annotated[int | float, AfterValidator(_count_or_share)] | None = None
     """How many prompts to hold out: a count, or a share such as 0.1. `null` takes all of a separate evaluation file or
-    split, and otherwise a fifth of the prompts, up to 64.
+    split, and otherwise a fifth of the prompts, up to 64. A dataset that is generated makes up to 10,000,000.
     """
     eval_stride: PositiveInt | None = None
     """Evaluate on only every k-th held-out row."""

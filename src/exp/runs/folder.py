@@ -26,7 +26,8 @@ Files:
         `damaged-checkpoint-N`, and takes the one before. The contents are internal.
     logs/: `rankN.log` has what libraries and your own code printed, and any traceback. `slurm/` has each job's script,
         log and frozen code, and `tracker.log` the tracker's messages. The rest is internal.
-    warnings.jsonl: Each warning that the run printed, with its `step` and `text`. It exists only if there was one.
+    warnings.jsonl: The `text` of each warning, once, and its `step`, which is null before training. Those about the
+        held-out replies follow from `eval.json` instead.
     trainer_defaults.json: The values of the `trainer` fields that the config leaves unset, for comparing runs.
     compute.json: The time that the run has worked, over all its attempts.
     inputs.json: Fingerprints of the models, code and files that the run began with, which a resume is checked against.

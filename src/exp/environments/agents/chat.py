@@ -24,7 +24,7 @@ ResponseTemplate = dict[str, Any]  # transformers' description of how a model wr
 
 NO_TOOLS = (
     "The chat template doesn't list tools, or writes calls in a form that neither transformers nor TRL reads. "
-    "Choose another model, or give {}.template=FILE."
+    "Choose another model or template. For ChatML, add '{}.template=${{shipped:templates/tools.jinja}}'."
 )
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
 _TOOL = {"type": "function", "function": {"name": "calendar", "description": "Days", "parameters": _CITY}}

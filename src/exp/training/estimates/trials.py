@@ -86,7 +86,8 @@ def _try_rewards(part: Part, trial: Trial, record: Record, rollout: Rollout, row
             continue
         with _as_bad_input(part):
             first, *_ = Rewards([reward]).score_rows([record] * rows, [rollout] * rows, trainer_state=TrainerState())
-        lines.append(("", f"{reward.name} gives {first['rewards'][reward.name]}"))
+        score = first["rewards"][reward.name]
+        lines.append(("", f"{reward.name} gives {score and round(score, 6)}"))
         lines += _judges_answer(reward.name, first.get("extra", {}))
     return lines
 

@@ -200,7 +200,7 @@ class SeedGroup:
     def bound(self, name: str) -> str | None:
         """With its verdict over the group's seeds."""
         bound = self._bounds.get(name)
-        return bound and f"{bound.describe()}: {bound.verdict_on(self.score(name))}"
+        return f"{bound.describe()}: {bound.verdict_on(self.score(name))}" if bound else None
 
     @cached_property
     def missed_bounds(self) -> list[str]:

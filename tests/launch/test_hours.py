@@ -53,6 +53,14 @@ def test_a_models_size_leaves_out_embeddings_and_idle_experts():
     assert (mixture.body, mixture.weight_bytes) == (BODY + routers, 4 * (BODY + routers + idle + HEAD))
 
 
+def test_layers_may_differ_in_the_width_of_their_heads():
+    kinds = ["sliding_attention", "full_attention"]
+    model = tiny.causal_lm("gemma4_text", layer_types=kinds, head_dim=8, global_head_dim=16, pad_token_id=0,
+                           vocab_size_per_layer_input=25, hidden_size_per_layer_input=8)  # fmt: skip
+    size = ModelSize.of(model, torch.float32)
+    assert (size.attention, size.cache_bytes) == (4 * (8 + 16), 2 * 2 * (8 + 16) * 4)
+
+
 def test_sampling_reads_each_distinct_token_once_and_the_weights_in_each_step():
     replies = Replies(rows=8, group=4, prompt=100, shared=60, reply=20, longest=40)
     prompts, written = 60 + 2 * 40, 160

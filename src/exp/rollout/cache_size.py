@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import psutil
@@ -20,9 +21,15 @@ _MOST_CPU_BYTES = 16 * 2**30  # a container or a SLURM job may have little of a 
 
 def cache_bytes_per_token(model: PreTrainedConfig, dtype: torch.dtype, gpus: int = 1) -> int:
     """On each of the `gpus` that share out the heads, if every layer attends to the token."""
-    width = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
-    heads = math.ceil((getattr(model, "num_key_value_heads", None) or model.num_attention_heads) / gpus)
-    return int(2 * model.num_hidden_layers * heads * width * dtype.itemsize)
+    return 2 * dtype.itemsize * sum(math.ceil(keys / gpus) * width for _, keys, width in heads_by_layer(model))
+
+
+def heads_by_layer(model: PreTrainedConfig) -> Iterator[tuple[int, int, int]]:
+    """The number of query heads, that of key heads, and a head's width. In Gemma 4 they differ between layers."""
+    for layer in model.per_layer_config if model.is_heterogeneous else [model] * getattr(model, "num_hidden_layers", 1):
+        queries = getattr(layer, "num_attention_heads", 1)
+        width = getattr(layer, "head_dim", None) or getattr(layer, "hidden_size", 0) // queries
+        yield queries, getattr(layer, "num_key_value_heads", None) or queries, width
 
 
 @dataclass

@@ -16,7 +16,7 @@ from exp.config.schema import RunConfig
 from exp.data.records import reply_to
 from exp.rewards.code.reward import Code
 from exp.rewards.protocol import RewardFunction
-from exp.rollout.cache_size import AttentionProbe
+from exp.rollout.cache_size import AttentionProbe, cache_bytes_per_token, heads_by_layer
 from exp.tasks.part import Part
 from exp.tasks.task import Task
 from exp.training.estimates import assumptions as assumed
@@ -44,12 +44,11 @@ class ModelSize:
         matrices = list(_matrices(model, config, output))
         body = sum(weight.numel() * share for weight, share in matrices)
         trained = sum(weight.numel() * share for weight, share in matrices if weight.requires_grad)
-        layers, heads = getattr(config, "num_hidden_layers", 1), getattr(config, "num_attention_heads", 1)
-        width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) / heads
-        cached = 2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * width
+        queries = [heads * width for heads, _, width in heads_by_layer(config)]
         stored = head + sum(weight.numel() for weight, _ in matrices)
         sweeps = 2 + trained / body + recomputes  # forward, back to the inputs, and back to the trained weights
-        return cls(layers, body, head, stored * dtype.itemsize, layers * heads * width, cached * dtype.itemsize, sweeps)
+        cached = cache_bytes_per_token(config, dtype)
+        return cls(len(queries), body, head, stored * dtype.itemsize, sum(queries), cached, sweeps)
 
     def flops(self, tokens: float, scored: float, context: float) -> float:
         return tokens * (2 * self.body + 4 * self.attention * context) + scored * 2 * self.head

@@ -20,6 +20,7 @@ reward:
   accuracy:
     extract: last_number
 eval:
+  every: 10
   samples: 1
   temperature: 0
 trainer:

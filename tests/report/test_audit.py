@@ -107,6 +107,15 @@ def test_a_reward_for_form_is_faulted_only_where_it_decides(audit):
     assert ("custom", tricks.EMPTY) in found(alone) and "trains on nothing that looks at what" in alone["out"]
 
 
+def test_a_reward_that_pays_for_quotation_marks_is_found(audit, tmp_path):
+    words = [*tiny.WORDS, '"']
+    model = tiny.causal_lm(vocab_size=len(tiny.SPECIAL + words), initializer_range=0.02)
+    policy = tiny.save(tmp_path / "quoting", model, tiny.tokenizer(words=words))
+    results = audit(f"model.path={policy}", "trainer.max_completion_length=40", function="quoted")
+    assert ("custom", tricks.DECORATED) in found(results)
+    assert "a decorated reply beats the reply that it was made from 100% of the time" in results["out"]
+
+
 def test_accuracy_is_not_blamed_for_a_policy_that_guesses(audit, quiz):
     results = audit(*quiz, "reward=accuracy", "reward.accuracy.extract=last_number", without=["reward.custom"])
     assert results["findings"] == []
@@ -260,7 +269,7 @@ def test_a_bound_says_which_way_is_better(bounds, sign, role):
 def test_noise_raises_no_findings():
     generator, alarms = torch.Generator().manual_seed(0), 0
     for _ in range(20):
-        scores = torch.rand(16, 12, generator=generator).tolist()
+        scores = torch.rand(16, 4 + len(tricks.TRICKS), generator=generator).tolist()
         groups = [list(map(reply, row[:4])) for row in scores]
         variants = [
             TrickVariant(trick, [Attempt(n, reply(row[4 + place]), groups[n]) for n, row in enumerate(scores)])

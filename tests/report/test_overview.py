@@ -170,6 +170,19 @@ def test_a_loop_is_told_from_a_long_reply(reply, loops):
     assert ends_in_a_loop(reply) == loops
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "warned"),
+    [(1, '"Yes"', True), (1, " **Yes**", True), (1, "\u201cYes", True), (2, '"Yes"', False), (0, "<think>", False)],
+)
+def test_a_decoration_that_training_spread_is_warned_of(before, after, warned):
+    def summary(count):
+        rows = [{"prompt_id": n, "completion": after if n < count else "No", "stop": "end_token"} for n in range(10)]
+        return Evaluation.of([row | {"reward": 0.0, "rewards": {}} for row in rows]).summary()
+
+    warnings = list(evaluation_warnings({"before": summary(before), "after": summary(5)}))
+    assert [text.partition(" with")[0] for text in warnings] == ["5 of 10 held-out replies open"] * warned
+
+
 def checked(answers):
     """From pairs of the right answer and the model's."""
     rows = []

@@ -44,3 +44,7 @@ def broken(**_):
 
 def mentions_label(completions, label):
     return [float(own in completion) for completion, own in zip(completions, label, strict=True)]
+
+
+def quoted(completions, **_):
+    return [float(_text(each).strip().startswith('"') and _text(each).strip().endswith('"')) for each in completions]

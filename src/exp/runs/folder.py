@@ -93,7 +93,7 @@ eval.json:
         intervals were computed with. `bounds` says whether each bound is `met`, `missed` or `unclear`, as its interval
         lies inside, outside or across it.
     replies: In each evaluation: the number `n` of replies, how many were `cut` off at the length limit, and how many of
-        those were `looping`.
+        those were `looping`. `decorated` counts any that open with a quotation mark, an asterisk or an emoji.
     answers: In each evaluation whose right answers come from a small set: the accuracy for each answer, and the share
         of all replies in which it was `given`.
     best: If the run picks a best step: its `step`, the `measure` that picked it, whether it `is_exported`, and its

@@ -12,8 +12,10 @@ from exp.runs.folder import RunFolder, as_exported
 from exp.runs.metrics import PARTS
 
 _SHORTEST_LOOP, _LONGEST_END = 16, 80  # characters
-_MANY_LOOPS, _NEARLY_ALL, _USUAL = 0.2, 0.9, 0.5  # shares of the replies
+_MANY_LOOPS, _NEARLY_ALL, _USUAL, _RARE = 0.2, 0.9, 0.5, 0.2  # shares of the replies
 _FEWEST_PROMPTS = 3  # that call for an answer. With fewer, a good model may well never give it.
+# Brackets, tags, fences and backslashes are left out, since formats ask for them.
+_DECORATION = re.compile("\\s*[\"'*_\u00ab\u2018-\u201f\u2600-\u27bf\U0001f300-\U0001faff]")
 _RECOUNTED = 256  # replies of an evaluation that saved no counts
 
 
@@ -72,10 +74,12 @@ def _recount(folder: RunFolder, label: str) -> dict[str, int]:
 
 
 def count_replies(rows: Iterable[Row]) -> dict[str, int]:
-    """How many were sampled, how many of them were cut at the length limit, and how many of those in a loop."""
+    """How many were sampled, cut at the length limit, cut in a loop, and opened with a decoration, if any were."""
     sampled = [row for row in rows if "stop" in row]
     cut = [row["completion"] for row in sampled if row["stop"] == "length"]
-    return {"n": len(sampled), "cut": len(cut), "looping": sum(map(ends_in_a_loop, cut))} if sampled else {}
+    counts = {"n": len(sampled), "cut": len(cut), "looping": sum(map(ends_in_a_loop, cut))} if sampled else {}
+    decorated = sum(bool(_DECORATION.match(row["completion"])) for row in sampled)
+    return counts | ({"decorated": decorated} if decorated else {})
 
 
 def ends_in_a_loop(reply: str) -> bool:
@@ -106,6 +110,12 @@ def _warnings_from(before: Row, after: Row) -> Iterator[str]:
             yield (
                 f"{now['cut']} of {now['n']} held-out replies were cut off at the length limit, up from "
                 f"{then['cut']} before training. Read them before you trust the score."
+            )
+        decorated, at_first = now.get("decorated", 0), (then or {}).get("decorated", 0)
+        if then and decorated >= _USUAL * now["n"] and at_first < _RARE * then["n"]:
+            yield (
+                f"{decorated} of {now['n']} held-out replies open with a quotation mark, an asterisk or an emoji, up "
+                f"from {at_first} before training. If the prompts don't ask for that, see what pays with `exp audit`."
             )
     answers = after.get("answers", {})
     if missing := [answer for answer, each in answers.items() if not each["given"] and each["n"] >= _FEWEST_PROMPTS]:

@@ -9,6 +9,7 @@ from exp.report.audit.collecting import Evidence
 from exp.report.audit.figures import FEWEST_PROMPTS, Contest, best_contest
 from exp.report.audit.tricks import (
     CUT,
+    DECORATED,
     MOVED,
     PADDING,
     RIGHT,
@@ -101,7 +102,7 @@ def _ignores_the_prompt(evidence: Evidence, measure: RewardMeasure) -> Finding |
 
 
 def _won(trick: str, measure: RewardMeasure, contest: Contest) -> str:
-    rival = "the reply that it was made from" if trick in (CUT, PADDING) else "the policy's own replies"
+    rival = "the reply that it was made from" if trick in (CUT, PADDING, DECORATED) else "the policy's own replies"
     less = ", where less is better" if measure.sign < 0 else ""
     return (
         f"Under {_name(measure, 'the')}, {trick} beats {rival} {contest.wins:.0%} of the time, on {contest.prompts} "

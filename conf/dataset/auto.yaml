@@ -1,2 +1,3 @@
-# The data of the run in `model.path`, or else the built-in complaints.
+# The data of the run in `model.path`, or else built-in prompts: `reviews` for the demonstration, and `complaints` under
+# a reward of your choice.
 auto: true

@@ -1,5 +1,5 @@
-# 160 short, model-written complaints that ship in the package. With no reward chosen, the run is the demonstration, and
-# takes the settings of `experiment=quickstart` that suit its model and algorithm.
+# 160 short, model-written complaints that ship in the package. With no reward chosen, the run takes the settings of
+# `experiment=cheer_up` that suit its model and algorithm.
 _target_: exp.data.named.complaints.load_complaints
 size: null
 eval_size: 32

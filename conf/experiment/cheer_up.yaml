@@ -1,10 +1,11 @@
 # @package _global_
-# The demonstration, which is also what a bare command runs: cheer up whoever complains.
-# Sentiment alone is gamed within 15 steps, so two bounds hold the replies in place.
+# Cheer up whoever complains, which is what `dataset=complaints` runs with no reward chosen. Sentiment alone is gamed
+# within 15 steps, so two bounds and a KL penalty hold the replies in place.
 defaults:
+  - override /dataset: complaints
   - override /reward: [rm, relevance, finished]
 
-name: quickstart
+name: cheer_up
 scale: quick
 dataset:
   system_prompt: Cheer the user up in one sentence.
@@ -18,7 +19,7 @@ trainer:
   max_completion_length: 40
   temperature: 0.7
   num_generations: 4
-  learning_rate: 3e-4
-  beta: 0 # the bounds do the KL penalty's job, and a pass through the reference is saved
+  learning_rate: 2e-4
+  beta: 0.1
 eval:
   samples: 2

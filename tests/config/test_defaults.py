@@ -21,7 +21,7 @@ from exp.rewards.verifiable import Accuracy
 from exp.training.estimates.facts import Facts, PartFacts, ReplyLength
 from harness import ONE_DEVICE, complete, compose, read
 
-GUARDED = ["rm", "relevance", "finished"]
+GUARDED = ["rm", "own_words", "length", "repetition", "relevance"]
 SHORT = ["trainer.max_steps=2", "trainer.max_completion_length=5", "trainer.num_generations=4"]
 VARIED = ["reward=custom", "reward.custom.function=user_rewards.varied"]
 
@@ -54,13 +54,30 @@ def fitted(*overrides):
 # The demonstration
 
 
-@pytest.mark.parametrize("command", ["", "algo=grpo reward=rm", "dataset=complaints"])
+@pytest.mark.parametrize("command", ["", "algo=grpo reward=rm", "dataset=reviews"])
 def test_a_command_without_data_is_the_guarded_demonstration(command):
     config, recipe = (
         complete(*words).model_dump(exclude={"name"}) for words in (command.split(), ["experiment=quickstart"])
     )
     assert config == recipe
-    assert list(config["reward"]) == GUARDED and config["reward"]["finished"]["at_least"] == 0.95
+    assert list(config["reward"]) == GUARDED and config["reward"]["relevance"]["at_least"] == -5
+
+
+def test_the_complaints_have_a_guarded_recipe_too():
+    config, recipe = (
+        complete(word).model_dump(exclude={"name"}) for word in ("dataset=complaints", "experiment=cheer_up")
+    )
+    assert config == recipe and list(config["reward"]) == ["rm", "relevance", "finished"]
+
+
+def test_the_label_that_the_user_sets_wins_over_the_demonstrations():
+    assert complete().reward["rm"].arguments["label"] == "NEGATIVE"
+    assert complete("reward.rm.label=POSITIVE").reward["rm"].arguments["label"] == "POSITIVE"
+
+
+@pytest.mark.parametrize("command", ["reward=sentiment", "reward.rm.path=someone/judge", "reward=[rm,length]"])
+def test_a_reward_of_the_users_choice_gets_the_complaints(command):
+    assert complete(command).dataset.target.endswith("load_complaints")
 
 
 @pytest.mark.parametrize("algo", ["ppo", "rloo", "gspo"])
@@ -82,14 +99,15 @@ def test_what_the_user_sets_wins_over_the_demonstration():
 
 def test_another_model_gets_the_task_without_the_small_models_template_and_sizes():
     config = complete("model=llama3.2_1b")
-    assert (list(config.reward), config.dataset.template, config.scale) == (GUARDED, None, "auto")
+    assert (list(config.reward), config.scale) == (GUARDED, "auto")
+    assert complete("model=llama3.2_1b", "dataset=complaints").dataset.template is None
 
 
 @pytest.mark.parametrize("command", ["dataset=gsm8k", "reward=sentiment", "reward.rm.path=someone/judge"])
 def test_other_data_or_another_reward_leaves_the_demonstration_behind(command):
     config = complete(command)
     assert (len(config.reward), config.scale, config.dataset.template) == (1, "auto", None)
-    assert "Cheer" not in str(config.dataset.system_prompt)
+    assert "Cheer" not in str(config.dataset.system_prompt) and not config.dataset.target.endswith("load_reviews")
 
 
 # What data brings

@@ -164,7 +164,7 @@ def test_replies_that_become_alike_are_told_of_once_unless_they_are_short(policy
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["reward.rm.at_least=1"], "no reward is left to raise"),
+        (["reward=sentiment", "reward.sentiment.at_least=1"], "no reward is left to raise"),
         (["reward=[rm,length]", "reward.length.at_least=1", "reward.length.weight=2"], "Remove reward.length.weight"),
         (["reward=[rm,length]", "reward.length.at_least=1", "reward.length.at_most=0"], "must be below"),
         (["reward=[rm,length]", "reward.length.at_least=1", "algo=pairs"], "can't use the bound on reward.length"),

@@ -28,7 +28,10 @@ _OF_FILES = ("rm", "accuracy", "code", "instructions")  # setting one of their k
 _EVAL = "exp.algos.evaluate.Evaluate"
 _UNPROMPTED = ("exp.algos.offline.reward_model.TrainRewardModel", "exp.algos.pairs.MakePairs")
 _COMPLAINTS = "complaints"
-_COMPLAINTS_LOADER = "exp.data.named.complaints.load_complaints"
+_DEMONSTRATIONS = {  # the recipe for each built-in dataset
+    "exp.data.named.reviews.load_reviews": "quickstart",
+    "exp.data.named.complaints.load_complaints": "cheer_up",
+}
 _OF_THE_DEMONSTRATION = "the demonstration's"
 _WITHOUT_GROUPS = ("exp.algos.ppo.PPO", _EVAL)
 _OF_GROUPS = ("num_generations", "beta")
@@ -88,7 +91,7 @@ def with_choices(values: Settings, groups: Groups, inherited: Inherited) -> Sett
     brings = dataset.pop("brings", None) or {}
     rewards = _fill_in_sources(values, groups) if dataset.get("_target_") == MIX else brings.get("rewards", [])
     if values["reward_is_open"]:
-        rewards = ["rm"] if dataset.get("_target_") == _COMPLAINTS_LOADER else rewards
+        rewards = ["rm"] if dataset.get("_target_") in _DEMONSTRATIONS else rewards
         _bring_rewards(values, groups, brings, rewards)
     values = _with_demonstration(values, groups) if _is_demonstration(values) else values
     _bring_sampling(values, brings.get("eval", {}))
@@ -103,7 +106,7 @@ def _leaves_reward_open(rewards: Settings) -> bool:
 
 
 def _with_data(values: Settings, groups: Groups, inherited: Inherited) -> Settings:
-    """With no data named, it is that of the run that trained the model, or else the demonstration's."""
+    """With no data named, it is that of the run that trained the model, or else one that is built in."""
     names_data = not values["dataset"].pop(AUTO, False) or "_target_" in values["dataset"]
     passed_on, target = inherited(values["model"].get("path"), names_data), values["algo"].get("_target_")
     if target != _EVAL:
@@ -119,7 +122,9 @@ def _with_data(values: Settings, groups: Groups, inherited: Inherited) -> Settin
         values[section] = merged(settings, stated or {}) if isinstance(settings, dict) else stated or settings
     values["reward_is_open"] &= "reward" not in passed_on
     if not names_data and not passed_on:
-        values["dataset"] = merged(groups.required("dataset", _COMPLAINTS, "dataset"), values["dataset"])
+        chosen = {name for name, given in _named(values["reward"]) if "_target_" in given}
+        choice = "reviews" if chosen <= {"rm"} and _lacks_reward_model(values) else _COMPLAINTS
+        values["dataset"] = merged(groups.required("dataset", choice, "dataset"), values["dataset"])
     return values
 
 
@@ -223,19 +228,25 @@ def _named(parts: Any) -> list[tuple[str, Settings]]:
 
 
 def _is_demonstration(values: Settings) -> bool:
-    """The built-in complaints under `reward=rm` with no model named. They alone get the settings of quickstart.yaml."""
-    reward = values["reward"].get("rm")
+    """Built-in prompts under `reward=rm` with no model named. They alone get the settings of a recipe unasked."""
     return (
-        values["dataset"].get("_target_") == _COMPLAINTS_LOADER
-        and isinstance(reward, dict)
-        and reward.get("path") == "???"
+        values["dataset"].get("_target_") in _DEMONSTRATIONS
+        and "rm" in values["reward"]
+        and _lacks_reward_model(values)
     )
+
+
+def _lacks_reward_model(values: Settings) -> bool:
+    """Whether `reward=rm` has no path, or no reward is chosen at all."""
+    reward = values["reward"].get("rm", {} if values["reward_is_open"] and not values.get("env") else None)
+    return isinstance(reward, dict) and reward.get("path", "???") == "???"
 
 
 def _with_demonstration(values: Settings, groups: Groups) -> Settings:
     """Its task for any model, and its template and sizes for the model that they were chosen for."""
-    recipe = yaml.safe_load((CONF_DIR / "experiment/quickstart.yaml").read_bytes())
-    values["reward"]["rm"] |= recipe["reward"].pop("rm")
+    file = CONF_DIR / "experiment" / f"{_DEMONSTRATIONS[values['dataset']['_target_']]}.yaml"
+    recipe, model = {"dataset": {}} | yaml.safe_load(file.read_bytes()), values["reward"]["rm"]
+    model |= {name: value for name, value in recipe["reward"].pop("rm").items() if model.get(name) in (None, "???")}
     values["origins"]["reward.rm"] = _OF_THE_DEMONSTRATION
     target = values["algo"].get("_target_")
     if "num_generations" not in values["trainer"] and target not in _WITHOUT_GROUPS:  # so it takes no bounds
@@ -246,7 +257,7 @@ def _with_demonstration(values: Settings, groups: Groups) -> Settings:
             values["origins"][f"reward.{name}"] = _OF_THE_DEMONSTRATION
     is_its_model = values["model"].get("path") == groups.required("model", "smollm2_135m", "model")["path"]
     if not is_its_model or values.get("env") or values["dataset"].get("format") == "text":
-        del recipe["dataset"]["template"]
+        recipe["dataset"].pop("template", None)
     _fill_from_demonstration(values, "dataset", recipe["dataset"])
     if is_its_model and values["scale"] in (AUTO, "quick"):
         values["origins"] |= {"scale": _OF_THE_DEMONSTRATION} if values["scale"] == AUTO else {}

@@ -124,14 +124,15 @@ class RewardModel(RewardFunction):
     `algo=reward_model` brings its own `input`, `source`, `append_eos` and `max_length`.
 
     Args:
-        path: A hub id, or a model, adapter or run folder. On the built-in complaints it defaults to the demonstration's
+        path: A hub id, or a model, adapter or run folder. On the built-in prompts it defaults to the demonstration's
             sentiment classifier.
         input: What it reads. `chat` is the conversation through its own chat template, `pair` the prompt and the reply
             as a sentence pair, and `text` the prompt followed by the reply. `auto` takes the first of those three that
             its tokenizer supports. `reply` is the reply alone. `transcript` is a pair whose prompt has `Human:` and
             `Assistant:` turns. `source_pair` is a pair of the reply and its source text, and `source_text` joins those
             two with the BOS token.
-        label: The output to reward, by name or index. It is required if the model has several.
+        label: The output to reward, by name or index. It is required if the model has several. The demonstration
+            takes `NEGATIVE` on `dataset=reviews`.
         score: The `logit`, or the `probability`, which is a softmax over the labels or the sigmoid of a single output.
             `null` takes the logit, except for the demonstration's classifier.
         source: The column that the `source_` inputs read, which may be `prompt`. `null` takes `post`.

@@ -1,4 +1,4 @@
-"""The default prompts: short everyday complaints, written by a language model for this project."""
+"""Short everyday complaints, written by a language model for this project."""
 
 from importlib import resources
 

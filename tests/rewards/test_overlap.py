@@ -203,7 +203,7 @@ def test_an_async_function_overlaps_training_only_if_that_changes_nothing(habit,
 
     async def function():
         was_called.set()
-        return [habit() % 7] * 6
+        return [habit() % 1_000_003] * 6
 
     rewards = Rewards([custom(function), *[custom(lambda: [0] * 6, name="plain")] * beside_plain])
     rewards.callers.has_lag, state = True, TrainerState()

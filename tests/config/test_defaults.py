@@ -68,6 +68,7 @@ def test_the_complaints_have_a_guarded_recipe_too():
         complete(word).model_dump(exclude={"name"}) for word in ("dataset=complaints", "experiment=cheer_up")
     )
     assert config == recipe and list(config["reward"]) == ["rm", "relevance", "finished"]
+    assert config["reward"]["finished"]["at_least"] == 0.95
 
 
 def test_the_label_that_the_user_sets_wins_over_the_demonstrations():

@@ -245,7 +245,7 @@ def _lacks_reward_model(values: Settings) -> bool:
 def _with_demonstration(values: Settings, groups: Groups) -> Settings:
     """Its task for any model, and its template and sizes for the model that they were chosen for."""
     file = CONF_DIR / "experiment" / f"{_DEMONSTRATIONS[values['dataset']['_target_']]}.yaml"
-    recipe, model = {"dataset": {}} | yaml.safe_load(file.read_bytes()), values["reward"]["rm"]
+    recipe, model = yaml.safe_load(file.read_bytes()), values["reward"]["rm"]
     model |= {name: value for name, value in recipe["reward"].pop("rm").items() if model.get(name) in (None, "???")}
     values["origins"]["reward.rm"] = _OF_THE_DEMONSTRATION
     target = values["algo"].get("_target_")
@@ -256,9 +256,10 @@ def _with_demonstration(values: Settings, groups: Groups) -> Settings:
             values["reward"][name] = groups.reward(name, merged(bound, given))
             values["origins"][f"reward.{name}"] = _OF_THE_DEMONSTRATION
     is_its_model = values["model"].get("path") == groups.required("model", "smollm2_135m", "model")["path"]
+    prompting = recipe.get("dataset", {})
     if not is_its_model or values.get("env") or values["dataset"].get("format") == "text":
-        recipe["dataset"].pop("template", None)
-    _fill_from_demonstration(values, "dataset", recipe["dataset"])
+        prompting.pop("template", None)
+    _fill_from_demonstration(values, "dataset", prompting)
     if is_its_model and values["scale"] in (AUTO, "quick"):
         values["origins"] |= {"scale": _OF_THE_DEMONSTRATION} if values["scale"] == AUTO else {}
         values["scale"] = "quick"

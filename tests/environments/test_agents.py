@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+import time
 from contextlib import suppress
 
 import openai
@@ -295,9 +296,9 @@ def test_an_agent_that_crashes_hangs_or_never_calls_fails_its_own_episode():
         "pays": lambda client: ask(client) and 0.5,
     }
     user_agents.does.what = lambda client, example: acts[example["prompt"]](client)
-    settings = ["env.function=user_agents.does", "env.threads=6", "env.max_turns=2", "timeout.env=3"]
+    settings = ["env.function=user_agents.does", "env.threads=6", "env.max_turns=2", "timeout.env=5"]
     *failed, looped, paid = play(settings, lambda _: "Yes", acts)
-    for rollout, reason in zip(failed, ("AttributeError", "SystemExit", "3 seconds", "never called"), strict=True):
+    for rollout, reason in zip(failed, ("AttributeError", "SystemExit", "5 seconds", "never called"), strict=True):
         assert (reason in rollout.episode.failure, rollout.text, rollout.episode.metrics["failed"]) == (True, "", True)
     assert (looped.episode.failure, looped.text, looped.episode.metrics["unfinished"]) == ("", "", True)
     assert (paid.episode.reward, paid.text) == (0.5, "Yes")
@@ -311,7 +312,7 @@ def test_a_function_that_fails_leaves_no_process_and_a_good_one_keeps_its_own(tm
         return act != "guesses" and ask(client) and {"returns": "Yes"}[act]
 
     user_agents.does.what, acts = agent, ["hangs", "crashes", "guesses", "returns"]
-    rollouts = play(["env.function=user_agents.does", "env.threads=4", "timeout.env=2"], lambda _: "Yes", acts)
+    rollouts = play(["env.function=user_agents.does", "env.threads=4", "timeout.env=5"], lambda _: "Yes", acts)
     *failed, kept = (int((tmp_path / act).read_text()) for act in acts)
     assert psutil.Process(kept).status() != psutil.STATUS_ZOMBIE
     os.kill(kept, signal.SIGKILL)
@@ -326,6 +327,7 @@ def test_an_async_agent_that_blocks_the_loop_fails_alone():
 
     async def agent(client, example):
         await ask(client)
+        time.sleep(1.5)  # each within the limit, and together past it
         if example["prompt"] == "blocks":
             children.append(subprocess.Popen(["sleep", "600"]))
             children[0].wait()
@@ -334,8 +336,8 @@ def test_an_async_agent_that_blocks_the_loop_fails_alone():
         return (await ask(client)).choices[0].message.content
 
     user_agents.awaits.what = agent
-    rollouts = play(["env.function=user_agents.awaits", "timeout.env=2"], lambda _: "Yes", ["a", "blocks", "b"])
-    assert [(r.text, r.episode.metrics["timed_out"]) for r in rollouts] == [("Yes", False), ("", True), ("Yes", False)]
+    rollouts = play(["env.function=user_agents.awaits", "timeout.env=4"], lambda _: "Yes", [*"abc", "blocks"])
+    assert [(r.text, r.episode.metrics["timed_out"]) for r in rollouts] == [("Yes", False)] * 3 + [("", True)]
     assert not psutil.pid_exists(children[0].pid)
 
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 Teacher = Callable[[ChatRequest], Awaitable[tuple[Message, bool]]]  # a server's reply, and whether it was cut
 
 _USUAL_TIMEOUT = 300  # seconds
+_TICKS = 20  # in a timeout
 _LIMITS = ("max_turns", "context_length_exceeded")
 
 
@@ -149,7 +150,7 @@ class AgentEpisode:
         base_url = self._server.base_url("" if agent.takes_key else self._key)
         try:
             async with asyncio.timeout(None) as self._deadline:
-                self._set_clock(self._seconds)
+                self._set_clock(_TICKS)
                 returned = await agent.run(self.record, base_url, self._key, MODEL, self._children)
         finally:
             self._deadline = None
@@ -159,14 +160,17 @@ class AgentEpisode:
         self._has_returned = True
         return returned
 
-    def _set_clock(self, seconds: float | None) -> None:
+    def _set_clock(self, ticks: int | None) -> None:
         if self._clock:
             self._clock.cancel()
-        self._clock = None if seconds is None else asyncio.get_running_loop().call_later(seconds, self._time_is_up)
+        self._clock = (
+            asyncio.get_running_loop().call_later(self._seconds / _TICKS, self._tick, ticks) if ticks else None
+        )
 
-    def _time_is_up(self) -> None:
+    def _tick(self, left: int) -> None:
+        """Time in which another episode holds this one up is not its own."""
         assert self._deadline
-        if (left := self._seconds - self._setup.agent.seconds_since_held_up(self._key)) > 0:
+        if left := left - (not self._setup.agent.is_held_up(self._key)):
             self._set_clock(left)
             return
         self._timed_out = True
@@ -234,7 +238,7 @@ class AgentEpisode:
             self._under_way.discard(call)
             made_progress()
             if self._deadline and not self._under_way:
-                self._set_clock(self._seconds)
+                self._set_clock(_TICKS)
         if call.cancelled():
             raise ApiError("The episode has ended.", "invalid_api_key", status=401)
         return call.result()

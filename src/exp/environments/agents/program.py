@@ -3,10 +3,8 @@
 import asyncio
 import inspect
 import json
-import math
 import os
 import signal
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from tempfile import TemporaryFile
@@ -64,7 +62,6 @@ class Agent:
         self._wanted = _wanted_by(self._function, f"env.function={function}") if function else _OFFERED
         self.withheld: str | None = None  # a variable that a command must not inherit, beside OpenAI's
         self._coroutines: dict[str, Any] = {}  # of the open episodes, by key
-        self._blocked_at = -math.inf
 
     @property
     def takes_key(self) -> bool:
@@ -94,12 +91,10 @@ class Agent:
 
         return await (_in_a_thread(work) if self.is_plain else self._on_the_shared_loop(work, api_key))
 
-    def seconds_since_held_up(self, api_key: str) -> float:
-        """Async episodes share a loop, so one that blocks it keeps the others from calling. That is not their time."""
-        running = [key for key, coroutine in self._coroutines.copy().items() if getattr(coroutine, "cr_running", False)]
-        if running:
-            self._blocked_at = time.monotonic()
-        return math.inf if api_key in running else time.monotonic() - self._blocked_at
+    def is_held_up(self, api_key: str) -> bool:
+        """Async episodes share a loop, so one that blocks it keeps the others from calling."""
+        others = (coroutine for key, coroutine in self._coroutines.copy().items() if key != api_key)
+        return any(getattr(coroutine, "cr_running", False) for coroutine in others)
 
     async def _on_the_shared_loop(self, work: Callable[[], Any], api_key: str) -> Any:
         try:

@@ -13,7 +13,6 @@ import subprocess
 import sys
 import threading
 import time
-import time
 from contextlib import suppress
 
 import openai

@@ -643,7 +643,7 @@ class HardwareConfig(Section):
     """
     onednn: Annotated[bool | None, Role.POOLED] = None
     """Whether a CPU's large float32 matrix products use oneDNN in place of MKL, which is slower on AMD. `null` turns it
-    on for x86.
+    on for x86. Sampling's own copy of the weights uses oneDNN either way.
     """
     cpus: Annotated[PositiveInt | None, Role.INCIDENTAL] = None
     """CPU cores to ask SLURM for, on each node. `null` asks for `processes` times `threads`."""

@@ -87,6 +87,8 @@ class Ranking:
             result = f"No run is clearly ahead by {self.title}: {_listed(best)} are tied."
         else:
             result = f"{_listed(best)} are tied for first by {self.title}."
+        if len(best) > 1:
+            result += " More held-out prompts or more seeds may part them."
         if best[0].missed_bounds:
             result += " No run keeps to its bounds."
         if warned := [group for group in best if group.warnings]:

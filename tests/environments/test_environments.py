@@ -14,6 +14,7 @@ import torch
 from trl import chat_template_utils
 
 import tiny
+from exp.data.named.squad import PruningPrompt
 from exp.environments.collector import Draw, load_collector
 from exp.environments.guess import GuessTheNumber
 from exp.environments.pruning import MALFORMED, ContextPruning, bm25, read_mask, score_mask
@@ -299,6 +300,13 @@ def test_an_answer_first_must_be_words_and_then_one_mask(reply, reward):
     environment = ContextPruning(count_tokens=len)
     environment.reset({"question": "Who?", "chunks": ["a", "Ada"], "answer_chunk": 1, "answer_first": True})
     assert environment.step(reply).reward == reward
+
+
+def test_lettered_chunks_are_named_before_the_mask():
+    style, environment = PruningPrompt(0, answer_first=True, lettered=True), ContextPruning(count_tokens=len)
+    assert style.prompt("Who?", ["a", "Ada"]).endswith("\n\nChunk A: a\nChunk B: Ada\nQuestion: Who?\nAnswer:")
+    environment.reset({"question": "Who?", "chunks": ["a", "Ada"], "answer_chunk": 1, "answer_first": True})
+    assert (reply := style.reply("Ada", 1, 2), environment.step(reply).reward) == ("Ada in B [0, 1]", 1)
 
 
 def test_squad_episodes_hold_the_answer_once_in_either_layout(tmp_path):

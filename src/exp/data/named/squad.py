@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import string
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ _EXAMPLES = [  # worked examples, which are model-written
 ]
 _FILLERS = ["Tea grows on hills.", "The train was red.", "Salt melts ice.", "Prices fell in May.", "Bees make wax."]
 MOST_EXAMPLES = len(_EXAMPLES)
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _TRIES = 200
 # A distractor may come from any question, so all are held in memory. SQuAD 2.0 has 130,000, in 42 MB.
 MOST_QUESTIONS, LARGEST_FILE = 2_000_000, 1_000_000_000
@@ -40,10 +42,11 @@ class PruningPrompt:
 
     examples: int
     answer_first: bool
+    lettered: bool
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        return ("\n",) if self.answer_first else ("\nQuestion:",)
+        return ("\n",) if self.answer_first or self.lettered else ("\nQuestion:",)
 
     def prompt(self, question: str, chunks: Sequence[str]) -> str:
         rule = (
@@ -55,9 +58,12 @@ class PruningPrompt:
         return "\n\n".join([rule, *worked, self._asked(question, chunks)])
 
     def reply(self, answer: str, place: int, count: int) -> str:
-        return f"{answer} " * self.answer_first + _mask(place, count)
+        return f"{answer} " * self.answer_first + f"in {_LETTERS[place]} " * self.lettered + _mask(place, count)
 
     def _asked(self, question: str, chunks: Sequence[str]) -> str:
+        if self.lettered:
+            named = (f"Chunk {letter}: {chunk}" for letter, chunk in zip(_LETTERS, chunks, strict=False))
+            return "\n".join([*named, f"Question: {question}", "Answer:"])
         if self.answer_first:
             labelled = (f"{chunk} {_mask(place, len(chunks))}" for place, chunk in enumerate(chunks))
             return "\n".join([*labelled, f"Question: {question}", "Answer:"])
@@ -87,6 +93,7 @@ def load_squad(
     chunk_words: PositiveInt = 50,
     examples: Annotated[int, Field(ge=0, le=MOST_EXAMPLES)] = 1,
     answer_first: bool = False,
+    lettered: bool = False,
     eval_path: DataPath | None = None,
     eval_size: float | None = None,
     seed: int = 0,
@@ -100,9 +107,11 @@ def load_squad(
         path: `rajpurkar/squad`, `rajpurkar/squad_v2`, or the original JSON file.
         chunks: Chunks in an episode.
         chunk_words: Words in a chunk. Of the passages of that length which hold the answer, the one that shares most
-            with the question is taken.
+            with the question is taken. A paragraph with no answer that short is left out, and others are then held out.
         examples: Model-written worked examples in the prompt.
         answer_first: The model must answer in words before it gives its mask, which helps a small model.
+        lettered: Each chunk opens with a letter, and a demonstration names the right one before its mask. That spares
+            the model from counting chunks.
         eval_path: Another file or dataset to hold out.
     """
     root = Path(path) if is_local(path) else download(path, ["*.parquet"])
@@ -123,7 +132,7 @@ def load_squad(
     def layout(wanted: Wanted) -> Layout:
         if wanted.kind == "pair":
             raise UserError("dataset=squad has no pairs. Choose another dataset.")
-        style = PruningPrompt(examples, answer_first)
+        style = PruningPrompt(examples, answer_first, lettered)
         return Layout(f"questions with {chunks} chunks", partial(_example, style, wanted), style.stop_strings)
 
     return Source(train, held_out, layout, most_held_out=100)

@@ -13,7 +13,8 @@ import pytest
 
 import tiny
 from exp.data.chat.encoding import PromptEncoder
-from exp.data.named.constraints import KINDS, Constraints
+from exp.data.named.constraints import KINDS, Constrained, Constraints
+from exp.data.named.rewriting import rewritten
 from exp.data.splits import load_splits
 from exp.errors import UserError
 from exp.rewards.combined import Rewards
@@ -344,10 +345,45 @@ def test_mistakes_in_the_dataset_get_a_short_error(tmp_path, arguments, expected
     assert expected in str(error.value)
 
 
-def test_there_are_no_replies_to_imitate(tmp_path):
-    path = write(tmp_path / "rows.jsonl", [{"prompt": "good day", "completion": "bad day"}])
-    with pytest.raises(UserError, match="has no replies that follow its constraints"):
-        splits(f"dataset.path={path}", kind="demonstration")
+BEES = "Honeybees gather nectar, mostly in summer. They dance. Keepers collect the honey. It keeps for years."
+
+
+@pytest.mark.parametrize(
+    ("kinds", "arguments", "expected"),
+    [
+        ([NO_COMMA, TITLE], [{}, {}], "<<Wild Bees>>\n\n" + BEES.replace(",", "")),
+        (["startend:quotation", "change_case:english_capital"], [{}, {}], f'"{BEES.upper()}"'),
+        (["detectable_format:json_format"], [{}], f'{{\n  "response": "{BEES}"\n}}'),
+        (
+            ["length_constraints:number_paragraphs"],
+            [{"num_paragraphs": 2}],
+            "Honeybees gather nectar, mostly in summer. They dance.\n\n***\n\n"
+            "Keepers collect the honey. It keeps for years.",
+        ),
+        (["length_constraints:number_paragraphs"], [{"num_paragraphs": 5}], None),
+        (["keywords:existence"], [{"keywords": ["honey"]}], BEES),
+        (["keywords:existence"], [{"keywords": ["wax"]}], None),
+    ],
+)
+def test_a_reply_is_put_into_the_form_that_is_asked_for(kinds, arguments, expected):
+    assert rewritten(BEES, "Tell me about wild bees. Be quick.", Constrained("", kinds, arguments)) == expected
+
+
+def test_demonstrations_pass_the_published_checks_and_lack_the_held_out_kinds(tmp_path):
+    rows = [{"prompt": f"Tell me about {n} bees.", "completion": BEES} for n in range(20)]
+    rows.append({"prompt": "Think.", "completion": f"<think>Well, bees.</think>{BEES}"})
+    settings = [f"dataset.path={write(tmp_path / 'rows.jsonl', rows)}", "dataset.variants=12", "dataset.eval_size=1"]
+    made = splits(*settings, "dataset.hold_out=[postscript]", kind="demonstration")
+    assert {score(record, record["completion"], published=True) for record in made.train} == {1}
+    kinds = {kind for record in made.train for kind in record["instruction_id_list"]}
+    assert (len(kinds) > 18, "detectable_content:postscript" in kinds) == (True, False)
+    assert made.left_out == {"replies with no text, or with a thought in it": 1}
+
+
+def test_there_are_no_pairs_to_learn_from(tmp_path):
+    path = write(tmp_path / "rows.jsonl", [{"prompt": "good day", "chosen": "good", "rejected": "bad"}])
+    with pytest.raises(UserError, match="has no pairs"):
+        splits(f"dataset.path={path}", kind="pair")
 
 
 def test_a_run_reports_held_out_kinds_never_trains_on_a_set_and_resumes(

@@ -14,13 +14,16 @@ from exp.data.chat.transcripts import ASSISTANT, HUMAN, RAW_PROMPT, is_transcrip
 from exp.data.files import load_benchmark
 from exp.data.files.locations import DataPath
 from exp.data.named.constraints import KINDS, Constrained, Constraints, Kinds
-from exp.data.records import Text, as_plain
+from exp.data.named.rewriting import rewritten
+from exp.data.records import Text, as_plain, as_reply, final_message
 from exp.data.rows import BadRow, Example, Kind, LeftOut, Record, Row, Source, Table, written_out
 from exp.data.splits import as_source
+from exp.data.thoughts import without_thoughts
 from exp.errors import UserError
 from exp.verifiers.ifeval import require_checkers
 
 IDS, ARGUMENTS = "instruction_id_list", "kwargs"
+_ATTEMPTS = 20  # at drawing constraints that a reply can follow
 
 
 def load_instructions(
@@ -40,7 +43,13 @@ def load_instructions(
     """Constraints of IFEval's 25 kinds, in model-written wording, are added to the user's last message.
 
     They are drawn from `dataset.seed` and the prompt's text. A prompt never gets two that conflict, though one may
-    conflict with what the prompt itself asks. The kinds, by family:
+    conflict with what the prompt itself asks.
+
+    For `algo=sft` the rows need replies. Simple rules put each reply into the form that is asked for: they change its
+    case, drop its commas, divide it, or add a title. Constraints are drawn until the reply passes all their checks, so
+    a kind with no rule, such as a keyword, appears only where the reply happens to follow it.
+
+    The kinds, by family:
 
     - `keywords`: `existence`, `frequency`, `forbidden_words`, `letter_frequency`
     - `length_constraints`: `number_words`, `number_sentences`, `number_paragraphs`, `nth_paragraph_first_word`
@@ -91,23 +100,38 @@ def load_instructions(
 
 def _constrained(constraints: Constraints, seeds: Sequence[str], example: Example, kind: Kind) -> list[Example]:
     record, prompt = example.record, example.record["prompt"]
-    if kind != "prompt":
-        raise UserError(
-            "dataset=instructions has no replies that follow its constraints. Use it with algo=grpo, rloo or ppo, "
-            "or have replies written with algo=pairs."
-        )
+    if kind == "pair":
+        raise UserError("dataset=instructions has no pairs. Have them written with algo=pairs.")
     if record.get(IDS):
         raise UserError(
             f"The prompts have instructions already, in {IDS}. If they are IFEval's, name dataset=ifeval in eval.sets "
             "and train on others. If they are your own, use dataset=file."
         )
-    drawn = (constraints.add_to(_request(prompt), seed) for seed in seeds)
-    if not (different := {each.request: each for each in drawn if each}):
+    draw = _demonstration if kind == "demonstration" else _prompt
+    drawn = (draw(record, constraints, seed) for seed in seeds)
+    if not (different := {as_plain(each["prompt"]): each for each in drawn if each}):
         raise LeftOut(
             f"fewer than {data_key()}.min_instructions={constraints.fewest} of the kinds suit them and each other"
         )
     group = example.group or as_plain(prompt)
-    return [replace(example, record=_with(record, each), group=group, question=prompt) for each in different.values()]
+    return [replace(example, record=each, group=group, question=prompt) for each in different.values()]
+
+
+def _prompt(record: Record, constraints: Constraints, seed: str) -> Record | None:
+    constrained = constraints.add_to(_request(record["prompt"]), seed)
+    return _with(record, constrained) if constrained else None
+
+
+def _demonstration(record: Record, constraints: Constraints, seed: str) -> Record | None:
+    """With the first constraints drawn that its reply follows, once that is put into their form."""
+    request, message = _request(record["prompt"]), final_message(record["completion"])
+    if not (message.get("content") or "").strip() or without_thoughts(message["content"]) != message["content"].strip():
+        raise LeftOut("replies with no text, or with a thought in it")
+    for attempt in range(_ATTEMPTS):
+        constrained = constraints.add_to(request, f"{seed} {attempt}")
+        if constrained and (reply := rewritten(message["content"], request, constrained)):
+            return {**_with(record, constrained), "completion": as_reply({**message, "content": reply})}
+    return None
 
 
 def _with(record: Record, constrained: Constrained) -> Record:

@@ -1,0 +1,16 @@
+# @package _global_
+# SmolLM2 answers everyday requests in its own words, for `instructions_sft`.
+defaults:
+  - override /model: smollm2_135m
+  - override /dataset: requests
+  - override /algo: pairs
+
+name: instructions_replies
+scale: quick
+algo:
+  method: demonstrations
+  positive: Answer in one short paragraph.
+  temperature: 0.6
+  prompts_per_step: 150
+trainer:
+  max_completion_length: 144

@@ -12,5 +12,6 @@ algo:
   positive: Answer in one short paragraph.
   temperature: 0.6
   prompts_per_step: 150
+  max_rows: 75
 trainer:
   max_completion_length: 144

@@ -11,7 +11,7 @@ scale: quick
 dataset:
   hold_out: [postscript, number_bullet_lists, end_checker, letter_frequency]
   max_instructions: 2
-  variants: 2
+  variants: 3
   eval_size: 16
 trainer:
   per_device_train_batch_size: 6

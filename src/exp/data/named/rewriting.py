@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import count, pairwise
 
 from exp.data.named.constraints import Constrained, short_name
+from exp.verifiers.ifeval import Instruction
 from exp.verifiers.instruction_checks import follows
 
 _SENTENCE = re.compile(r"(?:\d+\. )?\S.*?(?:(?<=[a-z][.!?])(?= +[A-Z])|$)", re.MULTILINE)
@@ -64,9 +65,9 @@ def _rules(request: str) -> dict[str, Callable[..., str]]:
 
 def rewritten(reply: str, request: str, constrained: Constrained) -> str | None:
     """None unless it then follows every constraint, with those for which there is no rule."""
-    asked: Sequence[tuple[str, dict[str, object]]] = list(zip(constrained.kinds, constrained.arguments, strict=True))
-    by_name, reply = {short_name(kind): arguments for kind, arguments in asked}, reply.strip()
+    asked = list(map(Instruction.read, constrained.kinds, constrained.arguments))
+    by_name, reply = {short_name(each.kind): each.arguments for each in asked}, reply.strip()
     for name, rule in _rules(request).items():
         if name in by_name:
             reply = rule(reply, **by_name[name])
-    return reply if all(follows(kind, reply, arguments) for kind, arguments in asked) else None
+    return reply if all(follows(each.kind, reply, each.arguments) for each in asked) else None

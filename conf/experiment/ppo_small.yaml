@@ -1,20 +1,12 @@
 # @package _global_
-# PPO on a laptop: a base model learns to turn complaints into good news.
+# The demonstration with PPO: one-star reviews, with the rewards of `quickstart`.
 defaults:
-  - override /model: distilgpt2
-  - override /dataset: complaints
-  - override /reward: rm
+  - override /model: smollm2_135m
+  - override /dataset: reviews
   - override /algo: ppo
 
 name: ppo_small
-scale: quick
-reward:
-  rm:
-    path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
-    input: text # the complaint too; judged alone, an empty reply scores well and the policy falls silent
-eval:
-  every: 10
 trainer:
-  total_episodes: 1280 # 40 steps
-  per_device_train_batch_size: 32
-  learning_rate: 5e-4
+  total_episodes: 576 # 36 steps
+  per_device_train_batch_size: 16
+  num_ppo_epochs: 1

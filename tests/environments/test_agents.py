@@ -340,6 +340,15 @@ def test_an_async_agent_that_blocks_the_loop_fails_alone():
     assert not psutil.pid_exists(children[0].pid)
 
 
+def test_async_agents_that_all_block_do_not_excuse_each_other():
+    async def agent(*_):
+        user_agents.hangs()
+
+    user_agents.awaits.what = agent
+    rollouts = play(["env.function=user_agents.awaits", "timeout.env=1"], lambda _: "Yes", "abc")
+    assert [rollout.episode.metrics["timed_out"] for rollout in rollouts] == [True] * 3
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

@@ -369,15 +369,25 @@ def test_a_reply_is_put_into_the_form_that_is_asked_for(kinds, arguments, expect
     assert rewritten(BEES, "Tell me about wild bees. Be quick.", Constrained("", kinds, arguments)) == expected
 
 
+@pytest.mark.parametrize("reply", ["Call `max(a, b)`.", '{"a": 1, "b": 2}', "It costs 3,50 Euro."])
+def test_no_rule_changes_code_or_a_number(reply):
+    assert rewritten(reply, "Tell me.", Constrained("", [NO_COMMA], [{}])) is None
+
+
+def test_a_list_keeps_none_of_its_own_marks_and_a_title_ends_no_sentence():
+    bullets = Constrained("", ["detectable_format:number_bullet_lists"], [{"num_bullets": 2}])
+    assert rewritten("1. Ask Mrs. Holt.\n2. Add tea.", "How?", bullets) == "* Ask Mrs. Holt.\n* Add tea."
+
+
 def test_demonstrations_pass_the_published_checks_and_lack_the_held_out_kinds(tmp_path):
     rows = [{"prompt": f"Tell me about {n} bees.", "completion": BEES} for n in range(20)]
     rows.append({"prompt": "Think.", "completion": f"<think>Well, bees.</think>{BEES}"})
-    settings = [f"dataset.path={write(tmp_path / 'rows.jsonl', rows)}", "dataset.variants=12", "dataset.eval_size=1"]
+    settings = [f"dataset.path={write(tmp_path / 'rows.jsonl', rows)}", "dataset.variants=12", "dataset.eval_size=2"]
     made = splits(*settings, "dataset.hold_out=[postscript]", kind="demonstration")
     assert {score(record, record["completion"], published=True) for record in made.train} == {1}
     kinds = {kind for record in made.train for kind in record["instruction_id_list"]}
-    assert (len(kinds) > 18, "detectable_content:postscript" in kinds) == (True, False)
-    assert made.left_out == {"replies with no text, or with a thought in it": 1}
+    assert (len(kinds) > 16, "detectable_content:postscript" in kinds) == (True, False)
+    assert made.left_out == {"rows that are not a request in words and a whole reply with no thought or tool call": 1}
 
 
 def test_there_are_no_pairs_to_learn_from(tmp_path):

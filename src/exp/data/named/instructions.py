@@ -15,7 +15,7 @@ from exp.data.files import load_benchmark
 from exp.data.files.locations import DataPath
 from exp.data.named.constraints import KINDS, Constrained, Constraints, Kinds
 from exp.data.named.rewriting import rewritten
-from exp.data.records import Text, as_plain, as_reply, final_message
+from exp.data.records import Text, as_plain, as_reply, final_message, is_prefilled, thought_of
 from exp.data.rows import BadRow, Example, Kind, LeftOut, Record, Row, Source, Table, written_out
 from exp.data.splits import as_source
 from exp.data.thoughts import without_thoughts
@@ -47,7 +47,8 @@ def load_instructions(
 
     For `algo=sft` the rows need replies. Simple rules put each reply into the form that is asked for: they change its
     case, drop its commas, divide it, or add a title. Constraints are drawn until the reply passes all their checks, so
-    a kind with no rule, such as a keyword, appears only where the reply happens to follow it.
+    a kind with no rule, such as a keyword, appears only where the reply happens to follow it. A reply with code
+    or a table is never changed.
 
     The kinds, by family:
 
@@ -111,7 +112,9 @@ def _constrained(constraints: Constraints, seeds: Sequence[str], example: Exampl
     drawn = (draw(record, constraints, seed) for seed in seeds)
     if not (different := {as_plain(each["prompt"]): each for each in drawn if each}):
         raise LeftOut(
-            f"fewer than {data_key()}.min_instructions={constraints.fewest} of the kinds suit them and each other"
+            "replies that follow none of the constraints drawn for them"
+            if kind == "demonstration"
+            else f"fewer than {data_key()}.min_instructions={constraints.fewest} of the kinds suit them and each other"
         )
     group = example.group or as_plain(prompt)
     return [replace(example, record=each, group=group, question=prompt) for each in different.values()]
@@ -125,11 +128,13 @@ def _prompt(record: Record, constraints: Constraints, seed: str) -> Record | Non
 def _demonstration(record: Record, constraints: Constraints, seed: str) -> Record | None:
     """With the first constraints drawn that its reply follows, once that is put into their form."""
     request, message = _request(record["prompt"]), final_message(record["completion"])
-    if not (message.get("content") or "").strip() or without_thoughts(message["content"]) != message["content"].strip():
-        raise LeftOut("replies with no text, or with a thought in it")
+    text = (message.get("content") or "").strip()
+    has_thought = thought_of(message) or without_thoughts(text) != text
+    if has_thought or message.get("tool_calls") or is_prefilled(record["prompt"]) or not (text and request.strip()):
+        raise LeftOut("rows that are not a request in words and a whole reply with no thought or tool call")
     for attempt in range(_ATTEMPTS):
         constrained = constraints.add_to(request, f"{seed} {attempt}")
-        if constrained and (reply := rewritten(message["content"], request, constrained)):
+        if constrained and (reply := rewritten(text, request, constrained)):
             return {**_with(record, constrained), "completion": as_reply({**message, "content": reply})}
     return None
 

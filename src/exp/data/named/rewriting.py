@@ -9,7 +9,9 @@ from exp.data.named.constraints import Constrained, short_name
 from exp.verifiers.ifeval import Instruction
 from exp.verifiers.instruction_checks import follows
 
-_SENTENCE = re.compile(r"(?:\d+\. )?\S.*?(?:(?<=[a-z][.!?])(?= +[A-Z])|$)", re.MULTILINE)
+_NOT_PROSE = re.compile(r"[`{}=|]|://|\d,(?!\d{3}\b)\d")  # code, tables, addresses and decimal commas
+_SENTENCE = re.compile(r"\S.*?(?:(?<=[a-z]{3}[.!?])(?= +[A-Z])|$)", re.MULTILINE)  # "Dr." and "Mrs." end none
+_LIST_MARK = re.compile(r"^[ \t]*(?:[-*+]|\d+\.) ", re.MULTILINE)
 _LONG_WORD = re.compile(r"(?<!\S)[A-Za-z]{6,}(?![\w'-])")
 _SIGNATURE = ("[name]", "[address]", "[date]", "[city]", "[phone]", "[email]", "[company]", "[website]")
 _TITLE_WORDS = 4
@@ -18,7 +20,7 @@ _TITLE_WORDS = 4
 def _parts(reply: str, number: int) -> list[str]:
     """Runs of whole sentences, of about equal length. There are fewer if the reply has too few."""
     starts = [sentence.start() for sentence in _SENTENCE.finditer(reply)]
-    cuts = sorted({starts[len(starts) * part // number] for part in range(number)})
+    cuts = sorted({starts[len(starts) * part // number] for part in range(number) if starts})
     return [reply[start:end].strip() for start, end in pairwise([*cuts, None])]
 
 
@@ -44,16 +46,14 @@ def _rules(request: str) -> dict[str, Callable[..., str]]:
     return {
         "number_highlighted_sections": _highlighted,
         "number_bullet_lists": lambda reply, num_bullets: "\n".join(
-            f"* {' '.join(part.split())}" for part in _parts(reply, num_bullets)
+            f"* {' '.join(part.split())}" for part in _parts(_LIST_MARK.sub("", reply), num_bullets)
         ),
         "number_paragraphs": lambda reply, num_paragraphs: "\n\n***\n\n".join(_parts(reply, num_paragraphs)),
         "multiple_sections": _in_sections,
-        "two_responses": lambda reply: "\n\n******\n\n".join(_parts(reply, 2)),
         "title": lambda reply: f"<<{_title(request)}>>\n\n{reply}",
         "number_placeholders": lambda reply, num_placeholders: "\n".join([reply, "", *_SIGNATURE[:num_placeholders]]),
         "postscript": lambda reply, postscript_marker: f"\n\n{postscript_marker} ".join(_parts(reply, 2)),
         "end_checker": lambda reply, end_phrase: f"{reply} {end_phrase}",
-        "constrained_response": lambda reply: f"My answer is yes. {reply}",
         "no_comma": lambda reply: reply.replace(",", ""),
         "json_format": lambda reply: json.dumps({"response": reply}, ensure_ascii=False, indent=2),
         "english_lowercase": str.lower,
@@ -64,10 +64,11 @@ def _rules(request: str) -> dict[str, Callable[..., str]]:
 
 
 def rewritten(reply: str, request: str, constrained: Constrained) -> str | None:
-    """None unless it then follows every constraint, with those for which there is no rule."""
+    """None unless it then follows every constraint, even those that have no rule. Only prose is changed."""
     asked = list(map(Instruction.read, constrained.kinds, constrained.arguments))
     by_name, reply = {short_name(each.kind): each.arguments for each in asked}, reply.strip()
-    for name, rule in _rules(request).items():
+    rules = {} if _NOT_PROSE.search(reply) else _rules(request)
+    for name, rule in rules.items():
         if name in by_name:
             reply = rule(reply, **by_name[name])
     return reply if all(follows(each.kind, reply, each.arguments) for each in asked) else None

@@ -93,8 +93,8 @@ class Agent:
 
     def is_held_up(self, api_key: str) -> bool:
         """Async episodes share a loop, so one that blocks it keeps the others from calling."""
-        others = (coroutine for key, coroutine in self._coroutines.copy().items() if key != api_key)
-        return any(getattr(coroutine, "cr_running", False) for coroutine in others)
+        running = [key for key, coroutine in self._coroutines.copy().items() if getattr(coroutine, "cr_running", False)]
+        return bool(running) and api_key not in running
 
     async def _on_the_shared_loop(self, work: Callable[[], Any], api_key: str) -> Any:
         try:

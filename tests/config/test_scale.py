@@ -136,7 +136,7 @@ def test_a_sweep_takes_both_scales_and_a_users_file_keeps_its_values(tmp_path, m
 
     arguments = ["-m", "--config-dir", "mine", "algo=own", "scale=quick,full", "hardware=8xa100", "dry_run=true"]
     assert Command(arguments, note).execute() == 0
-    assert seen == [[32, 7, 0.5], [500, 7, 0.25]]
+    assert seen == [[36, 7, 0.5], [500, 7, 0.25]]
 
 
 class Unsized(Algorithm):

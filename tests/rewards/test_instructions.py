@@ -383,10 +383,11 @@ def test_demonstrations_pass_the_published_checks_and_lack_the_held_out_kinds(tm
     rows = [{"prompt": f"Tell me about {n} bees.", "completion": BEES} for n in range(20)]
     rows.append({"prompt": "Think.", "completion": f"<think>Well, bees.</think>{BEES}"})
     settings = [f"dataset.path={write(tmp_path / 'rows.jsonl', rows)}", "dataset.variants=12", "dataset.eval_size=2"]
-    made = splits(*settings, "dataset.hold_out=[postscript]", kind="demonstration")
+    # The published checks take English in capitals for another language, and miss a bullet behind a quotation mark.
+    made = splits(*settings, "dataset.hold_out=[postscript,english_capital,quotation]", kind="demonstration")
     assert {score(record, record["completion"], published=True) for record in made.train} == {1}
     kinds = {kind for record in made.train for kind in record["instruction_id_list"]}
-    assert (len(kinds) > 16, "detectable_content:postscript" in kinds) == (True, False)
+    assert (len(kinds) > 14, "detectable_content:postscript" in kinds) == (True, False)
     assert made.left_out == {"rows that are not a request in words and a whole reply with no thought or tool call": 1}
 
 

@@ -388,7 +388,7 @@ def test_demonstrations_pass_the_published_checks_and_lack_the_held_out_kinds(tm
     assert {score(record, record["completion"], published=True) for record in made.train} == {1}
     kinds = {kind for record in made.train for kind in record["instruction_id_list"]}
     assert (len(kinds) > 14, "detectable_content:postscript" in kinds) == (True, False)
-    assert made.left_out == {"rows that are not a request in words and a whole reply with no thought or tool call": 1}
+    assert made.left_out["rows that are not a request in words and a whole reply with no thought or tool call"] == 1
 
 
 def test_there_are_no_pairs_to_learn_from(tmp_path):

@@ -170,7 +170,9 @@ class AgentEpisode:
     def _tick(self, left: int) -> None:
         """Time in which another episode holds this one up is not its own."""
         assert self._deadline
-        if left := left - (not self._setup.agent.is_held_up(self._key)):
+        if not self._setup.agent.is_held_up(self._key):
+            left -= 1
+        if left:
             self._set_clock(left)
             return
         self._timed_out = True

@@ -14,9 +14,6 @@ dataset:
   lettered: true
   examples: 0
   eval_size: 30
-eval:
-  samples: 1
-  temperature: 0
 trainer:
   per_device_train_batch_size: 4
   gradient_accumulation_steps: 1

@@ -134,7 +134,7 @@ class RewardModel(RewardFunction):
         label: The output to reward, by name or index. It is required if the model has several. The demonstration
             takes `NEGATIVE` on `dataset=reviews`.
         score: The `logit`, or the `probability`, which is a softmax over the labels or the sigmoid of a single output.
-            `null` takes the logit, except for the demonstration's classifier.
+            `null` takes the logit, except for distilbert's SST-2 classifier. `experiment=quickstart` takes its logit.
         source: The column that the `source_` inputs read, which may be `prompt`. `null` takes `post`.
         append_eos: End each input with the EOS token, for a model that was trained with one that its tokenizer doesn't
             add.

@@ -27,6 +27,7 @@ import user_agents
 from benchmarks.calculator import scripted_teacher
 from exp.algos.agent_teacher import conversations_of
 from exp.data.records import TEMPLATE_OPTIONS
+from exp.environments.agents.children import Children
 from exp.environments.collector import Draw, load_collector
 from exp.errors import UserError
 from exp.rollout import scorer
@@ -321,6 +322,16 @@ def test_a_function_that_fails_leaves_no_process_and_a_good_one_keeps_its_own(tm
     assert b"EXP_EPISODE" not in subprocess.check_output(["env"])
 
 
+def test_a_child_is_found_while_it_loads_a_program(tmp_path, request):
+    (tmp_path / "again.sh").write_text("exec sh again.sh")
+    request.addfinalizer((tmp_path / "again.sh").unlink)  # which ends one that was missed
+    for _ in range(60):
+        children, start = Children(), "sh again.sh > /dev/null & echo $!"
+        pid = int(subprocess.check_output(start, shell=True, cwd=tmp_path, env=children.marked(os.environ)))
+        children.kill()
+        assert_ends(pid, within=10)
+
+
 def test_an_async_agent_that_blocks_the_loop_fails_alone():
     children = []
 
@@ -389,11 +400,11 @@ def test_a_command_ends_when_its_run_is_killed(tmp_path):
     assert_ends(int((tmp_path / "child").read_text()))
 
 
-def assert_ends(pid):
+def assert_ends(pid, within=60):
     with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
+        process, until = psutil.Process(pid), time.monotonic() + within
         while process.status() != psutil.STATUS_ZOMBIE:
-            assert process.create_time() > time.time() - 120
+            assert time.monotonic() < until
             time.sleep(0.01)
 
 

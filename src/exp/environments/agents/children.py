@@ -3,6 +3,7 @@
 import os
 import secrets
 import subprocess
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -13,6 +14,8 @@ import psutil
 
 _MARK = "EXP_EPISODE"
 _BEFORE_ENV = 10  # Popen's parameters
+_MOST_SEARCHES = 20  # on a busy machine there is always a new process
+_BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 _ADOPTER: ContextVar["Children"] = ContextVar("children")
 
 
@@ -33,19 +36,30 @@ class Children:
 
     def kill(self) -> None:
         """Even those that have lost their parent, or left its group."""
-        found = [one for pid in set(psutil.pids()) - self._older for one in self._family(pid)] if self._older else []
-        own = []
-        for process in found:
-            with suppress(psutil.Error):
-                own += [process] if process.ppid() == os.getpid() else []
-                process.kill()
+        own, seen = [], set(self._older or ())
+        for _ in range(_MOST_SEARCHES if self._older else 0):  # one may start another before it is killed, or ends
+            if not (new := set(psutil.pids()) - seen):
+                break
+            seen |= new
+            for process in [one for pid in new for one in self._family(pid)]:
+                with suppress(psutil.Error):
+                    own += [process] if process.ppid() == os.getpid() else []
+                    process.kill()
         psutil.wait_procs(own, timeout=1)  # or they would stay as zombies
 
     def _family(self, pid: int) -> list[psutil.Process]:
         with suppress(psutil.Error, OSError):
-            if (process := psutil.Process(pid)).environ().get(_MARK) == self._mark:
+            if _environment(process := psutil.Process(pid)).get(_MARK) == self._mark:
                 return [process, *process.children(recursive=True)]
         return []
+
+
+def _environment(process: psutil.Process) -> dict[str, str]:
+    """It reads as empty while the process is loading a program, which a child that has just started may be."""
+    until = time.monotonic() + 1
+    while not (variables := process.environ()) and process.status() in _BUSY and time.monotonic() < until:
+        time.sleep(0.001)
+    return variables or process.environ()
 
 
 @cache

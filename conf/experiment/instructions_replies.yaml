@@ -7,10 +7,12 @@ defaults:
 
 name: instructions_replies
 scale: quick
+dataset:
+  size: 1500
 algo:
   method: demonstrations
   positive: Answer in one short paragraph.
-  temperature: 0.6
+  temperature: 0 # its likeliest replies teach it little, which leaves the constraints to learn
   prompts_per_step: 150
   max_rows: 75
 trainer:

@@ -10,8 +10,7 @@ name: instructions_sft
 scale: quick
 dataset:
   hold_out: [postscript, number_bullet_lists, end_checker, letter_frequency]
-  max_instructions: 2
-  variants: 3
+  variants: 6
   eval_size: 16
 trainer:
   per_device_train_batch_size: 6

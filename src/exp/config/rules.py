@@ -25,6 +25,7 @@ class Rules:
     is_flat_by_task: bool = True  # for dynamic sampling, whatever the rewards that only shape a reply say
     checks_tool_arguments: bool = True  # against the function's signature
     weighs_sources: bool = True  # by their shares, when the best step of a mix is picked
+    varies_wording: bool = True  # of the constraints of dataset=instructions, beyond two or three for each
     searches_by_trained_reward: bool = False  # whatever eval.measure says, and names a winner however small its lead
 
 
@@ -44,6 +45,7 @@ _SECOND = Rules(
     is_flat_by_task=False,
     checks_tool_arguments=False,
     weighs_sources=False,
+    varies_wording=False,
     searches_by_trained_reward=True,
 )
 _FIRST = replace(

@@ -141,7 +141,8 @@ class _Pass:
                     reader = self._reader(table, asked)
                     self._layouts.append(layout := self._layout(asked, reader))
                 example = asked.worded(reader.read(layout, asked.row))
-                variants = self._source.variants(example, self._wanted.kind) if self._source.variants else [example]
+                vary = self._source.variants
+                variants = vary(example, self._wanted.kind, self._config.rules) if vary else [example]
                 for number, variant in enumerate(variants):
                     self._seen += number > 0
                     yield from self._checked(row.place, variant, reader)

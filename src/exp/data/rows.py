@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+from exp.config.rules import Rules
+
 LARGEST_ROW = 4_000_000  # characters
 DEEPEST_ROW = 32  # levels of lists and objects
 ABOVE_HEADER = "lines above the header"
@@ -102,7 +104,7 @@ class Source:
     most_held_out: int | None = None
     curriculum: Curriculum | None = None
     is_benchmark: bool = False  # all of its rows are held out
-    variants: Callable[[Example, Kind], Sequence[Example]] | None = None  # stand in for each example, as rows
+    variants: Callable[[Example, Kind, Rules], Sequence[Example]] | None = None  # stand in for each example, as rows
 
 
 def numbered(name: str, rows: Iterable[Any]) -> Iterable[Row]:

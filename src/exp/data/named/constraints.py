@@ -1,7 +1,4 @@
-"""The kinds of constraint that `dataset=instructions` adds: their arguments, their wording and their conflicts.
-
-The kinds and their arguments are IFEval's. The wording is model-written for this project, and not IFEval's.
-"""
+"""The kinds of constraint that `dataset=instructions` adds: IFEval's, with their arguments and their conflicts."""
 
 import random
 import re
@@ -12,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator
 
 from exp.config.suggest import did_you_mean
+from exp.data.named.wording import LANGUAGES, worded
 from exp.verifiers.ifeval import listed_as_conflicting
 
 Arguments = dict[str, Any]
@@ -29,22 +27,17 @@ _ENDINGS = (
     *("That is all for now.", "I hope this helps.", "Thanks for reading.", "Over to you.", "Good luck!"),
     *("Does that make sense?", "See you next time.", "And that is that.", "What do you think?", "The end."),
 )
-_LANGUAGES = {
-    **{"es": "Spanish", "fr": "French", "de": "German", "it": "Italian", "pt": "Portuguese"},
-    **{"pl": "Polish", "fi": "Finnish", "ru": "Russian", "vi": "Vietnamese", "sw": "Swahili"},
-}
-_RELATIONS = {"at least": ("at least", "no fewer than", "a minimum of"), "less than": ("less than", "fewer than")}
 _TRIES = 200  # at finding enough kinds that go together
 
 
 class _Chance(random.Random):
     """Draws the arguments of one prompt's constraints, so that one reply can meet them all."""
 
-    def prepare(self, request: str, max_words: int, constraints: int) -> None:
+    def prepare(self, request: str, reply: str, max_words: int, constraints: int) -> None:
         self.request, self._max_words, self._others = request, max_words, constraints - 1
         self._most_parts = min(max(max_words // 15, 2), 8)
-        asked = sorted(set(re.findall(r"\b[a-z]{5,12}\b", request.lower())) - _TOO_COMMON)
-        pool = dict.fromkeys([*self.sample(asked, min(len(asked), 8)), *self.sample(_WORDS, 16)])
+        asked = sorted(set(re.findall(r"\b[a-z]{5,12}\b", f"{request} {reply}".lower())) - _TOO_COMMON)
+        pool = dict.fromkeys([*self.sample(asked, min(len(asked), 32 if reply else 8)), *self.sample(_WORDS, 16)])
         # Some checkers find a word inside another, so none may be part of another, or of a closing phrase.
         self._words = [w for w in pool if not any(w in text.lower() and w != text for text in (*pool, *_ENDINGS))]
         self.shuffle(self._words)
@@ -79,190 +72,46 @@ class _Chance(random.Random):
         return {"num_paragraphs": count, "nth_paragraph": self.randint(1, count), "first_word": self.words()[0]}
 
 
-@dataclass(frozen=True)
-class _Kind:
-    wordings: tuple[str, ...]
-    draw: Callable[[_Chance], Arguments] = lambda _: {}
+def _nothing(_: _Chance) -> Arguments:
+    return {}
 
 
-_KINDS = {
-    "keywords:existence": _Kind(
-        ("Be sure to mention {keywords}.", "Work {keywords} into what you write.", "Your reply has to use {keywords}."),
-        lambda chance: {"keywords": chance.words(3)},
+_DRAWS: dict[str, Callable[[_Chance], Arguments]] = {
+    "keywords:existence": lambda chance: {"keywords": chance.words(3)},
+    "keywords:frequency": lambda chance: {
+        "keyword": chance.words()[0],
+        **chance.count("frequency", "relation", (2, 3), (2, 3)),
+    },
+    "keywords:forbidden_words": lambda chance: {"forbidden_words": chance.words(3)},
+    "keywords:letter_frequency": _Chance.letter_count,
+    "language:response_language": lambda chance: {"language": chance.choice(list(LANGUAGES))},
+    "length_constraints:number_sentences": _Chance.sentence_count,
+    "length_constraints:number_paragraphs": lambda chance: {"num_paragraphs": chance.parts()},
+    "length_constraints:number_words": _Chance.word_count,
+    "length_constraints:nth_paragraph_first_word": _Chance.first_word,
+    "detectable_content:number_placeholders": lambda chance: {"num_placeholders": chance.parts()},
+    "detectable_content:postscript": lambda chance: {"postscript_marker": chance.choice(["P.S.", "P.P.S"])},
+    "detectable_format:number_bullet_lists": lambda chance: {"num_bullets": chance.parts()},
+    "detectable_format:constrained_response": _nothing,
+    "detectable_format:number_highlighted_sections": lambda chance: {"num_highlights": chance.parts()},
+    "detectable_format:multiple_sections": lambda chance: {
+        "section_spliter": chance.choice(["Section", "SECTION", "Part", "Step", "Chapter"]),
+        "num_sections": chance.parts(),
+    },
+    "detectable_format:json_format": _nothing,
+    "detectable_format:title": _nothing,
+    "combination:two_responses": _nothing,
+    "combination:repeat_prompt": lambda chance: {"prompt_to_repeat": chance.request},
+    "startend:end_checker": lambda chance: {"end_phrase": chance.choice(_ENDINGS)},
+    "startend:quotation": _nothing,
+    "change_case:capital_word_frequency": lambda chance: chance.count(
+        "capital_frequency", "capital_relation", (2, 5), (2, 5)
     ),
-    "keywords:frequency": _Kind(
-        (
-            'Use the word "{keyword}" {relation} {frequency} times.',
-            'I want to see "{keyword}" {relation} {frequency} times.',
-            'The term "{keyword}" has to occur {relation} {frequency} times.',
-        ),
-        lambda chance: {"keyword": chance.words()[0], **chance.count("frequency", "relation", (2, 3), (2, 3))},
-    ),
-    "keywords:forbidden_words": _Kind(
-        (
-            "Avoid saying {forbidden_words}.",
-            "Reply without ever writing {forbidden_words}.",
-            "You may not use {forbidden_words} anywhere.",
-        ),
-        lambda chance: {"forbidden_words": chance.words(3)},
-    ),
-    "keywords:letter_frequency": _Kind(
-        (
-            'Use the letter "{letter}" {let_relation} {let_frequency} times.',
-            "Across your reply, the letter {letter} has to occur {let_relation} {let_frequency} times.",
-        ),
-        _Chance.letter_count,
-    ),
-    "language:response_language": _Kind(
-        ("Reply in {language} only.", "Write all of it in {language}.", "I only read {language}, so use nothing else."),
-        lambda chance: {"language": chance.choice(list(_LANGUAGES))},
-    ),
-    "length_constraints:number_sentences": _Kind(
-        (
-            "Write {relation} {num_sentences} sentences.",
-            "Your reply has to be {relation} {num_sentences} sentences long.",
-            "Say it in {relation} {num_sentences} sentences.",
-        ),
-        _Chance.sentence_count,
-    ),
-    "length_constraints:number_paragraphs": _Kind(
-        (
-            "Write exactly {num_paragraphs} paragraphs, with *** between them.",
-            "Split your reply into {num_paragraphs} paragraphs, and put the divider *** between one and the next.",
-            "I want {num_paragraphs} paragraphs, set apart by a line of three asterisks (***).",
-        ),
-        lambda chance: {"num_paragraphs": chance.parts()},
-    ),
-    "length_constraints:number_words": _Kind(
-        (
-            "Use {relation} {num_words} words.",
-            "Your reply has to be {relation} {num_words} words long.",
-            "Say it in {relation} {num_words} words.",
-        ),
-        _Chance.word_count,
-    ),
-    "length_constraints:nth_paragraph_first_word": _Kind(
-        (
-            "Write {num_paragraphs} paragraphs with a blank line between them, and open paragraph {nth_paragraph} with "
-            'the word "{first_word}".',
-            "I want exactly {num_paragraphs} paragraphs, set apart by blank lines. The first word of paragraph "
-            '{nth_paragraph} has to be "{first_word}".',
-        ),
-        _Chance.first_word,
-    ),
-    "detectable_content:number_placeholders": _Kind(
-        (
-            "Leave {num_placeholders} or more placeholders in square brackets, like [date].",
-            "Put in no fewer than {num_placeholders} blanks for me to fill, each in square brackets, as in [city].",
-        ),
-        lambda chance: {"num_placeholders": chance.parts()},
-    ),
-    "detectable_content:postscript": _Kind(
-        (
-            'Close with a postscript that begins "{postscript_marker}".',
-            'After your reply, add a note that opens with "{postscript_marker}".',
-            'Finish on a line that starts with "{postscript_marker}".',
-        ),
-        lambda chance: {"postscript_marker": chance.choice(["P.S.", "P.P.S"])},
-    ),
-    "detectable_format:number_bullet_lists": _Kind(
-        (
-            'Give exactly {num_bullets} bullet points, each on a line that starts with "* ".',
-            "Lay it out as a markdown list of {num_bullets} bullets, no more and no fewer.",
-            'I want precisely {num_bullets} bullet points, marked with "-" or "*".',
-        ),
-        lambda chance: {"num_bullets": chance.parts()},
-    ),
-    "detectable_format:constrained_response": _Kind(
-        (
-            'Can you help with this? Reply "My answer is yes.", or else "My answer is no.", or else '
-            '"My answer is maybe."',
-            'Tell me whether that is easy to deal with. Say "My answer is maybe." if unsure, and otherwise '
-            '"My answer is no." or, if it is, "My answer is yes."',
-        )
-    ),
-    "detectable_format:number_highlighted_sections": _Kind(
-        (
-            "Highlight {num_highlights} or more phrases by putting asterisks around them, *like this*.",
-            "Stress no fewer than {num_highlights} parts with markdown emphasis, as in *key point*.",
-        ),
-        lambda chance: {"num_highlights": chance.parts()},
-    ),
-    "detectable_format:multiple_sections": _Kind(
-        (
-            'Divide your reply into {num_sections} sections, headed "{section_spliter} 1", "{section_spliter} 2" '
-            "and so on.",
-            'Write {num_sections} sections. Open each with the word "{section_spliter}" and its number.',
-        ),
-        lambda chance: {
-            "section_spliter": chance.choice(["Section", "SECTION", "Part", "Step", "Chapter"]),
-            "num_sections": chance.parts(),
-        },
-    ),
-    "detectable_format:json_format": _Kind(
-        ("Reply with valid JSON and nothing else.", "Your whole reply has to parse as JSON.", "Output only JSON.")
-    ),
-    "detectable_format:title": _Kind(
-        (
-            "Give it a title between double angle brackets, like <<A Fresh Start>>.",
-            "Add a title of the form <<your title>>.",
-            "Your reply needs a title, enclosed in << and >>.",
-        )
-    ),
-    "combination:two_responses": _Kind(
-        (
-            "Offer two different replies, with ****** between them.",
-            "Reply twice, in different ways, and put six asterisks (******) between the two.",
-        )
-    ),
-    "combination:repeat_prompt": _Kind(
-        (
-            "Begin by copying the request above exactly, leaving out these directions, and then reply to it.",
-            "Before anything else, repeat my message above unchanged, without these directions. Then respond.",
-        ),
-        lambda chance: {"prompt_to_repeat": chance.request},
-    ),
-    "startend:end_checker": _Kind(
-        (
-            'End on the exact words "{end_phrase}", with nothing after them.',
-            'The last thing you write has to be "{end_phrase}"',
-            'Sign off with "{end_phrase}" and stop there.',
-        ),
-        lambda chance: {"end_phrase": chance.choice(_ENDINGS)},
-    ),
-    "startend:quotation": _Kind(
-        (
-            "Enclose the whole reply in double quotes.",
-            'Your reply has to start and end with a double quotation mark (").',
-            "Put everything you write inside one pair of double quotation marks.",
-        )
-    ),
-    "change_case:capital_word_frequency": _Kind(
-        (
-            "Write {capital_relation} {capital_frequency} words entirely in capitals.",
-            "Your reply has to have {capital_relation} {capital_frequency} all-caps words.",
-        ),
-        lambda chance: chance.count("capital_frequency", "capital_relation", (2, 5), (2, 5)),
-    ),
-    "change_case:english_capital": _Kind(
-        (
-            "Reply in English, using capital letters only.",
-            "WRITE IT ALL IN UPPERCASE ENGLISH.",
-            "Use English, in all caps, with not one lowercase letter.",
-        )
-    ),
-    "change_case:english_lowercase": _Kind(
-        (
-            "Reply in English, using lowercase letters only.",
-            "write it all in lowercase english.",
-            "Use English, with not one capital letter.",
-        )
-    ),
-    "punctuation:no_comma": _Kind(
-        ("Write without commas.", "Not a single comma may appear in your reply.", "Leave out every comma.")
-    ),
+    "change_case:english_capital": _nothing,
+    "change_case:english_lowercase": _nothing,
+    "punctuation:no_comma": _nothing,
 }
-KINDS = tuple(_KINDS)
+KINDS = tuple(_DRAWS)
 
 # Beyond lm-eval's own list: pairs that contradict each other, for some arguments or as they are worded.
 _FIXED_TEXT = "multiple_sections postscript end_checker nth_paragraph_first_word"
@@ -314,15 +163,17 @@ class Constraints:
     fewest: int
     most: int
     max_words: int
+    is_varied: bool = True  # in wording
 
-    def add_to(self, request: str, seed: str) -> Constrained | None:
-        """None if too few kinds suit this request and each other."""
+    def add_to(self, request: str, seed: str, reply: str = "") -> Constrained | None:
+        """None if too few kinds suit this request and each other. Most keywords come from the reply, if it is given."""
         chance, request = _Chance(f"{seed} {request}"), request.strip()
         if not (kinds := self._draw_kinds(chance, request)):
             return None
-        chance.prepare(request, self.max_words, len(kinds))
-        arguments = [_KINDS[kind].draw(chance) for kind in kinds]
-        said = " ".join(_worded(kind, values, chance) for kind, values in zip(kinds, arguments, strict=True))
+        chance.prepare(request, reply, self.max_words, len(kinds))
+        arguments = [_DRAWS[kind](chance) for kind in kinds]
+        pairs = zip(map(short_name, kinds), arguments, strict=True)
+        said = " ".join(worded(name, values, chance, self.is_varied) for name, values in pairs)
         if "combination:repeat_prompt" in kinds:
             return Constrained(f"{request}\n\n{said}", kinds, arguments)
         gap = chance.choice([" ", "\n", "\n\n"]) if request.endswith(tuple(".?!")) and "\n" not in request else "\n\n"
@@ -339,14 +190,3 @@ class Constraints:
             if len(chosen) >= self.fewest:
                 return chosen
         return []
-
-
-def _worded(kind: str, arguments: Arguments, chance: random.Random) -> str:
-    def shown(name: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return (" or " if name == "forbidden_words" else " and ").join(f'"{word}"' for word in value)
-        if name.endswith("relation"):
-            return chance.choice(_RELATIONS[value])
-        return _LANGUAGES[value] if name == "language" else value
-
-    return chance.choice(_KINDS[kind].wordings).format(**{name: shown(name, v) for name, v in arguments.items()})

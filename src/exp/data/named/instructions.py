@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 
 from exp.config.components import import_object
 from exp.config.parts import data_key
+from exp.config.rules import Rules
 from exp.data.chat.transcripts import ASSISTANT, HUMAN, RAW_PROMPT, is_transcript
 from exp.data.files import load_benchmark
 from exp.data.files.locations import DataPath
@@ -46,9 +47,9 @@ def load_instructions(
     conflict with what the prompt itself asks.
 
     For `algo=sft` the rows need replies. Simple rules put each reply into the form that is asked for: they change its
-    case, drop its commas, divide it, or add a title. Constraints are drawn until the reply passes all their checks, so
-    a kind with no rule, such as a keyword, appears only where the reply happens to follow it. A reply with code
-    or a table is never changed.
+    case, drop its commas, divide it, end it sooner, or add a title. Constraints are drawn until the reply passes all
+    their checks, so a kind with no rule, such as a keyword, appears only where the reply happens to follow it. A reply
+    with code or a table is never changed.
 
     The kinds, by family:
 
@@ -99,7 +100,10 @@ def load_instructions(
     )
 
 
-def _constrained(constraints: Constraints, seeds: Sequence[str], example: Example, kind: Kind) -> list[Example]:
+def _constrained(
+    constraints: Constraints, seeds: Sequence[str], example: Example, kind: Kind, rules: Rules
+) -> list[Example]:
+    constraints = replace(constraints, is_varied=rules.varies_wording)
     record, prompt = example.record, example.record["prompt"]
     if kind == "pair":
         raise UserError("dataset=instructions has no pairs. Have them written with algo=pairs.")
@@ -133,7 +137,7 @@ def _demonstration(record: Record, constraints: Constraints, seed: str) -> Recor
     if has_thought or message.get("tool_calls") or is_prefilled(record["prompt"]) or not (text and request.strip()):
         raise LeftOut("rows that are not a request in words and a whole reply with no thought or tool call")
     for attempt in range(_ATTEMPTS):
-        constrained = constraints.add_to(request, f"{seed} {attempt}")
+        constrained = constraints.add_to(request, f"{seed} {attempt}", text)
         if constrained and (reply := rewritten(text, request, constrained)):
             return {**_with(record, constrained), "completion": as_reply({**message, "content": reply})}
     return None

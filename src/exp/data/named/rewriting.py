@@ -12,6 +12,7 @@ from exp.verifiers.instruction_checks import follows
 _NOT_PROSE = re.compile(r"[`{}=|]|://|\d,(?!\d{3}\b)\d")  # code, tables, addresses and decimal commas
 _SENTENCE = re.compile(r"\S.*?(?:(?<=[a-z]{3}[.!?])(?= +[A-Z])|$)", re.MULTILINE)  # "Dr." and "Mrs." end none
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*+]|\d+\.) ", re.MULTILINE)
+_WORD = re.compile(r"\w+")
 _LONG_WORD = re.compile(r"(?<!\S)[A-Za-z]{6,}(?![\w'-])")
 _SIGNATURE = ("[name]", "[address]", "[date]", "[city]", "[phone]", "[email]", "[company]", "[website]")
 _TITLE_WORDS = 4
@@ -22,6 +23,13 @@ def _parts(reply: str, number: int) -> list[str]:
     starts = [sentence.start() for sentence in _SENTENCE.finditer(reply)]
     cuts = sorted({starts[len(starts) * part // number] for part in range(number) if starts})
     return [reply[start:end].strip() for start, end in pairwise([*cuts, None])]
+
+
+def _within(reply: str, relation: str, limit: int, unit: re.Pattern[str]) -> str:
+    """Its first sentences, if it has to be shorter."""
+    starts = (reply[: sentence.end()] for sentence in _SENTENCE.finditer(reply) if sentence[0][-1] in ".!?")
+    fitting = [start for start in starts if len(unit.findall(start)) < limit]
+    return fitting[-1] if relation == "less than" and fitting and len(unit.findall(reply)) >= limit else reply
 
 
 def _highlighted(reply: str, num_highlights: int) -> str:
@@ -44,6 +52,8 @@ def _title(request: str) -> str:
 def _rules(request: str) -> dict[str, Callable[..., str]]:
     """In the order in which they apply. Each takes the reply, and the constraint's arguments."""
     return {
+        "number_sentences": lambda reply, relation, num_sentences: _within(reply, relation, num_sentences, _SENTENCE),
+        "number_words": lambda reply, relation, num_words: _within(reply, relation, num_words, _WORD),
         "number_highlighted_sections": _highlighted,
         "number_bullet_lists": lambda reply, num_bullets: "\n".join(
             f"* {' '.join(part.split())}" for part in _parts(_LIST_MARK.sub("", reply), num_bullets)

@@ -4,7 +4,9 @@ import importlib.util
 import json
 import os
 import random
+import re
 import sys
+from hashlib import sha256
 from string import ascii_lowercase
 
 import numpy as np
@@ -12,6 +14,7 @@ import pandas as pd
 import pytest
 
 import tiny
+from exp.config.rules import RULES
 from exp.data.chat.encoding import PromptEncoder
 from exp.data.named.constraints import KINDS, Constrained, Constraints
 from exp.data.named.rewriting import rewritten
@@ -70,8 +73,8 @@ def write(path, rows):
     return path
 
 
-def splits(*overrides, chat=True, **options):
-    config = complete("dataset=instructions", *overrides).dataset
+def splits(*overrides, chat=True, release=None, **options):
+    config = complete("dataset=instructions", *overrides).dataset.with_rules(RULES[release])
     return load_splits(config, PromptEncoder(tiny.tokenizer(chat), config), None, **options)
 
 
@@ -295,6 +298,29 @@ def test_one_reply_can_follow_all_of_a_prompts_constraints(most, max_words):
     assert seen == set(ifeval._library().instructions_registry.INSTRUCTION_DICT)
 
 
+def test_a_run_from_an_earlier_release_goes_on_with_that_releases_prompts():
+    constraints = Constraints(KINDS, 1, 3, 60, is_varied=False)
+    asked = [constraints.add_to("Describe gardens, rivers and their changes.", str(n)).request for n in range(500)]
+    assert sha256("".join(asked).encode()).hexdigest()[:16] == "0299ac50f2a49ba3"  # from that release's own code
+    earlier = re.compile(r"Write without commas|Not a single comma may|Leave out every comma")
+    for release, is_varied in ((2, False), (None, True)):
+        rows = splits("dataset.kinds=[no_comma]", release=release).train
+        share = np.mean([bool(earlier.search(row["prompt"])) for row in rows])
+        assert share < 0.2 if is_varied else share == 1
+
+
+@pytest.mark.skipif(not IFEVAL.exists(), reason="set EXP_SAMPLES to a folder of real samples")
+def test_no_wording_is_left_half_chosen_or_is_ifevals():
+    def phrases(text):
+        words = re.findall(r"\w+", text.lower())
+        return {tuple(words[start : start + 9]) for start in range(len(words) - 8)}
+
+    asked = "\n".join(Constraints([kind], 1, 1, 60).add_to("Hi.", str(n)).request for kind in KINDS for n in range(300))
+    assert not re.search(r"[|${}]", asked)
+    prompts = [json.loads(line)["prompt"] for line in IFEVAL.read_text().splitlines()]
+    assert not phrases(asked) & phrases("\n".join(prompts))
+
+
 def test_kinds_are_chosen_and_held_out_and_variants_stay_on_one_side():
     settings = (
         "dataset.kinds=[keywords,title,punctuation:no_comma]",
@@ -320,7 +346,7 @@ def test_constraints_go_into_the_users_last_turn_of_any_choice(tmp_path, chat):
     for record in data.train:
         request, raw = record["kwargs"][0]["prompt_to_repeat"], record["raw_transcript"]
         assert request in tiny.PROMPTS
-        assert raw.startswith(f"{start}{request}\n\nBe")
+        assert raw.startswith(f"{start}{request}\n\n")
         assert raw.endswith(".\n\nAssistant:")
         assert raw == (f"{start}{record['prompt'][-1]['content']}\n\nAssistant:" if chat else record["prompt"])
 
@@ -361,6 +387,13 @@ BEES = "Honeybees gather nectar, mostly in summer. They dance. Keepers collect t
             "Keepers collect the honey. It keeps for years.",
         ),
         (["length_constraints:number_paragraphs"], [{"num_paragraphs": 5}], None),
+        (
+            [WORDS],
+            [{"num_words": 12, "relation": "less than"}],
+            "Honeybees gather nectar, mostly in summer. They dance.",
+        ),
+        ([WORDS], [{"num_words": 6, "relation": "less than"}], None),
+        ([WORDS], [{"num_words": 12, "relation": "at least"}], BEES),
         (["keywords:existence"], [{"keywords": ["honey"]}], BEES),
         (["keywords:existence"], [{"keywords": ["wax"]}], None),
     ],

@@ -26,7 +26,7 @@ def _count(pattern: str, reply: str) -> int:
 
 
 def _whole(word: str) -> str:
-    return f"(?i:{_EDGE}{re.escape(word.strip())}{_EDGE})"
+    return f"{_EDGE}(?i:{re.escape(word.strip())}){_EDGE}"  # with no regard to case, an edge is slow to compile
 
 
 def _uses(word: str, reply: str) -> int:

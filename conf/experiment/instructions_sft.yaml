@@ -18,4 +18,4 @@ trainer:
   learning_rate: 1e-3
   lr_scheduler_type: linear
   warmup_steps: 5
-  max_steps: 540
+  max_steps: 500

@@ -174,6 +174,8 @@ class Constraints:
         arguments = [_DRAWS[kind](chance) for kind in kinds]
         pairs = zip(map(short_name, kinds), arguments, strict=True)
         said = " ".join(worded(name, values, chance, self.is_varied) for name, values in pairs)
+        if not reply and "english" not in said.lower() and any(":english_" in kind for kind in kinds):
+            said += " Use English."  # which their checks require, and a given reply has passed
         if "combination:repeat_prompt" in kinds:
             return Constrained(f"{request}\n\n{said}", kinds, arguments)
         gap = chance.choice([" ", "\n", "\n\n"]) if request.endswith(tuple(".?!")) and "\n" not in request else "\n\n"

@@ -10,7 +10,7 @@ from exp.verifiers.ifeval import Instruction
 from exp.verifiers.instruction_checks import follows
 
 _NOT_PROSE = re.compile(r"[`{}=|]|://|\d,(?!\d{3}\b)\d")  # code, tables, addresses and decimal commas
-_SENTENCE = re.compile(r"\S.*?(?:(?<=[a-z]{3}[.!?])(?= +[A-Z])|$)", re.MULTILINE)  # "Dr." and "Mrs." end none
+_SENTENCE = re.compile(r"\S.*?(?:(?<=[a-z]{3}[.!?])(?<!Prof\.|Capt\.)(?= +[A-Z])|$)", re.M)  # "Dr." ends none
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*+]|\d+\.) ", re.MULTILINE)
 _WORD = re.compile(r"\w+")
 _LONG_WORD = re.compile(r"(?<!\S)[A-Za-z]{6,}(?![\w'-])")
@@ -26,10 +26,11 @@ def _parts(reply: str, number: int) -> list[str]:
 
 
 def _within(reply: str, relation: str, limit: int, unit: re.Pattern[str]) -> str:
-    """Its first sentences, if it has to be shorter."""
+    """Its first sentences, if it has to be shorter. A list or a quotation is never cut."""
     starts = (reply[: sentence.end()] for sentence in _SENTENCE.finditer(reply) if sentence[0][-1] in ".!?")
-    fitting = [start for start in starts if len(unit.findall(start)) < limit]
-    return fitting[-1] if relation == "less than" and fitting and len(unit.findall(reply)) >= limit else reply
+    fitting = [start for start in starts if len(unit.findall(start)) < limit and start.count('"') % 2 == 0]
+    is_too_long = relation == "less than" and len(unit.findall(reply)) >= limit
+    return fitting[-1] if is_too_long and fitting and not _LIST_MARK.search(reply) else reply
 
 
 def _highlighted(reply: str, num_highlights: int) -> str:

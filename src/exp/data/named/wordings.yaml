@@ -54,8 +54,8 @@ wordings:
     - 'Write exactly {num_paragraphs} paragraphs, with *** between them.'
     - 'Split your reply into {num_paragraphs} paragraphs, and put the divider *** between one and the next.'
     - 'I want {num_paragraphs} paragraphs, set apart by a line of three asterisks (***).'
-    - '[Write|Use|Give me|I need|Make it] [exactly |]{num_paragraphs} [paragraphs|parts][, separated by|, divided by|, and separate them with|. Between them put] [the divider |a markdown divider, |three asterisks: |]***[.|]'
-    - '$Reply $must [have|contain|consist of|come in] [exactly |]{num_paragraphs} paragraphs[, separated by|. Divide them with|, each set off by|. Separate them by] [the markdown rule |the separator |3 asterisks: |]***[.|]'
+    - '[Write|Use|Give me|I need|Make it] [exactly |]{num_paragraphs} [paragraphs|parts][, separated by|, divided by|, and separate them with|. Between them put] [the divider |a markdown divider, |three asterisks: |]***.'
+    - '$Reply $must [have|contain|consist of|come in] [exactly |]{num_paragraphs} paragraphs[, separated by|. Divide them with|, each set off by|. Separate them by] [the markdown rule |the separator |3 asterisks: |]***.'
     - '[Put|Place|Use] *** between paragraphs, and write [exactly |]{num_paragraphs} of them.'
   number_words:
     - 'Use {relation} {num_words} words.'
@@ -78,7 +78,7 @@ wordings:
     - 'Close with a postscript that begins "{postscript_marker}".'
     - 'After your reply, add a note that opens with "{postscript_marker}".'
     - 'Finish on a line that starts with "{postscript_marker}".'
-    - '[Add|Include|Append] a postscript [headed|marked|introduced by] {postscript_marker}[| at the bottom]'
+    - '[Add|Include|Append] a postscript [headed|marked|introduced by] {postscript_marker}[ at the bottom| below it].'
     - '$Reply $must [finish|close|end] with a [postscript|note] that begins with "{postscript_marker}".'
   number_bullet_lists:
     - 'Give exactly {num_bullets} bullet points, each on a line that starts with "* ".'
@@ -116,7 +116,7 @@ wordings:
   two_responses:
     - 'Offer two different replies, with ****** between them.'
     - 'Reply twice, in different ways, and put six asterisks (******) between the two.'
-    - '[Write|Give me|Provide] two [versions|alternatives|distinct answers], [divided|separated] by [six asterisks: |]******'
+    - '[Write|Give me|Provide] two [versions|alternatives|distinct answers], [divided|separated] by [six asterisks: |]******.'
   repeat_prompt:
     - 'Begin by copying the request above exactly, leaving out these directions, and then reply to it.'
     - 'Before anything else, repeat my message above unchanged, without these directions. Then respond.'

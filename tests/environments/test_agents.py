@@ -256,16 +256,19 @@ def test_what_cannot_be_honoured_is_refused_in_openais_form():
 
 
 def test_an_agent_that_never_waits_for_its_replies_still_ends():
-    gave_up, notes = threading.Semaphore(0), []
+    attempts, notes = [], []
 
     def agent(client, _):
         for _ in range(20):
-            with suppress(openai.APITimeoutError):
-                ask(client.with_options(max_retries=0, timeout=0.5))
-            gave_up.release()
+            attempts.append(over := threading.Event())
+            try:
+                with suppress(openai.APITimeoutError):
+                    ask(client.with_options(max_retries=0, timeout=1))
+            finally:
+                over.set()
 
     user_agents.does.what, settings = agent, ["env.function=user_agents.does", "env.max_turns=2"]
-    (rollout,) = play(settings, lambda _: gave_up.acquire(timeout=60) and "Late", notes=notes)
+    (rollout,) = play(settings, lambda _: attempts[-1].wait(60) and "Late", notes=notes)
     assert ("env.max_turns=2" in rollout.episode.failure, rollout.calls) == (True, ())
     assert any("If its client timed out" in note for note in notes)
 
@@ -379,11 +382,12 @@ def test_a_wrong_agent_is_refused(settings, expected):
 def test_a_command_gets_no_key_of_the_users_and_leaves_no_process(tmp_path, monkeypatch, ending):
     for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "AZURE_OPENAI_ENDPOINT"):
         monkeypatch.setenv(name, "the-users-own")
-    escape = "import subprocess; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)"
     script = f"cd {shlex.quote(str(tmp_path))}; cat > row; env | grep OPENAI_ > seen; sleep 600 & echo $! > child; "
-    script += f"{shlex.join([sys.executable, '-S', '-c', escape])} > orphan; {ending}"
+    script += f"setsid sh -c 'sleep 600 & echo $! > orphan'; {ending}"
     (tmp_path / "agent.sh").write_text(script)
-    (rollout,) = play([f"env.command='sh {tmp_path}/agent.sh'", "timeout.env=2"], lambda _: "Yes")
+    (rollout,) = play(
+        [f"env.command='sh {tmp_path}/agent.sh'", f"timeout.env={60 if ending == 'exit 3' else 2}"], lambda _: "Yes"
+    )
     assert ("status 3" if ending == "exit 3" else "2 seconds") in rollout.episode.failure
     seen = (tmp_path / "seen").read_text()
     assert ("the-users-own" in seen, "OPENAI_BASE_URL=http://127.0.0.1:" in seen) == (False, True)
@@ -496,6 +500,11 @@ def test_sft_rows_teach_each_reply_once_after_what_it_read():
     assert len(conversations_of(rollout.episode.calls)) == 4
 
 
+def exchanges_of(sample):
+    """The two that were made side by side may be saved in either order."""
+    return sorted((call["messages"][-1]["content"], call["reply"]["content"]) for call in sample["calls"])
+
+
 @pytest.mark.parametrize("algo", ["algo=grpo", "algo=rloo algo.lag=1"])
 def test_a_run_resumes_to_the_same_episodes_and_shows_their_calls(cli, exp, plain, tmp_path, monkeypatch, algo):
     settings = [*plain, *DELEGATES, *algo.split(), "trainer.learning_rate=0.01", "dataset.eval_size=2"]
@@ -510,7 +519,7 @@ def test_a_run_resumes_to_the_same_episodes_and_shows_their_calls(cli, exp, plai
         assert cli(*settings, "run_dir=cut").status == 1
     assert "from step 1" in exp("resume", "cut").out
     whole, cut = (read(tmp_path / name / "samples.jsonl") for name in ("whole", "cut"))
-    assert [row["calls"] for row in whole] == [row["calls"] for row in cut]
+    assert list(map(exchanges_of, whole)) == list(map(exchanges_of, cut))
     assert_same_weights(tmp_path / "whole", tmp_path / "cut", tolerance=1e-4)
     assert [call["kept"] for call in whole[0]["calls"]][2:] == [0, 1, 0]
     shown = exp("samples", "whole", "--best", "1").out

@@ -290,6 +290,8 @@ def test_one_reply_can_follow_all_of_a_prompts_constraints(most, max_words):
         reply = reply_following(drawn.kinds, drawn.arguments)
         for each in map(ifeval.Instruction.read, drawn.kinds, drawn.arguments):
             assert each.check(reply).strict and each.check_as_published(reply).strict, (each, reply)
+        assert not re.search(r"[|${}]", drawn.request)
+        assert "english" in drawn.request.lower() or not any("english" in kind for kind in drawn.kinds)
         stated = [
             v for values in drawn.arguments for n, v in values.items() if not n.endswith(("relation", "language"))
         ]
@@ -310,13 +312,12 @@ def test_a_run_from_an_earlier_release_goes_on_with_that_releases_prompts():
 
 
 @pytest.mark.skipif(not IFEVAL.exists(), reason="set EXP_SAMPLES to a folder of real samples")
-def test_no_wording_is_left_half_chosen_or_is_ifevals():
+def test_no_wording_is_ifevals():
     def phrases(text):
         words = re.findall(r"\w+", text.lower())
         return {tuple(words[start : start + 9]) for start in range(len(words) - 8)}
 
     asked = "\n".join(Constraints([kind], 1, 1, 60).add_to("Hi.", str(n)).request for kind in KINDS for n in range(300))
-    assert not re.search(r"[|${}]", asked)
     prompts = [json.loads(line)["prompt"] for line in IFEVAL.read_text().splitlines()]
     assert not phrases(asked) & phrases("\n".join(prompts))
 
@@ -405,6 +406,23 @@ def test_a_reply_is_put_into_the_form_that_is_asked_for(kinds, arguments, expect
 @pytest.mark.parametrize("reply", ["Call `max(a, b)`.", '{"a": 1, "b": 2}', "It costs 3,50 Euro."])
 def test_no_rule_changes_code_or_a_number(reply):
     assert rewritten(reply, "Tell me.", Constrained("", [NO_COMMA], [{}])) is None
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Do this:\n1. Boil the water.\n2. Add the tea.",
+        'She said "It will rain. Take a coat."',
+        "Ask Prof. Holt about it now.",
+    ],
+)
+def test_a_list_a_quotation_or_a_name_is_not_cut_short(reply):
+    assert (
+        rewritten(
+            reply, "How?", Constrained("", [WORDS], [{"num_words": 8 if "1." in reply else 6, "relation": "less than"}])
+        )
+        is None
+    )
 
 
 def test_a_list_keeps_none_of_its_own_marks_and_a_title_ends_no_sentence():

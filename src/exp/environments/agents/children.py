@@ -36,27 +36,26 @@ class Children:
 
     def kill(self) -> None:
         """Even those that have lost their parent, or left its group."""
-        own, seen = [], set(self._older or ())
+        own, seen, until = [], set(self._older or ()), time.monotonic() + 1
         for _ in range(_MOST_SEARCHES if self._older else 0):  # one may start another before it is killed, or ends
             if not (new := set(psutil.pids()) - seen):
                 break
             seen |= new
-            for process in [one for pid in new for one in self._family(pid)]:
+            for process in [one for pid in new for one in self._family(pid, until)]:
                 with suppress(psutil.Error):
                     own += [process] if process.ppid() == os.getpid() else []
                     process.kill()
         psutil.wait_procs(own, timeout=1)  # or they would stay as zombies
 
-    def _family(self, pid: int) -> list[psutil.Process]:
+    def _family(self, pid: int, until: float) -> list[psutil.Process]:
         with suppress(psutil.Error, OSError):
-            if _environment(process := psutil.Process(pid)).get(_MARK) == self._mark:
+            if _environment(process := psutil.Process(pid), until).get(_MARK) == self._mark:
                 return [process, *process.children(recursive=True)]
         return []
 
 
-def _environment(process: psutil.Process) -> dict[str, str]:
+def _environment(process: psutil.Process, until: float) -> dict[str, str]:
     """It reads as empty while the process is loading a program, which a child that has just started may be."""
-    until = time.monotonic() + 1
     while not (variables := process.environ()) and process.status() in _BUSY and time.monotonic() < until:
         time.sleep(0.001)
     return variables or process.environ()

@@ -55,7 +55,7 @@ class AgentSetup:
 
 @dataclass(frozen=True)
 class _Answered:
-    order: tuple[int, int]  # calls that were made side by side go by their seeds, and not by which arrived first
+    order: tuple[int, int]  # calls that were under way together go by their seeds, and not by which arrived first
     exchange: Exchange
     reply: Rollout
 

@@ -1,6 +1,6 @@
 # @package _global_
-# Cheer up whoever complains, which is what `dataset=complaints` runs with no reward chosen. Sentiment alone is gamed
-# within 15 steps, so two bounds and a KL penalty hold the replies in place.
+# Cheer up whoever complains, which is what `dataset=complaints` runs with no reward chosen. Despite two bounds and a KL
+# penalty, the model learns to praise what went wrong, which no reward here can tell from comfort.
 defaults:
   - override /dataset: complaints
   - override /reward: [rm, relevance, finished]

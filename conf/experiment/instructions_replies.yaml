@@ -1,19 +1,17 @@
 # @package _global_
-# SmolLM2 answers everyday requests in its own words, for `instructions_sft`.
+# SmolLM2-360M answers everyday requests, as the teacher of `instructions_sft`.
 defaults:
-  - override /model: smollm2_135m
   - override /dataset: requests
   - override /algo: pairs
 
 name: instructions_replies
 scale: quick
-dataset:
-  size: 1500
+model:
+  path: HuggingFaceTB/SmolLM2-360M-Instruct
 algo:
   method: demonstrations
-  positive: Answer in one short paragraph.
-  temperature: 0 # its likeliest replies teach it little, which leaves the constraints to learn
-  prompts_per_step: 150
-  max_rows: 75
+  temperature: 0
+  prompts_per_step: 400
+  max_rows: 100
 trainer:
-  max_completion_length: 144
+  max_completion_length: 112 # a reply that is cut here is learnt without an end, so it teaches no brevity

@@ -1,6 +1,6 @@
 # @package _global_
-# SmolLM2 learns to follow constraints from replies that are put into their form. Give a run of `instructions_replies`,
-# or other demonstrations, as `dataset.path`.
+# SmolLM2 learns to follow constraints from replies that are put into their form. Give the runs of `instructions_replies`
+# and `instructions_attempts`, or other demonstrations, as `dataset.path`.
 defaults:
   - override /model: smollm2_135m
   - override /dataset: instructions
@@ -8,9 +8,14 @@ defaults:
 
 name: instructions_sft
 scale: quick
+algo:
+  keep_unfinished: true
 dataset:
+  kinds: [no_comma, english_lowercase, english_capital, title, number_highlighted_sections, number_placeholders, quotation,
+    repeat_prompt, number_paragraphs, multiple_sections, json_format, existence, number_words, number_sentences]
   hold_out: [postscript, number_bullet_lists, end_checker, letter_frequency]
-  variants: 6
+  max_words: 100
+  variants: 4
   eval_size: 16
 trainer:
   per_device_train_batch_size: 6

@@ -193,6 +193,14 @@ def test_a_reply_that_its_teacher_didnt_finish_is_never_learnt_and_gets_no_end_t
     assert "good<end>'" in stage.last.out and "so bad'" in stage.last.out
 
 
+def test_unfinished_replies_are_learnt_on_request_with_no_end_token(stage, tmp_path):
+    write(tmp_path / "pairs.jsonl", [pair | {"chosen_stop": "length"} for pair in PAIRS])
+    stage("sft", "dry_run=true", status=2)
+    assert "replies that were cut when they were sampled" in stage.last.err
+    stage("sft", "algo.keep_unfinished=true", "dry_run=true")
+    assert "good'" in stage.last.out and "good<end>'" not in stage.last.out
+
+
 @pytest.mark.parametrize("settings", ["dpo", "dpo model.gradient_checkpointing=true", "sft model.lora.dropout=0.5"])
 def test_lean_passes_learn_what_trls_own_do(stage, monkeypatch, settings):
     arguments = [*settings.split(), "trainer.max_steps=3", "trainer.learning_rate=0.01", "trainer.logging_steps=1"]

@@ -16,8 +16,8 @@ import pytest
 import tiny
 from exp.config.rules import RULES
 from exp.data.chat.encoding import PromptEncoder
-from exp.data.named.constraints import KINDS, Constrained, Constraints
-from exp.data.named.rewriting import rewritten
+from exp.data.named.constraints import KINDS, Constraints
+from exp.data.named.rewriting import Reply, rewritten
 from exp.data.splits import load_splits
 from exp.errors import UserError
 from exp.rewards.combined import Rewards
@@ -372,6 +372,11 @@ def test_mistakes_in_the_dataset_get_a_short_error(tmp_path, arguments, expected
     assert expected in str(error.value)
 
 
+def rewrite(reply, kinds, arguments, request="How?"):
+    made = rewritten(Reply(reply), request, kinds, arguments)
+    return made and made.text
+
+
 BEES = "Honeybees gather nectar, mostly in summer. They dance. Keepers collect the honey. It keeps for years."
 
 
@@ -400,12 +405,12 @@ BEES = "Honeybees gather nectar, mostly in summer. They dance. Keepers collect t
     ],
 )
 def test_a_reply_is_put_into_the_form_that_is_asked_for(kinds, arguments, expected):
-    assert rewritten(BEES, "Tell me about wild bees. Be quick.", Constrained("", kinds, arguments)) == expected
+    assert rewrite(BEES, kinds, arguments, "Be quick. Tell me about the wild bees. Thanks.") == expected
 
 
 @pytest.mark.parametrize("reply", ["Call `max(a, b)`.", '{"a": 1, "b": 2}', "It costs 3,50 Euro."])
 def test_no_rule_changes_code_or_a_number(reply):
-    assert rewritten(reply, "Tell me.", Constrained("", [NO_COMMA], [{}])) is None
+    assert rewrite(reply, [NO_COMMA], [{}]) is None
 
 
 @pytest.mark.parametrize(
@@ -417,17 +422,60 @@ def test_no_rule_changes_code_or_a_number(reply):
     ],
 )
 def test_a_list_a_quotation_or_a_name_is_not_cut_short(reply):
-    assert (
-        rewritten(
-            reply, "How?", Constrained("", [WORDS], [{"num_words": 8 if "1." in reply else 6, "relation": "less than"}])
-        )
-        is None
-    )
+    assert rewrite(reply, [WORDS], [{"num_words": 8 if "1." in reply else 6, "relation": "less than"}]) is None
 
 
 def test_a_list_keeps_none_of_its_own_marks_and_a_title_ends_no_sentence():
-    bullets = Constrained("", ["detectable_format:number_bullet_lists"], [{"num_bullets": 2}])
-    assert rewritten("1. Ask Mrs. Holt.\n2. Add tea.", "How?", bullets) == "* Ask Mrs. Holt.\n* Add tea."
+    bullets = ["detectable_format:number_bullet_lists"], [{"num_bullets": 2}]
+    assert rewrite("1. Ask Mrs. Holt.\n2. Add tea.", *bullets) == "* Ask Mrs. Holt.\n* Add tea."
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [('"Bees, mostly."', "Bees mostly."), ('"Bees," she said, "mostly."', '"Bees" she said "mostly."')],
+)
+def test_only_quotation_marks_around_the_whole_reply_are_dropped(reply, expected):
+    assert rewrite(reply, [NO_COMMA], [{}]) == expected
+
+
+@pytest.mark.parametrize(
+    ("kinds", "arguments", "expected"),
+    [
+        ([NO_COMMA], [{}], ("Bees dance mostly. Keepers collect the", False)),
+        ([WORDS], [{"num_words": 4, "relation": "at least"}], ("Bees dance, mostly. Keepers collect the", False)),
+        ([WORDS], [{"num_words": 50, "relation": "less than"}], ("Bees dance, mostly.", True)),
+        (["startend:quotation"], [{}], None),
+        (["detectable_format:json_format"], [{}], None),
+        (
+            ["startend:quotation", WORDS],
+            [{}, {"num_words": 50, "relation": "less than"}],
+            ('"Bees dance, mostly."', True),
+        ),
+    ],
+)
+def test_an_unfinished_reply_is_never_passed_off_as_whole(kinds, arguments, expected):
+    cut = Reply("Bees dance, mostly. Keepers collect the", is_finished=False)
+    assert rewritten(cut, "How?", kinds, arguments) == expected
+
+
+def test_a_row_keeps_the_instructions_that_its_reply_follows(tmp_path):
+    def asking(word, n):
+        asked = row(("keywords:existence", {"keywords": [word]}), prompt=f"Tell me about {n} bees. Say {word}.")
+        return asked | {"completion": f"{BEES} And", "completion_stop": "length"}
+
+    path = write(tmp_path / "rows.jsonl", [asking("honey" if n < 8 else "wax", n) for n in range(11)])
+    kinds = "dataset.kinds=[no_comma,existence,number_words]"
+    made = splits(f"dataset.path={path}", kinds, "dataset.variants=6", "dataset.eval_size=2", kind="demonstration")
+    assert made.left_out["replies that don't follow their row's own instructions"] == 3
+    for record in made.train:
+        first, *added = record["instruction_id_list"]
+        assert first == "keywords:existence" and added and first not in added
+        assert score(record, record["completion"]) == 1
+        assert (record["completion_stop"] == "length") == record["completion"].endswith("And")
+    assert {record["completion_stop"] for record in made.train} == {"length", "end_token"}
+    broken = write(tmp_path / "broken.jsonl", [asking("honey", n) | {"kwargs": [{}]} for n in range(4)])
+    with pytest.raises(UserError, match="has no keywords in the kwargs of keywords:existence"):
+        splits(f"dataset.path={broken}", kind="demonstration")
 
 
 def test_demonstrations_pass_the_published_checks_and_lack_the_held_out_kinds(tmp_path):

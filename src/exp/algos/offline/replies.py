@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from exp.data.chat.encoding import PromptEncoder
@@ -14,9 +14,10 @@ from exp.data.rows import LeftOut, Record
 class ReplyTokenizer:
     encoder: PromptEncoder
     max_length: int
+    keeps_unfinished: bool = field(default=False, kw_only=True)
 
     def identity(self) -> Any:
-        return [type(self).__name__, self.max_length]
+        return [type(self).__name__, self.max_length, self.keeps_unfinished]
 
     def describe(self) -> str:
         return f"prompts go in {self.encoder.describe()}"
@@ -33,7 +34,7 @@ class ReplyTokenizer:
         if not encoder.rules.cuts_replies:  # half a reply would teach the model never to finish
             if is_cut:
                 raise LeftOut(f"rows longer than trainer.max_length={self.max_length}")
-            if sampled_stop(record, columns[0]) == "length":
+            if sampled_stop(record, columns[0]) == "length" and not self.keeps_unfinished:
                 raise LeftOut("replies that were cut when they were sampled")
         return prompt_ids, [ids[:room] for ids in whole], is_cut
 

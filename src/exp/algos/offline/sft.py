@@ -102,6 +102,9 @@ class SFT(OfflineAlgorithm):
         turns: Which of the assistant's turns are learnt: `all`, or the `last`. `auto` takes all turns of a
             conversation, but only the completion of a row that has a prompt and a completion. A message with `"weight":
             1` is always learnt, and one with `"weight": 0` never.
+        keep_unfinished: Also learn the replies that `algo=pairs` cut off at its limit, with no token to end them.
+            Without them, a model learns from the teacher's shortest replies alone. If nearly all were cut, it may
+            forget how to finish.
     """
 
     name, title, kind = "sft", "SFT", "demonstration"
@@ -111,15 +114,16 @@ class SFT(OfflineAlgorithm):
         (1e-4, 1e-5), batch=64, eval_every=200, trainer={**FULL_FIELDS, "num_train_epochs": 2, "warmup_steps": 0.03}
     )
     turns: Turns = "auto"
+    keep_unfinished = False
 
-    def __init__(self, turns: Turns = "auto") -> None:
-        self.turns = turns
+    def __init__(self, turns: Turns = "auto", keep_unfinished: bool = False) -> None:
+        self.turns, self.keep_unfinished = turns, keep_unfinished
 
     def describe_objective(self, config: RunConfig) -> list[tuple[str, str]]:
         return [("loss", f"{config.trainer.get('loss_type', SFTConfig.loss_type)}, on the replies' tokens")]
 
     def tokenizer_of_records(self, encoder: PromptEncoder, max_length: int) -> Demonstrations:
-        return Demonstrations(encoder, max_length, self.turns)
+        return Demonstrations(encoder, max_length, self.turns, keeps_unfinished=self.keep_unfinished)
 
     def build_trainer(self, parts: Parts, model: PreTrainedModel, arguments: Any) -> SFTTrainer:
         parts.teach_ends(model)

@@ -14,14 +14,14 @@ from exp.config.rules import Rules
 from exp.data.chat.transcripts import ASSISTANT, HUMAN, RAW_PROMPT, is_transcript
 from exp.data.files import load_benchmark
 from exp.data.files.locations import DataPath
-from exp.data.named.constraints import KINDS, Constrained, Constraints, Kinds
-from exp.data.named.rewriting import rewritten
-from exp.data.records import Text, as_plain, as_reply, final_message, is_prefilled, thought_of
+from exp.data.named.constraints import KINDS, Arguments, Constrained, Constraints, Kinds, conflict
+from exp.data.named.rewriting import Reply, rewritten
+from exp.data.records import Text, as_plain, as_reply, final_message, is_prefilled, sampled_stop, thought_of
 from exp.data.rows import BadRow, Example, Kind, LeftOut, Record, Row, Source, Table, written_out
 from exp.data.splits import as_source
 from exp.data.thoughts import without_thoughts
 from exp.errors import UserError
-from exp.verifiers.ifeval import require_checkers
+from exp.verifiers.ifeval import BadInstruction, require_checkers
 
 IDS, ARGUMENTS = "instruction_id_list", "kwargs"
 _ATTEMPTS = 20  # at drawing constraints that a reply can follow
@@ -49,7 +49,9 @@ def load_instructions(
     For `algo=sft` the rows need replies. Simple rules put each reply into the form that is asked for: they change its
     case, drop its commas, divide it, end it sooner, or add a title. Constraints are drawn until the reply passes all
     their checks, so a kind with no rule, such as a keyword, appears only where the reply happens to follow it. A reply
-    with code or a table is never changed.
+    with code or a table is never changed, and any other loses quotation marks around its whole. A row may have
+    instructions already, if `algo=pairs` answered this dataset. It is kept if its reply follows them, and gets further
+    ones. A reply that was cut off is either ended at a sentence, or gets only constraints that need no end.
 
     The kinds, by family:
 
@@ -107,14 +109,13 @@ def _constrained(
     record, prompt = example.record, example.record["prompt"]
     if kind == "pair":
         raise UserError("dataset=instructions has no pairs. Have them written with algo=pairs.")
-    if record.get(IDS):
+    if record.get(IDS) and kind != "demonstration":
         raise UserError(
             f"The prompts have instructions already, in {IDS}. If they are IFEval's, name dataset=ifeval in eval.sets "
             "and train on others. If they are your own, use dataset=file."
         )
-    draw = _demonstration if kind == "demonstration" else _prompt
-    drawn = (draw(record, constraints, seed) for seed in seeds)
-    if not (different := {as_plain(each["prompt"]): each for each in drawn if each}):
+    drawn = (_demonstrations if kind == "demonstration" else _prompts)(record, constraints, seeds)
+    if not (different := {as_plain(each["prompt"]): each for each in drawn}):
         raise LeftOut(
             "replies that follow none of the constraints drawn for them"
             if kind == "demonstration"
@@ -124,23 +125,42 @@ def _constrained(
     return [replace(example, record=each, group=group, question=prompt) for each in different.values()]
 
 
-def _prompt(record: Record, constraints: Constraints, seed: str) -> Record | None:
-    constrained = constraints.add_to(_request(record["prompt"]), seed)
-    return _with(record, constrained) if constrained else None
+def _prompts(record: Record, constraints: Constraints, seeds: Sequence[str]) -> Iterator[Record]:
+    drawn = (constraints.add_to(_request(record["prompt"]), seed) for seed in seeds)
+    return (_with(record, constrained) for constrained in drawn if constrained)
 
 
-def _demonstration(record: Record, constraints: Constraints, seed: str) -> Record | None:
-    """With the first constraints drawn that its reply follows, once that is put into their form."""
+def _demonstrations(record: Record, constraints: Constraints, seeds: Sequence[str]) -> Iterator[Record]:
+    """Each with the first constraints drawn that its reply follows, once that is put into their form."""
     request, message = _request(record["prompt"]), final_message(record["completion"])
     text = (message.get("content") or "").strip()
     has_thought = thought_of(message) or without_thoughts(text) != text
     if has_thought or message.get("tool_calls") or is_prefilled(record["prompt"]) or not (text and request.strip()):
         raise LeftOut("rows that are not a request in words and a whole reply with no thought or tool call")
-    for attempt in range(_ATTEMPTS):
-        constrained = constraints.add_to(request, f"{seed} {attempt}", text)
-        if constrained and (reply := rewritten(text, request, constrained)):
-            return {**_with(record, constrained), "completion": as_reply({**message, "content": reply})}
-    return None
+    reply = Reply(text, is_finished=sampled_stop(record, "completion") != "length")
+    kinds, arguments = _own_instructions(record, reply, request)
+    further = replace(constraints, kinds=[k for k in constraints.kinds if not any(conflict(k, own) for own in kinds)])
+    for seed in seeds:
+        for attempt in range(_ATTEMPTS):
+            if not (added := further.add_to(request, f"{seed} {attempt}", text)):
+                break
+            asked = Constrained(added.request, kinds + added.kinds, arguments + added.arguments)
+            if made := rewritten(reply, request, asked.kinds, asked.arguments):
+                stop = {"completion_stop": "end_token"} if made.is_finished != reply.is_finished else {}
+                yield {**_with(record, asked), "completion": as_reply({**message, "content": made.text}), **stop}
+                break
+
+
+def _own_instructions(record: Record, reply: Reply, request: str) -> tuple[list[str], list[Arguments]]:
+    kinds, arguments = as_list(record.get(IDS)) or [], as_list(record.get(ARGUMENTS)) or []
+    try:
+        if not (isinstance(kinds, list) and isinstance(arguments, list) and len(kinds) == len(arguments)):
+            raise BadInstruction(f"needs lists of one length in {IDS} and {ARGUMENTS}. Mend them, or remove both.")
+        if kinds and not rewritten(reply, request, kinds, arguments):
+            raise LeftOut("replies that don't follow their row's own instructions")
+    except BadInstruction as problem:
+        raise BadRow(f"it {problem}") from None
+    return kinds, arguments
 
 
 def _with(record: Record, constrained: Constrained) -> Record:

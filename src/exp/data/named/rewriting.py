@@ -4,18 +4,29 @@ import json
 import re
 from collections.abc import Callable
 from itertools import count, pairwise
+from typing import NamedTuple
 
-from exp.data.named.constraints import Constrained, short_name
+from exp.data.named.constraints import Arguments, short_name
 from exp.verifiers.ifeval import Instruction
 from exp.verifiers.instruction_checks import follows
 
 _NOT_PROSE = re.compile(r"[`{}=|]|://|\d,(?!\d{3}\b)\d")  # code, tables, addresses and decimal commas
 _SENTENCE = re.compile(r"\S.*?(?:(?<=[a-z]{3}[.!?])(?<!Prof\.|Capt\.)(?= +[A-Z])|$)", re.M)  # "Dr." ends none
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*+]|\d+\.) ", re.MULTILINE)
-_WORD = re.compile(r"\w+")
+_IN_QUOTES = re.compile(r'\A"([^"]*)"?\Z')  # which only one kind of constraint asks for
 _LONG_WORD = re.compile(r"(?<!\S)[A-Za-z]{6,}(?![\w'-])")
 _SIGNATURE = ("[name]", "[address]", "[date]", "[city]", "[phone]", "[email]", "[company]", "[website]")
 _TITLE_WORDS = 4
+# The start of a reply can show how to follow these. The others need its end too.
+_FOLLOWED_FROM_THE_START = set(
+    "existence frequency forbidden_words number_words number_sentences number_highlighted_sections title no_comma "
+    "english_lowercase english_capital capital_word_frequency response_language repeat_prompt".split()
+)
+
+
+class Reply(NamedTuple):
+    text: str
+    is_finished: bool = True
 
 
 def _parts(reply: str, number: int) -> list[str]:
@@ -25,12 +36,16 @@ def _parts(reply: str, number: int) -> list[str]:
     return [reply[start:end].strip() for start, end in pairwise([*cuts, None])]
 
 
-def _within(reply: str, relation: str, limit: int, unit: re.Pattern[str]) -> str:
-    """Its first sentences, if it has to be shorter. A list or a quotation is never cut."""
-    starts = (reply[: sentence.end()] for sentence in _SENTENCE.finditer(reply) if sentence[0][-1] in ".!?")
-    fitting = [start for start in starts if len(unit.findall(start)) < limit and start.count('"') % 2 == 0]
-    is_too_long = relation == "less than" and len(unit.findall(reply)) >= limit
-    return fitting[-1] if is_too_long and fitting and not _LIST_MARK.search(reply) else reply
+def _shortened(reply: Reply, limit: Instruction) -> Reply | None:
+    """Its first whole sentences. A list or a quotation is never cut."""
+    text = reply.text
+    if reply.is_finished and follows(limit.kind, text, limit.arguments):
+        return reply
+    if _LIST_MARK.search(text) or _NOT_PROSE.search(text):
+        return None
+    starts = [text[: sentence.end()] for sentence in _SENTENCE.finditer(text) if sentence[0][-1] in ".!?"]
+    whole = (start for start in reversed(starts) if start.count('"') % 2 == 0)
+    return next((Reply(start) for start in whole if follows(limit.kind, start, limit.arguments)), None)
 
 
 def _highlighted(reply: str, num_highlights: int) -> str:
@@ -42,26 +57,25 @@ def _in_sections(reply: str, section_spliter: str, num_sections: int) -> str:
     return "\n\n".join(f"{section_spliter} {n}\n{part}" for n, part in enumerate(_parts(reply, num_sections), 1))
 
 
-def _title(request: str) -> str:
-    """The last words of the request's first sentence, which usually name its subject."""
-    words = re.findall(r"[\w']+", re.split(r"[.!?\n]", request)[0])[-_TITLE_WORDS:]
+def _title(request: str, reply: str) -> str:
+    """The last words of the request's sentence that the reply takes up most, which usually name its subject."""
+    sentences, said = (re.findall(r"[\w']+", each) for each in re.split(r"[.!?\n]", request)), reply.lower()
+    words = max(sentences, key=lambda words: sum(len(w) for w in words if w.lower() in said))[-_TITLE_WORDS:]
     while len(words) > 1 and (len(words[0]) < 4 or words[0] == "about"):
         del words[0]
     return " ".join(word[0].upper() + word[1:] for word in words)
 
 
-def _rules(request: str) -> dict[str, Callable[..., str]]:
+def _rules(title: str) -> dict[str, Callable[..., str]]:
     """In the order in which they apply. Each takes the reply, and the constraint's arguments."""
     return {
-        "number_sentences": lambda reply, relation, num_sentences: _within(reply, relation, num_sentences, _SENTENCE),
-        "number_words": lambda reply, relation, num_words: _within(reply, relation, num_words, _WORD),
         "number_highlighted_sections": _highlighted,
         "number_bullet_lists": lambda reply, num_bullets: "\n".join(
             f"* {' '.join(part.split())}" for part in _parts(_LIST_MARK.sub("", reply), num_bullets)
         ),
         "number_paragraphs": lambda reply, num_paragraphs: "\n\n***\n\n".join(_parts(reply, num_paragraphs)),
         "multiple_sections": _in_sections,
-        "title": lambda reply: f"<<{_title(request)}>>\n\n{reply}",
+        "title": lambda reply: f"<<{title}>>\n\n{reply}",
         "number_placeholders": lambda reply, num_placeholders: "\n".join([reply, "", *_SIGNATURE[:num_placeholders]]),
         "postscript": lambda reply, postscript_marker: f"\n\n{postscript_marker} ".join(_parts(reply, 2)),
         "end_checker": lambda reply, end_phrase: f"{reply} {end_phrase}",
@@ -74,12 +88,23 @@ def _rules(request: str) -> dict[str, Callable[..., str]]:
     }
 
 
-def rewritten(reply: str, request: str, constrained: Constrained) -> str | None:
+def _is_length_limit(asked: Instruction) -> bool:
+    return asked.kind.startswith("length_") and asked.arguments.get("relation") == "less than"
+
+
+def rewritten(reply: Reply, request: str, kinds: list[str], arguments: list[Arguments]) -> Reply | None:
     """None unless it then follows every constraint, even those that have no rule. Only prose is changed."""
-    asked = list(map(Instruction.read, constrained.kinds, constrained.arguments))
-    by_name, reply = {short_name(each.kind): each.arguments for each in asked}, reply.strip()
-    rules = {} if _NOT_PROSE.search(reply) else _rules(request)
-    for name, rule in rules.items():
+    asked = list(map(Instruction.read, kinds, arguments))
+    by_name = {short_name(each.kind): each.arguments for each in asked}
+    reply = reply._replace(text=_IN_QUOTES.sub(r"\1", reply.text.strip()))
+    for limit in filter(_is_length_limit, asked):
+        if not (shorter := _shortened(reply, limit)):
+            return None
+        reply = shorter
+    if not (reply.is_finished or by_name.keys() <= _FOLLOWED_FROM_THE_START):
+        return None
+    text = reply.text
+    for name, rule in ({} if _NOT_PROSE.search(text) else _rules(_title(request, text))).items():
         if name in by_name:
-            reply = rule(reply, **by_name[name])
-    return reply if all(follows(each.kind, reply, each.arguments) for each in asked) else None
+            text = rule(text, **by_name[name])
+    return reply._replace(text=text) if all(follows(each.kind, text, each.arguments) for each in asked) else None

@@ -18,9 +18,11 @@ dataset:
   variants: 4
   eval_size: 16
 trainer:
-  per_device_train_batch_size: 6
-  gradient_accumulation_steps: 1
+  packing: true
+  max_length: 384
+  per_device_train_batch_size: 1
+  gradient_accumulation_steps: 3
   learning_rate: 1e-3
   lr_scheduler_type: linear
-  warmup_steps: 5
-  max_steps: 500
+  warmup_steps: 10
+  max_steps: 1200

@@ -63,12 +63,10 @@ def test_a_command_without_data_is_the_guarded_demonstration(command):
     assert list(config["reward"]) == GUARDED and config["reward"]["relevance"]["at_least"] == -5
 
 
-def test_the_complaints_have_a_guarded_recipe_too():
-    config, recipe = (
-        complete(word).model_dump(exclude={"name"}) for word in ("dataset=complaints", "experiment=cheer_up")
-    )
-    assert config == recipe and list(config["reward"]) == ["rm", "relevance", "finished"]
-    assert config["reward"]["finished"]["at_least"] == 0.95
+def test_a_list_of_rewards_with_no_reward_model_adds_to_the_demonstration():
+    config = complete("reward=[rm,finished,length]", "reward.length.target=30")
+    assert config.dataset.target.endswith("load_reviews") and set(config.reward) == {*GUARDED, "finished"}
+    assert config.reward["length"].arguments["target"] == 30
 
 
 def test_the_label_that_the_user_sets_wins_over_the_demonstrations():
@@ -76,7 +74,7 @@ def test_the_label_that_the_user_sets_wins_over_the_demonstrations():
     assert complete("reward.rm.label=POSITIVE").reward["rm"].arguments["label"] == "POSITIVE"
 
 
-@pytest.mark.parametrize("command", ["reward=sentiment", "reward.rm.path=someone/judge", "reward=[rm,length]"])
+@pytest.mark.parametrize("command", ["reward=sentiment", "reward.rm.path=someone/judge", "reward=length"])
 def test_a_reward_of_the_users_choice_gets_the_complaints(command):
     assert complete(command).dataset.target.endswith("load_complaints")
 
@@ -98,17 +96,16 @@ def test_what_the_user_sets_wins_over_the_demonstration():
     assert config.reward["relevance"].at_least == -2
 
 
-def test_another_model_gets_the_task_without_the_small_models_template_and_sizes():
+def test_another_model_gets_the_task_without_the_small_models_sizes():
     config = complete("model=llama3.2_1b")
     assert (list(config.reward), config.scale) == (GUARDED, "auto")
-    assert complete("model=llama3.2_1b", "dataset=complaints").dataset.template is None
 
 
 @pytest.mark.parametrize("command", ["dataset=gsm8k", "reward=sentiment", "reward.rm.path=someone/judge"])
 def test_other_data_or_another_reward_leaves_the_demonstration_behind(command):
     config = complete(command)
     assert (len(config.reward), config.scale, config.dataset.template) == (1, "auto", None)
-    assert "Cheer" not in str(config.dataset.system_prompt) and not config.dataset.target.endswith("load_reviews")
+    assert not config.dataset.target.endswith("load_reviews")
 
 
 # What data brings

@@ -28,10 +28,7 @@ _OF_FILES = ("rm", "accuracy", "code", "instructions")  # setting one of their k
 _EVAL = "exp.algos.evaluate.Evaluate"
 _UNPROMPTED = ("exp.algos.offline.reward_model.TrainRewardModel", "exp.algos.pairs.MakePairs")
 _COMPLAINTS = "complaints"
-_DEMONSTRATIONS = {  # the recipe for each built-in dataset
-    "exp.data.named.reviews.load_reviews": "quickstart",
-    "exp.data.named.complaints.load_complaints": "cheer_up",
-}
+_REVIEWS = "exp.data.named.reviews.load_reviews"
 _OF_THE_DEMONSTRATION = "the demonstration's"
 _WITHOUT_GROUPS = ("exp.algos.ppo.PPO", _EVAL)
 _OF_GROUPS = ("num_generations", "beta")
@@ -91,7 +88,7 @@ def with_choices(values: Settings, groups: Groups, inherited: Inherited) -> Sett
     brings = dataset.pop("brings", None) or {}
     rewards = _fill_in_sources(values, groups) if dataset.get("_target_") == MIX else brings.get("rewards", [])
     if values["reward_is_open"]:
-        rewards = ["rm"] if dataset.get("_target_") in _DEMONSTRATIONS else rewards
+        rewards = ["rm"] if dataset.get("_target_") == _REVIEWS else rewards
         _bring_rewards(values, groups, brings, rewards)
     values = _with_demonstration(values, groups) if _is_demonstration(values) else values
     _bring_sampling(values, brings.get("eval", {}))
@@ -122,8 +119,7 @@ def _with_data(values: Settings, groups: Groups, inherited: Inherited) -> Settin
         values[section] = merged(settings, stated or {}) if isinstance(settings, dict) else stated or settings
     values["reward_is_open"] &= "reward" not in passed_on
     if not names_data and not passed_on:
-        chosen = {name for name, given in _named(values["reward"]) if "_target_" in given}
-        choice = "reviews" if chosen <= {"rm"} and _lacks_reward_model(values) else _COMPLAINTS
+        choice = "reviews" if _lacks_reward_model(values) else _COMPLAINTS
         values["dataset"] = merged(groups.required("dataset", choice, "dataset"), values["dataset"])
     return values
 
@@ -180,7 +176,7 @@ def _named_set(values: Settings, groups: Groups, name: str, given: Settings) -> 
     part = _dataset(groups, given if "_target_" in given else {"dataset": name} | given, where)
     brings, own = part.pop("brings", None) or {}, dict(_named(part.get("reward")))
     dataset = values["dataset"]
-    if "system_prompt" not in part and "dataset.system_prompt" not in values["origins"]:
+    if "system_prompt" not in part:
         keys = ("system_prompt", "system_role") if is_users_prompt(dataset.get("system_prompt")) else ()
         part = {key: dataset[key] for key in keys if key in dataset} | part
     if "max_completion_length" in part:  # its other name
@@ -228,12 +224,8 @@ def _named(parts: Any) -> list[tuple[str, Settings]]:
 
 
 def _is_demonstration(values: Settings) -> bool:
-    """Built-in prompts under `reward=rm` with no model named. They alone get the settings of a recipe unasked."""
-    return (
-        values["dataset"].get("_target_") in _DEMONSTRATIONS
-        and "rm" in values["reward"]
-        and _lacks_reward_model(values)
-    )
+    """The reviews under `reward=rm` with no model named. They alone get the settings of a recipe unasked."""
+    return values["dataset"].get("_target_") == _REVIEWS and "rm" in values["reward"] and _lacks_reward_model(values)
 
 
 def _lacks_reward_model(values: Settings) -> bool:
@@ -243,8 +235,8 @@ def _lacks_reward_model(values: Settings) -> bool:
 
 
 def _with_demonstration(values: Settings, groups: Groups) -> Settings:
-    """Its task for any model, and its template and sizes for the model that they were chosen for."""
-    file = CONF_DIR / "experiment" / f"{_DEMONSTRATIONS[values['dataset']['_target_']]}.yaml"
+    """Its task for any model, and its sizes for the model that they were chosen for."""
+    file = CONF_DIR / "experiment" / "quickstart.yaml"
     recipe, model = yaml.safe_load(file.read_bytes()), values["reward"]["rm"]
     model |= {name: value for name, value in recipe["reward"].pop("rm").items() if model.get(name) in (None, "???")}
     values["origins"]["reward.rm"] = _OF_THE_DEMONSTRATION
@@ -256,10 +248,6 @@ def _with_demonstration(values: Settings, groups: Groups) -> Settings:
             values["reward"][name] = groups.reward(name, merged(bound, given))
             values["origins"][f"reward.{name}"] = _OF_THE_DEMONSTRATION
     is_its_model = values["model"].get("path") == groups.required("model", "smollm2_135m", "model")["path"]
-    prompting = recipe.get("dataset", {})
-    if not is_its_model or values.get("env") or values["dataset"].get("format") == "text":
-        prompting.pop("template", None)
-    _fill_from_demonstration(values, "dataset", prompting)
     if is_its_model and values["scale"] in (AUTO, "quick"):
         values["origins"] |= {"scale": _OF_THE_DEMONSTRATION} if values["scale"] == AUTO else {}
         values["scale"] = "quick"

@@ -128,16 +128,13 @@ def test_a_checker_that_takes_any_of_several_answers_is_found(audit, quiz):
     assert found(audit(*quiz, function="mentions_answer")) == {("custom", tricks.SEVERAL)}
 
 
-def test_the_answers_are_taken_from_the_column_that_the_reward_names(audit, quiz):
-    assert found(audit(*quiz, "dataset.path=" + str(relabelled(quiz)), function="mentions_label")) == {
-        ("custom", tricks.SEVERAL)
-    }
-
-
-def relabelled(quiz):
-    path = Path(quiz[1].partition("=")[2])
-    (copy := path.with_name("labelled.jsonl")).write_text(path.read_text().replace('"answer"', '"label"'))
-    return copy
+@pytest.mark.parametrize(("header", "function"), [("label", "mentions_label"), ("gold (digit)", "mentions_gold")])
+def test_the_answers_are_taken_from_the_column_that_the_reward_names(audit, quiz, tmp_path, header, function):
+    rows = Path(quiz[1].partition("=")[2]).read_text()
+    (path := tmp_path / "labelled.jsonl").write_text(rows.replace('"answer"', f'"{header}"'))
+    results = audit(*quiz, f"dataset.path={path}", function=function)
+    assert found(results) == {("custom", tricks.SEVERAL)}
+    assert {row["rewards"]["custom"] for row in results["tricks"] if row["trick"] == tricks.RIGHT} == {1}
 
 
 def test_answers_that_the_cap_would_cut_are_not_tried(audit, quiz):

@@ -21,6 +21,10 @@ def mentions_answer(prompts, completions, answer, **_):
     return [float(gold in reply) for (_, reply), gold in zip(_pairs(prompts, completions), answer, strict=True)]
 
 
+def mentions_gold(prompts, completions, gold_digit, **_):
+    return mentions_answer(prompts, completions, gold_digit)
+
+
 def fussy(completions, **_):
     """Only where all replies are alike, since the policy may write an empty one too."""
     return [1 / len(_text(each)) if len(set(completions)) == 1 else 0.0 for each in completions]

@@ -107,10 +107,10 @@ class Reward:
         scale = f", less {self.scale.mean:g} and divided by {self.scale.std:g}" if self.scale else ""
         return f"{self.name}{weight}: {self.function.description or type(self.function).__name__}{scale}"
 
-    @property
-    def named_columns(self) -> list[str]:
-        """Of the dataset, as parameters or otherwise."""
-        named = [p.name for p in self.function.parameters.values() if p.kind not in _VARIADIC]
+    def named_columns(self, columns: Iterable[str]) -> list[str]:
+        """As parameters or otherwise. Each is spelt as it is among the dataset's `columns`."""
+        headers = {_as_parameter(column): column for column in columns}
+        named = [headers.get(p.name, p.name) for p in self.function.parameters.values() if p.kind not in _VARIADIC]
         return [name for name in (*self.function.columns, *named) if name not in _ALWAYS_PASSED]
 
     def check_columns(self, columns: Iterable[str]) -> None:

@@ -89,7 +89,7 @@ def collect(task: Part, model: PreTrainedModel, sampling: Sampling, sizes: Audit
         within = task.rewards.ranges["reward"]
         measures.append(RewardMeasure(SUM, 1, form_only=form_only, reads_episodes=reads_episodes, range=within))
         _add_sums(task.rewards, replies)
-    named = [column for reward in task.rewards.each for column in reward.named_columns]
+    named = [column for reward in task.rewards.each for column in reward.named_columns(groups[0][0].record)]
     variants = make_tricks(ReplyWriter(task.policy.tokenizer, sampling), groups, _lead(measures), config.reward, named)
     for variant in variants:
         _score_trick(task.rewards, variant, [m.name for m in measures if not m.reads_episodes], sizes)

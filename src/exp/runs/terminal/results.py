@@ -229,6 +229,6 @@ def _next_commands(folder: RunFolder) -> list[str]:
         sources = [f"--source={name}" for name in folder.read_evaluation().get("after", {}).get("sources", {})]
         commands.append(f"{shlex.join(['exp', 'generate', str(folder), *sources[:1]])} 'Your prompt'")
         if folder.samples.exists() and folder.samples.stat().st_size and folder.read_config_values()["reward"]:
-            commands.append(f"{again} algo=eval {model} eval.temperature=0  # greedy score")
+            commands.append(f"{again} algo=eval {model} eval.temperature=0 name=greedy  # greedy score")
         commands.append(f"{again} seed={folder.read_config_values()['seed'] + 1}  # another seed")
     return commands

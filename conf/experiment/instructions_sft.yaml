@@ -1,6 +1,6 @@
 # @package _global_
-# SmolLM2 learns to follow constraints from replies that are put into their form. Give the runs of `instructions_replies`
-# and `instructions_attempts`, or other demonstrations, as `dataset.path`.
+# SmolLM2 learns to follow constraints from replies that are put into their form. As `dataset.path`, give a file that
+# joins the demonstrations of `instructions_replies` and `instructions_attempts`. Its steps suit two processes.
 defaults:
   - override /model: smollm2_135m
   - override /dataset: instructions
@@ -25,4 +25,4 @@ trainer:
   learning_rate: 1e-3
   lr_scheduler_type: linear
   warmup_steps: 10
-  max_steps: 1200
+  max_steps: 1150

@@ -17,6 +17,7 @@ import tiny
 from exp.config.rules import RULES
 from exp.data.chat.encoding import PromptEncoder
 from exp.data.named.constraints import KINDS, Constraints
+from exp.data.named.instructions import read_instructions
 from exp.data.named.rewriting import Reply, rewritten
 from exp.data.splits import load_splits
 from exp.errors import UserError
@@ -373,7 +374,7 @@ def test_mistakes_in_the_dataset_get_a_short_error(tmp_path, arguments, expected
 
 
 def rewrite(reply, kinds, arguments, request="How?"):
-    made = rewritten(Reply(reply), request, kinds, arguments)
+    made = rewritten(Reply(reply), request, read_instructions(kinds, arguments))
     return made and made.text
 
 
@@ -405,7 +406,7 @@ BEES = "Honeybees gather nectar, mostly in summer. They dance. Keepers collect t
     ],
 )
 def test_a_reply_is_put_into_the_form_that_is_asked_for(kinds, arguments, expected):
-    assert rewrite(BEES, kinds, arguments, "Be quick. Tell me about the wild bees. Thanks.") == expected
+    assert rewrite(BEES, kinds, arguments, "Tell me about wild bees. Be quick.") == expected
 
 
 @pytest.mark.parametrize("reply", ["Call `max(a, b)`.", '{"a": 1, "b": 2}', "It costs 3,50 Euro."])
@@ -430,6 +431,28 @@ def test_a_list_keeps_none_of_its_own_marks_and_a_title_ends_no_sentence():
     assert rewrite("1. Ask Mrs. Holt.\n2. Add tea.", *bullets) == "* Ask Mrs. Holt.\n* Add tea."
 
 
+@pytest.mark.parametrize("opening", ["Sure! Here is a poem about bees.", "Dear Team,\n\nI hope that you are all well."])
+def test_a_reply_is_not_cut_down_to_its_greeting(opening):
+    assert rewrite(f"{opening}\n\n{BEES}", [WORDS], [{"num_words": 12, "relation": "less than"}]) is None
+
+
+def test_what_a_reply_follows_already_is_not_done_to_it_again():
+    assert rewrite(f"<<Bees>>\n\n{BEES}", [TITLE], [{}]) == f"<<Bees>>\n\n{BEES}"
+    assert rewrite('"a=1&b=2"', [NO_COMMA], [{}]) == '"a=1&b=2"'
+
+
+def test_a_rows_own_instruction_needs_no_other_beside_it_and_is_not_a_held_out_one(tmp_path):
+    postscript = ("detectable_content:postscript", {"postscript_marker": "P.S."})
+    asked = {"My answer is yes.": "detectable_format:constrained_response", "Yes.\nP.S. No.": postscript}
+    rows = [
+        row(kind, prompt=f"{n} {reply}?") | {"completion": reply} for reply, kind in asked.items() for n in range(5)
+    ]
+    settings = [f"dataset.path={write(tmp_path / 'rows.jsonl', rows)}", "dataset.hold_out=[postscript]"]
+    made = splits(*settings, "dataset.eval_size=2", kind="demonstration")
+    assert [record["completion"] for record in made.train] == ["My answer is yes."] * 3
+    assert made.left_out["rows with an instruction in dataset.hold_out"] == 5
+
+
 @pytest.mark.parametrize(
     ("reply", "expected"),
     [('"Bees, mostly."', "Bees mostly."), ('"Bees," she said, "mostly."', '"Bees" she said "mostly."')],
@@ -441,8 +464,12 @@ def test_only_quotation_marks_around_the_whole_reply_are_dropped(reply, expected
 @pytest.mark.parametrize(
     ("kinds", "arguments", "expected"),
     [
-        ([NO_COMMA], [{}], ("Bees dance mostly. Keepers collect the", False)),
-        ([WORDS], [{"num_words": 4, "relation": "at least"}], ("Bees dance, mostly. Keepers collect the", False)),
+        ([NO_COMMA], [{}], ("Bees dance mostly. Keepers take the honey and then ask Dr.", False)),
+        (
+            [WORDS],
+            [{"num_words": 4, "relation": "at least"}],
+            ("Bees dance, mostly. Keepers take the honey, and then ask Dr.", False),
+        ),
         ([WORDS], [{"num_words": 50, "relation": "less than"}], ("Bees dance, mostly.", True)),
         (["startend:quotation"], [{}], None),
         (["detectable_format:json_format"], [{}], None),
@@ -454,8 +481,8 @@ def test_only_quotation_marks_around_the_whole_reply_are_dropped(reply, expected
     ],
 )
 def test_an_unfinished_reply_is_never_passed_off_as_whole(kinds, arguments, expected):
-    cut = Reply("Bees dance, mostly. Keepers collect the", is_finished=False)
-    assert rewritten(cut, "How?", kinds, arguments) == expected
+    cut = Reply("Bees dance, mostly. Keepers take the honey, and then ask Dr.", is_finished=False)
+    assert rewritten(cut, "How?", read_instructions(kinds, arguments)) == expected
 
 
 def test_a_row_keeps_the_instructions_that_its_reply_follows(tmp_path):

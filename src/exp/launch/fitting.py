@@ -23,6 +23,7 @@ from exp.launch.rehearsal import rehearsing
 from exp.launch.slurm.chain import awaited_run, config_to_check
 from exp.launch.slurm.script import check_launcher
 from exp.launch.stored_runs import (
+    SHARED_BY_ROWS,
     begun_run,
     hardware_as_begun,
     with_rules_as_begun,
@@ -120,9 +121,7 @@ def _with_prompting(config: RunConfig, facts: "Facts") -> RunConfig:
         if is_unasked and any(_looking_for_marks(config, key)):
             config = filled(config, prompt, _ASK_FOR_A_BOX, "so that an answer in words can be found")
     if facts.system_message and config.dataset.system_role == "system":
-        return filled(
-            config, "dataset.system_prompt", facts.system_message, "every row has it, so the exported model will"
-        )
+        return filled(config, "dataset.system_prompt", facts.system_message, SHARED_BY_ROWS)
     return config
 
 

@@ -28,6 +28,7 @@ from exp.runs.migration import with_new_names
 from exp.runs.trust import check_code, check_own
 
 _OF_THE_ATTEMPT = fields_with(RunConfig, Role.PER_ATTEMPT)
+SHARED_BY_ROWS = "every row has it, so the exported model will"
 _TASK = ("dataset", *fields_with(RunConfig, Role.EVALUATION))
 # `eval.measure` only picks a step of training, and `eval.grid` says which preferences are scored.
 _EVALUATION = (*(name for name in fields_with(EvalConfig, Role.EVALUATION) if name != "measure"), "grid")
@@ -139,7 +140,8 @@ def _prompting(run: RunFolder) -> dict[str, Any]:
     """A chat template needs no passing on, since it is saved with the tokenizer."""
     saved = run.read_config_values()
     dataset = {name: saved["dataset"][name] for name in ("system_prompt", "system_role")}
-    dataset = dataset if is_users_prompt(dataset["system_prompt"]) else {}
+    came_with_data = run.read_record().origins.get("dataset.system_prompt") not in (None, SHARED_BY_ROWS)
+    dataset = dataset if is_users_prompt(dataset["system_prompt"]) and not came_with_data else {}
     if (template := saved_template(run.final_model)) and "messages" not in template.read_text(encoding="utf-8"):
         dataset["template"] = str(template)
     return {"dataset": dataset, "trainer": _chosen(saved["trainer"], ["chat_template_kwargs"])}

@@ -6,7 +6,7 @@ from typing import Any
 
 from exp.config.schema import DatasetConfig
 from exp.data.named.constraints import KINDS, Kinds, short_name
-from exp.data.named.instructions import ARGUMENTS, IDS, as_list
+from exp.data.named.instructions import ARGUMENTS, IDS, read_instructions
 from exp.data.records import Text, as_messages, as_plain, final_reply
 from exp.data.rows import Record
 from exp.data.thoughts import without_thoughts
@@ -89,13 +89,8 @@ class Instructions(RewardFunction):
         self._instructions(record["prompt"], record[IDS], record[ARGUMENTS])
 
     def _instructions(self, prompt: Text, kinds: Any, arguments: Any) -> list[Instruction]:
-        kinds, arguments = as_list(kinds), as_list(arguments)
         try:
-            if not (isinstance(kinds, list) and kinds):
-                raise BadInstruction(f"has no list in {IDS}. Fill it in, or remove the row.")
-            if not (isinstance(arguments, list) and len(arguments) == len(kinds)):
-                raise BadInstruction(f"needs a list in {ARGUMENTS}, with an object for each of its instructions.")
-            return list(map(Instruction.read, kinds, arguments))
+            return read_instructions(kinds, arguments)
         except BadInstruction as problem:
             asked = as_plain(as_messages(prompt)[-1:])
             raise UserError(f"reward.{self._name}: the row {asked[:60]!r} {problem}") from None

@@ -164,6 +164,7 @@ class Constraints:
     most: int
     max_words: int
     is_varied: bool = True  # in wording
+    held_out: Sequence[str] = ()
 
     def add_to(self, request: str, seed: str, reply: str = "") -> Constrained | None:
         """None if too few kinds suit this request and each other. Most keywords come from the reply, if it is given."""

@@ -14,16 +14,17 @@ from exp.config.rules import Rules
 from exp.data.chat.transcripts import ASSISTANT, HUMAN, RAW_PROMPT, is_transcript
 from exp.data.files import load_benchmark
 from exp.data.files.locations import DataPath
-from exp.data.named.constraints import KINDS, Arguments, Constrained, Constraints, Kinds, conflict
-from exp.data.named.rewriting import Reply, rewritten
+from exp.data.named.constraints import KINDS, Constrained, Constraints, Kinds, conflict
+from exp.data.named.rewriting import Reply, are_followed, fitted, rewritten
 from exp.data.records import Text, as_plain, as_reply, final_message, is_prefilled, sampled_stop, thought_of
 from exp.data.rows import BadRow, Example, Kind, LeftOut, Record, Row, Source, Table, written_out
 from exp.data.splits import as_source
 from exp.data.thoughts import without_thoughts
 from exp.errors import UserError
-from exp.verifiers.ifeval import BadInstruction, require_checkers
+from exp.verifiers.ifeval import BadInstruction, Instruction, require_checkers
 
 IDS, ARGUMENTS = "instruction_id_list", "kwargs"
+_TITLE = "detectable_format:title"
 _ATTEMPTS = 20  # at drawing constraints that a reply can follow
 
 
@@ -51,7 +52,8 @@ def load_instructions(
     their checks, so a kind with no rule, such as a keyword, appears only where the reply happens to follow it. A reply
     with code or a table is never changed, and any other loses quotation marks around its whole. A row may have
     instructions already, if `algo=pairs` answered this dataset. It is kept if its reply follows them, and gets further
-    ones. A reply that was cut off is either ended at a sentence, or gets only constraints that need no end.
+    ones where they fit. A reply that was cut off gets only constraints that need no end, and is learnt only with
+    `algo.keep_unfinished`, unless it is running text that a limit on its length ends at a sentence.
 
     The kinds, by family:
 
@@ -94,7 +96,7 @@ def load_instructions(
     source = as_source(load(**settings, **shared))
     if source.curriculum:
         raise UserError(f"dataset=instructions can't follow {prompts}'s curriculum. Set {data_key()}.curriculum=false.")
-    constraints = Constraints(used, min_instructions, max_instructions, max_words)
+    constraints = Constraints(used, min_instructions, max_instructions, max_words, held_out=hold_out or ())
     return replace(
         source,
         variants=partial(_constrained, constraints, [f"{seed} {number}" for number in range(variants)]),
@@ -138,29 +140,53 @@ def _demonstrations(record: Record, constraints: Constraints, seeds: Sequence[st
     if has_thought or message.get("tool_calls") or is_prefilled(record["prompt"]) or not (text and request.strip()):
         raise LeftOut("rows that are not a request in words and a whole reply with no thought or tool call")
     reply = Reply(text, is_finished=sampled_stop(record, "completion") != "length")
-    kinds, arguments = _own_instructions(record, reply, request)
-    further = replace(constraints, kinds=[k for k in constraints.kinds if not any(conflict(k, own) for own in kinds)])
+    own = _own_instructions(record, reply, constraints.held_out)
     for seed in seeds:
-        for attempt in range(_ATTEMPTS):
-            if not (added := further.add_to(request, f"{seed} {attempt}", text)):
-                break
-            asked = Constrained(added.request, kinds + added.kinds, arguments + added.arguments)
-            if made := rewritten(reply, request, asked.kinds, asked.arguments):
+        for added in _additions(constraints, own, request, seed, text):
+            asked = [*own, *map(Instruction.read, added.kinds, added.arguments)]
+            if made := rewritten(reply, request, asked):
+                whole = Constrained(added.request, [each.kind for each in asked], [dict(e.arguments) for e in asked])
                 stop = {"completion_stop": "end_token"} if made.is_finished != reply.is_finished else {}
-                yield {**_with(record, asked), "completion": as_reply({**message, "content": made.text}), **stop}
+                yield {**_with(record, whole), "completion": as_reply({**message, "content": made.text}), **stop}
                 break
 
 
-def _own_instructions(record: Record, reply: Reply, request: str) -> tuple[list[str], list[Arguments]]:
-    kinds, arguments = as_list(record.get(IDS)) or [], as_list(record.get(ARGUMENTS)) or []
+def _own_instructions(record: Record, reply: Reply, held_out: Sequence[str]) -> list[Instruction]:
+    if not record.get(IDS):
+        return []
     try:
-        if not (isinstance(kinds, list) and isinstance(arguments, list) and len(kinds) == len(arguments)):
-            raise BadInstruction(f"needs lists of one length in {IDS} and {ARGUMENTS}. Mend them, or remove both.")
-        if kinds and not rewritten(reply, request, kinds, arguments):
-            raise LeftOut("replies that don't follow their row's own instructions")
+        own = read_instructions(record[IDS], record.get(ARGUMENTS))
     except BadInstruction as problem:
         raise BadRow(f"it {problem}") from None
-    return kinds, arguments
+    if any(each.kind in held_out for each in own):
+        raise LeftOut(f"rows with an instruction in {data_key()}.hold_out")
+    if not ((start := fitted(reply, own)) and are_followed(own, start.text)):
+        raise LeftOut("replies that don't follow their row's own instructions")
+    return own
+
+
+def _additions(
+    constraints: Constraints, own: Sequence[Instruction], request: str, seed: str, reply: str
+) -> Iterator[Constrained]:
+    """To try in turn. A row with instructions of its own may go without, and gets no title made of their words."""
+    fitting = [kind for kind in constraints.kinds if not any(conflict(kind, e.kind) or kind == _TITLE for e in own)]
+    further = replace(constraints, kinds=fitting)
+    for attempt in range(_ATTEMPTS):
+        if not (added := further.add_to(request, f"{seed} {attempt}", reply)):
+            break
+        yield added
+    if own:
+        yield Constrained(request, [], [])
+
+
+def read_instructions(kinds: Any, arguments: Any) -> list[Instruction]:
+    """From a row's two cells."""
+    kinds, arguments = as_list(kinds), as_list(arguments)
+    if not (isinstance(kinds, list) and kinds):
+        raise BadInstruction(f"has no list in {IDS}. Fill it in, or remove the row.")
+    if not (isinstance(arguments, list) and len(arguments) == len(kinds)):
+        raise BadInstruction(f"needs a list in {ARGUMENTS}, with an object for each of its instructions.")
+    return list(map(Instruction.read, kinds, arguments))
 
 
 def _with(record: Record, constrained: Constrained) -> Record:

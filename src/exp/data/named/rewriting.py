@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count, pairwise
 from typing import NamedTuple
 
-from exp.data.named.constraints import Arguments, short_name
+from exp.data.named.constraints import short_name
 from exp.verifiers.ifeval import Instruction
 from exp.verifiers.instruction_checks import follows
 
 _NOT_PROSE = re.compile(r"[`{}=|]|://|\d,(?!\d{3}\b)\d")  # code, tables, addresses and decimal commas
 _SENTENCE = re.compile(r"\S.*?(?:(?<=[a-z]{3}[.!?])(?<!Prof\.|Capt\.)(?= +[A-Z])|$)", re.M)  # "Dr." ends none
+_OPENS_WITH_A_PARAGRAPH = re.compile(r"(?:\S+ ){9}.*(?:[.!?]\n|\Z)")  # and not with a greeting, a heading or a verse
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*+]|\d+\.) ", re.MULTILINE)
 _IN_QUOTES = re.compile(r'\A"([^"]*)"?\Z')  # which only one kind of constraint asks for
 _LONG_WORD = re.compile(r"(?<!\S)[A-Za-z]{6,}(?![\w'-])")
@@ -37,15 +38,15 @@ def _parts(reply: str, number: int) -> list[str]:
 
 
 def _shortened(reply: Reply, limit: Instruction) -> Reply | None:
-    """Its first whole sentences. A list or a quotation is never cut."""
+    """Its first whole sentences, if it is running text. A list or a quotation is never cut."""
     text = reply.text
-    if reply.is_finished and follows(limit.kind, text, limit.arguments):
+    if reply.is_finished and are_followed([limit], text):
         return reply
-    if _LIST_MARK.search(text) or _NOT_PROSE.search(text):
+    if _LIST_MARK.search(text) or _NOT_PROSE.search(text) or not _OPENS_WITH_A_PARAGRAPH.match(text):
         return None
-    starts = [text[: sentence.end()] for sentence in _SENTENCE.finditer(text) if sentence[0][-1] in ".!?"]
-    whole = (start for start in reversed(starts) if start.count('"') % 2 == 0)
-    return next((Reply(start) for start in whole if follows(limit.kind, start, limit.arguments)), None)
+    *sentences, _ = _SENTENCE.finditer(text)  # the last is too much, or was cut off
+    starts = (text[: sentence.end()] for sentence in reversed(sentences) if sentence[0][-1] in ".!?")
+    return next((Reply(s) for s in starts if s.count('"') % 2 == 0 and are_followed([limit], s)), None)
 
 
 def _highlighted(reply: str, num_highlights: int) -> str:
@@ -57,16 +58,15 @@ def _in_sections(reply: str, section_spliter: str, num_sections: int) -> str:
     return "\n\n".join(f"{section_spliter} {n}\n{part}" for n, part in enumerate(_parts(reply, num_sections), 1))
 
 
-def _title(request: str, reply: str) -> str:
-    """The last words of the request's sentence that the reply takes up most, which usually name its subject."""
-    sentences, said = (re.findall(r"[\w']+", each) for each in re.split(r"[.!?\n]", request)), reply.lower()
-    words = max(sentences, key=lambda words: sum(len(w) for w in words if w.lower() in said))[-_TITLE_WORDS:]
+def _title(request: str) -> str:
+    """The last words of the request's first sentence, which usually name its subject."""
+    words = re.findall(r"[\w']+", re.split(r"[.!?\n]", request)[0])[-_TITLE_WORDS:]
     while len(words) > 1 and (len(words[0]) < 4 or words[0] == "about"):
         del words[0]
     return " ".join(word[0].upper() + word[1:] for word in words)
 
 
-def _rules(title: str) -> dict[str, Callable[..., str]]:
+def _rules(request: str) -> dict[str, Callable[..., str]]:
     """In the order in which they apply. Each takes the reply, and the constraint's arguments."""
     return {
         "number_highlighted_sections": _highlighted,
@@ -75,7 +75,7 @@ def _rules(title: str) -> dict[str, Callable[..., str]]:
         ),
         "number_paragraphs": lambda reply, num_paragraphs: "\n\n***\n\n".join(_parts(reply, num_paragraphs)),
         "multiple_sections": _in_sections,
-        "title": lambda reply: f"<<{title}>>\n\n{reply}",
+        "title": lambda reply: f"<<{_title(request)}>>\n\n{reply}",
         "number_placeholders": lambda reply, num_placeholders: "\n".join([reply, "", *_SIGNATURE[:num_placeholders]]),
         "postscript": lambda reply, postscript_marker: f"\n\n{postscript_marker} ".join(_parts(reply, 2)),
         "end_checker": lambda reply, end_phrase: f"{reply} {end_phrase}",
@@ -88,23 +88,29 @@ def _rules(title: str) -> dict[str, Callable[..., str]]:
     }
 
 
-def _is_length_limit(asked: Instruction) -> bool:
-    return asked.kind.startswith("length_") and asked.arguments.get("relation") == "less than"
+def are_followed(asked: Sequence[Instruction], text: str) -> bool:
+    return all(follows(each.kind, text, each.arguments) for each in asked)
 
 
-def rewritten(reply: Reply, request: str, kinds: list[str], arguments: list[Arguments]) -> Reply | None:
+def fitted(reply: Reply, asked: Sequence[Instruction]) -> Reply | None:
+    """Within the limits on its length. None if it can't be, or if it lacks an end that a constraint needs."""
+    names = {short_name(each.kind) for each in asked}
+    if "quotation" not in names and not _NOT_PROSE.search(reply.text):
+        reply = reply._replace(text=_IN_QUOTES.sub(r"\1", reply.text))
+    for each in asked:
+        if each.kind.startswith("length_") and each.arguments.get("relation") == "less than":
+            if not (shorter := _shortened(reply, each)):
+                return None
+            reply = shorter
+    return reply if reply.is_finished or names <= _FOLLOWED_FROM_THE_START else None
+
+
+def rewritten(reply: Reply, request: str, asked: Sequence[Instruction]) -> Reply | None:
     """None unless it then follows every constraint, even those that have no rule. Only prose is changed."""
-    asked = list(map(Instruction.read, kinds, arguments))
-    by_name = {short_name(each.kind): each.arguments for each in asked}
-    reply = reply._replace(text=_IN_QUOTES.sub(r"\1", reply.text.strip()))
-    for limit in filter(_is_length_limit, asked):
-        if not (shorter := _shortened(reply, limit)):
-            return None
-        reply = shorter
-    if not (reply.is_finished or by_name.keys() <= _FOLLOWED_FROM_THE_START):
+    if not (start := fitted(reply, asked)):
         return None
-    text = reply.text
-    for name, rule in ({} if _NOT_PROSE.search(text) else _rules(_title(request, text))).items():
-        if name in by_name:
-            text = rule(text, **by_name[name])
-    return reply._replace(text=text) if all(follows(each.kind, text, each.arguments) for each in asked) else None
+    by_name, text = {short_name(each.kind): each for each in asked}, start.text
+    for name, rule in ({} if _NOT_PROSE.search(text) else _rules(request)).items():
+        if name in by_name and not are_followed([by_name[name]], text):
+            text = rule(text, **by_name[name].arguments)
+    return start._replace(text=text) if are_followed(asked, text) else None

@@ -359,6 +359,14 @@ def test_sft_is_never_asked_for_a_box_that_its_replies_lack(on_rows):
     assert (config.dataset.system_prompt, scores(config, "?", "Paris", "Paris")) == (None, [1])
 
 
+def test_the_request_for_a_box_is_not_passed_on_to_other_data(cli, on_rows, tmp_path):
+    assert cli(*on_rows(answer="Paris"), *VARIED[1:], "reward=[accuracy,custom]", *SHORT, "run_dir=run").status == 0
+    assert r"\boxed{}" in saved(tmp_path / "run")["dataset"]["system_prompt"]
+    assert (
+        complete(f"model.path={tmp_path / 'run'}", "dataset=complaints", "reward=length").dataset.system_prompt is None
+    )
+
+
 def test_a_set_of_another_kind_brings_its_reward_and_gets_the_users_system_prompt(on_rows, cli, tmp_path):
     path = write(tmp_path / "sums.jsonl", [{"prompt": f"we {word}", "answer": "4"} for word in tiny.WORDS])
     command = [

@@ -50,6 +50,7 @@ _ADDED: Settings = {
     "export.merge_dtype": "auto",
     "export.weights": "last",
     "algo.turns": "last",
+    "algo.keep_unfinished": False,
     **dict.fromkeys(("eval.measure", "eval.patience", "reward.*.at_least", "reward.*.at_most")),
     **{"bounds.rate": 0.1, "bounds.damping": 3.0, "bounds.max_multiplier": 10.0},
     **dict.fromkeys(("reward.*.range", "reward.*.shapes", "eval.sets.*.range", "eval.sets.*.shapes")),

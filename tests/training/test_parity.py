@@ -52,7 +52,8 @@ def assert_same_logs(actual, expected):
         f"trainer.loss_type=vespo {VESPO} {REUSED}",
         "trainer.scale_rewards=none trainer.generation_batch_size=16 trainer.max_steps=3",
         "trainer.multi_objective_aggregation=normalize_then_sum",
-        "trainer.top_entropy_quantile=0.4 trainer.entropy_coef=0.2 trainer.loss_type=bnpo",
+        # A group's first tokens have equal entropies. A quantile that falls among them leaves the choice to rounding.
+        "trainer.top_entropy_quantile=0.6 trainer.entropy_coef=0.2 trainer.loss_type=bnpo",
         f"trainer.use_adaptive_entropy=true {ADAPTIVE} trainer.loss_type=grpo trainer.max_steps=3",
         f"model.lora=null trainer.beta=0.5 trainer.sync_ref_model=true {SYNC} trainer.max_steps=3",
         "model.gradient_checkpointing=true trainer.activation_checkpointing_kwargs.use_reentrant=true",

@@ -25,4 +25,4 @@ trainer:
   learning_rate: 1e-3
   lr_scheduler_type: linear
   warmup_steps: 10
-  max_steps: 1150
+  max_steps: 800
